@@ -1,0 +1,303 @@
+// The entry points: locking, object lifetimes, counters, and turning refusals into statuses.
+#include "api.h"
+
+#include <map>
+#include <mutex>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "attributes.h"
+#include "problem.h"
+#include "product.h"
+#include "refusal.h"
+#include "rules.h"
+
+namespace lt_double {
+namespace {
+
+// Handles are serial numbers that are never reused, so a stale one is refused instead of aliasing
+// a newer object.
+template <typename Key, typename Object>
+class Registry {
+ public:
+  Registry(const char* kind, Status if_missing) : kind_(kind), if_missing_(if_missing) {}
+
+  void create(Key* key, const Object& object) {
+    require_valid(key != nullptr, "nowhere to store the new ", kind_);
+    *key = reinterpret_cast<Key>(++serial_);
+    objects_.emplace(*key, object);
+  }
+
+  Object& at(Key key) {
+    const auto found = objects_.find(key);
+    if (found == objects_.end()) {
+      throw Refusal{if_missing_, concat("the ", kind_, " is null, destroyed or was never created")};
+    }
+    return found->second;
+  }
+
+  void destroy(Key key) {
+    if (key == nullptr) return;  // cuBLASLt accepts a null descriptor here, as free does.
+    at(key);
+    objects_.erase(key);
+  }
+
+ private:
+  const char* kind_;
+  Status if_missing_;
+  uintptr_t serial_ = 0;
+  std::map<Key, Object> objects_;
+};
+
+struct Context {};
+
+// What double_reset replaces.
+struct Scenario {
+  Platform platform;
+  bool refuse_bias = false;
+  bool refuse_all = false;
+  bool refuse_with_zero_count = false;
+  std::string last_refusal;
+  int64_t heuristic_calls = 0;
+  int64_t fast_accum_calls = 0;
+  std::map<std::pair<int, int>, int64_t> matmul_calls;  // by type and scale mode of A
+};
+
+struct State {
+  std::mutex mutex;
+  Scenario scenario;
+  Registry<Handle, Context> handles{"handle", kNotInitialized};
+  Registry<DescHandle, Desc> descs{"matmul descriptor", kInvalidValue};
+  Registry<LayoutHandle, Layout> layouts{"matrix layout", kInvalidValue};
+  Registry<PreferenceHandle, Preference> preferences{"preference", kInvalidValue};
+  std::vector<Plan> plans;
+};
+
+// Never destroyed, because callers release their handles from static destructors.
+State& state() {
+  static State* const instance = new State;
+  return *instance;
+}
+
+template <typename Body>
+auto locked(Body body) {
+  const std::lock_guard<std::mutex> lock(state().mutex);
+  return body(state());
+}
+
+template <typename Body>
+Status guarded(Body body) {
+  return locked([&](State& s) {
+    try {
+      body(s);
+      return kSuccess;
+    } catch (const Refusal& refusal) {
+      s.scenario.last_refusal = refusal.reason;
+      return refusal.status;
+    }
+  });
+}
+
+// An algo is this tag, which tells it from zeroed or uninitialised memory, and an index of a plan.
+constexpr uint64_t kAlgoTag = 0xA160'D0B1'E5CA'1ED5;
+
+Algo make_algo(State& s, const Plan& plan) {
+  s.plans.push_back(plan);
+  return {{kAlgoTag, s.plans.size() - 1}};
+}
+
+const Plan& plan_of(const State& s, const Algo& algo) {
+  require_valid(algo.data[0] == kAlgoTag && algo.data[1] < s.plans.size(),
+                "the algo did not come from the heuristic");
+  return s.plans[algo.data[1]];
+}
+
+Problem gather(State& s, DescHandle desc, LayoutHandle a, LayoutHandle b, LayoutHandle c,
+               LayoutHandle d) {
+  return {s.descs.at(desc), s.layouts.at(a), s.layouts.at(b), s.layouts.at(c), s.layouts.at(d)};
+}
+
+void check_options(const Scenario& scenario, const Problem& problem) {
+  require_kernel(!scenario.refuse_all, "no kernel: double_refuse_all is on");
+  require_kernel(!(scenario.refuse_bias && problem.has_bias()),
+                 "no kernel with a bias epilogue: double_refuse_bias is on");
+}
+
+}  // namespace
+
+extern "C" {
+
+Status cublasLtCreate(Handle* handle) {
+  return guarded([&](State& s) { s.handles.create(handle, {}); });
+}
+
+Status cublasLtDestroy(Handle handle) {
+  return guarded([&](State& s) { s.handles.destroy(handle); });
+}
+
+size_t cublasLtGetVersion(void) {
+  return locked([](State& s) { return s.scenario.platform.version; });
+}
+
+const char* cublasLtGetStatusString(Status status) {
+  switch (status) {
+    case kSuccess:
+      return "success";
+    case kNotInitialized:
+      return "the library was not initialized";
+    case kInvalidValue:
+      return "an invalid value was used as an argument";
+    case kNotSupported:
+      return "the requested functionality is not supported";
+  }
+  return "unknown status";
+}
+
+Status cublasLtMatmulDescCreate(DescHandle* desc, ComputeType compute_type, DataType scale_type) {
+  Desc initial;
+  initial.compute_type = compute_type;
+  initial.scale_type = scale_type;
+  return guarded([&](State& s) { s.descs.create(desc, initial); });
+}
+
+Status cublasLtMatmulDescDestroy(DescHandle desc) {
+  return guarded([&](State& s) { s.descs.destroy(desc); });
+}
+
+Status cublasLtMatmulDescSetAttribute(DescHandle desc, DescAttribute attribute, const void* buffer,
+                                      size_t size) {
+  return guarded([&](State& s) {
+    find_field(s.descs.at(desc), attribute, s.scenario.platform).set(buffer, size);
+  });
+}
+
+Status cublasLtMatmulDescGetAttribute(DescHandle desc, DescAttribute attribute, void* buffer,
+                                      size_t size, size_t* size_written) {
+  return guarded([&](State& s) {
+    const Field field = find_field(s.descs.at(desc), attribute, s.scenario.platform);
+    require_valid(size != 0 || size_written, "a size query needs somewhere to store the size");
+    if (size != 0) field.get(buffer, size);
+    if (size_written) *size_written = field.size;
+  });
+}
+
+Status cublasLtMatrixLayoutCreate(LayoutHandle* layout, DataType type, uint64_t rows, uint64_t cols,
+                                  int64_t ld) {
+  return guarded([&](State& s) {
+    s.layouts.create(layout, {type, static_cast<int64_t>(rows), static_cast<int64_t>(cols), ld});
+  });
+}
+
+Status cublasLtMatrixLayoutDestroy(LayoutHandle layout) {
+  return guarded([&](State& s) { s.layouts.destroy(layout); });
+}
+
+Status cublasLtMatmulPreferenceCreate(PreferenceHandle* preference) {
+  return guarded([&](State& s) { s.preferences.create(preference, {}); });
+}
+
+Status cublasLtMatmulPreferenceDestroy(PreferenceHandle preference) {
+  return guarded([&](State& s) { s.preferences.destroy(preference); });
+}
+
+Status cublasLtMatmulPreferenceSetAttribute(PreferenceHandle preference,
+                                            PreferenceAttribute attribute, const void* buffer,
+                                            size_t size) {
+  return guarded(
+      [&](State& s) { find_field(s.preferences.at(preference), attribute).set(buffer, size); });
+}
+
+Status cublasLtMatmulAlgoGetHeuristic(Handle handle, DescHandle desc, LayoutHandle a_layout,
+                                      LayoutHandle b_layout, LayoutHandle c_layout,
+                                      LayoutHandle d_layout, PreferenceHandle preference,
+                                      int requested_count, HeuristicResult results[],
+                                      int* returned_count) {
+  bool zero_count = false;
+  const Status status = guarded([&](State& s) {
+    ++s.scenario.heuristic_calls;
+    zero_count = s.scenario.refuse_with_zero_count;
+    s.handles.at(handle);
+    require_valid(requested_count > 0 && results && returned_count,
+                  "the heuristic needs room for a result and for the count");
+    *returned_count = 0;
+    const Plan plan{gather(s, desc, a_layout, b_layout, c_layout, d_layout),
+                    s.preferences.at(preference)};
+    check_problem(s.scenario.platform, plan.problem);
+    check_preference(plan.problem, plan.preference);
+    check_options(s.scenario, plan.problem);
+    results[0] = {make_algo(s, plan), plan.preference.workspace_bytes, kSuccess, 1.0f, {}};
+    *returned_count = 1;
+  });
+  return status == kNotSupported && zero_count ? kSuccess : status;
+}
+
+Status cublasLtMatmul(Handle handle, DescHandle desc, const void* alpha, const void* a,
+                      LayoutHandle a_layout, const void* b, LayoutHandle b_layout, const void* beta,
+                      const void* c, LayoutHandle c_layout, void* d, LayoutHandle d_layout,
+                      const Algo* algo, void* workspace, size_t workspace_size, void* /*stream*/) {
+  return guarded([&](State& s) {
+    s.handles.at(handle);
+    const Problem problem = gather(s, desc, a_layout, b_layout, c_layout, d_layout);
+    const Buffers buffers{alpha, beta, a, b, c, d, workspace, workspace_size};
+    check_problem(s.scenario.platform, problem);
+    check_buffers(problem, buffers);
+    if (algo) {
+      check_plan(plan_of(s, *algo), problem, buffers);
+    } else {
+      check_options(s.scenario, problem);  // Without an algo, cuBLASLt asks the heuristic itself.
+    }
+    multiply(problem, buffers);
+    ++s.scenario.matmul_calls[{problem.a.type, problem.desc.a_scale.mode}];
+    if (problem.desc.fast_accum != 0) ++s.scenario.fast_accum_calls;
+  });
+}
+
+void double_reset(int compute_capability, size_t version) {
+  locked([&](State& s) {
+    s.scenario = Scenario();
+    s.scenario.platform = {compute_capability, version};
+  });
+}
+
+void double_refuse_bias(int refuse) {
+  locked([&](State& s) { s.scenario.refuse_bias = refuse != 0; });
+}
+
+void double_refuse_all(int refuse) {
+  locked([&](State& s) { s.scenario.refuse_all = refuse != 0; });
+}
+
+void double_refuse_with_zero_count(int on) {
+  locked([&](State& s) { s.scenario.refuse_with_zero_count = on != 0; });
+}
+
+const char* double_last_refusal(void) {
+  thread_local std::string copy;  // Another thread may be refused while this one reads.
+  copy = locked([](State& s) { return s.scenario.last_refusal; });
+  return copy.c_str();
+}
+
+int64_t double_heuristic_calls(void) {
+  return locked([](State& s) { return s.scenario.heuristic_calls; });
+}
+
+int64_t double_matmul_calls(int a_data_type, int a_scale_mode) {
+  return locked([&](State& s) {
+    int64_t total = 0;
+    for (const auto& [key, calls] : s.scenario.matmul_calls) {
+      const bool type_matches = a_data_type == -1 || a_data_type == key.first;
+      const bool mode_matches = a_scale_mode == -1 || a_scale_mode == key.second;
+      if (type_matches && mode_matches) total += calls;
+    }
+    return total;
+  });
+}
+
+int64_t double_fast_accum_calls(void) {
+  return locked([](State& s) { return s.scenario.fast_accum_calls; });
+}
+
+}  // extern "C"
+
+}  // namespace lt_double
