@@ -1,0 +1,113 @@
+"""A pre-norm transformer over bytes. Nothing here knows which precision it will run in."""
+
+import math
+from functools import partial
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import transformer_engine.pytorch as te
+from options import Config
+
+VOCABULARY = 256
+INIT_STD = 0.02
+NORM_EPS = 1e-6
+ROTARY_BASE = 10_000.0
+
+
+def linear(inputs: int, outputs: int, std: float, device: torch.device) -> nn.Module:
+    """A layer whose products are quantized inside `te.autocast`, and plain outside it."""
+    layer: nn.Module = te.Linear(
+        inputs,
+        outputs,
+        bias=False,
+        device=device,
+        params_dtype=torch.float32,
+        init_method=partial(nn.init.normal_, std=std),
+    )
+    return layer
+
+
+class CausalAttention(nn.Module):
+    """Attention with normalized queries and keys and rotary positions. It has no parameters."""
+
+    cos: torch.Tensor
+    sin: torch.Tensor
+
+    def __init__(self, config: Config, device: torch.device) -> None:
+        super().__init__()
+        self.head_size = config.head_size
+        # BF16 attention took 7 times as long as FP32 on a Xeon without BF16 instructions.
+        self.dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+
+        half = config.head_size // 2
+        frequencies = torch.pow(ROTARY_BASE, -torch.arange(half) / half)
+        angles = torch.arange(config.context)[:, None, None] * frequencies  # [context, 1, half]
+        cos = torch.cat([angles.cos(), angles.cos()], dim=-1)
+        sin = torch.cat([-angles.sin(), angles.sin()], dim=-1)
+        self.register_buffer("cos", cos.to(device, self.dtype), persistent=False)
+        self.register_buffer("sin", sin.to(device, self.dtype), persistent=False)
+
+    def forward(self, qkv: torch.Tensor) -> torch.Tensor:
+        """[batch, context, 3 * width] to [batch, context, width]."""
+        with torch.autocast(qkv.device.type, enabled=False):
+            q, k, v = torch.unflatten(qkv.to(self.dtype), -1, (3, -1, self.head_size)).unbind(2)
+            q, k = self._normalize_and_rotate(q), self._normalize_and_rotate(k)
+            heads = F.scaled_dot_product_attention(
+                q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=True
+            )
+        return heads.transpose(1, 2).flatten(2)
+
+    def _normalize_and_rotate(self, x: torch.Tensor) -> torch.Tensor:
+        # The norm bounds the attention logits, whose growth is a common cause of loss spikes.
+        x = F.rms_norm(x, (self.head_size,), eps=NORM_EPS)
+        return torch.addcmul(x * self.cos, x.roll(self.head_size // 2, dims=-1), self.sin)
+
+
+class Block(nn.Module):
+    def __init__(self, config: Config, device: torch.device) -> None:
+        super().__init__()
+        width = config.width
+        # Two layers a block add to the residual stream; this keeps their sum's initial variance
+        # the same at any depth.
+        residual_std = INIT_STD / math.sqrt(2 * config.layers)
+
+        self.attention_norm = nn.RMSNorm(width, eps=NORM_EPS, device=device)
+        self.qkv = linear(width, 3 * width, INIT_STD, device)
+        self.attention = CausalAttention(config, device)
+        self.projection = linear(width, width, residual_std, device)
+
+        self.mlp_norm = nn.RMSNorm(width, eps=NORM_EPS, device=device)
+        self.up = linear(width, 4 * width, INIT_STD, device)
+        self.down = linear(4 * width, width, residual_std, device)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = x + self.projection(self.attention(self.qkv(self.attention_norm(x))))
+        output: torch.Tensor = x + self.down(F.gelu(self.up(self.mlp_norm(x))))
+        return output
+
+
+class LanguageModel(nn.Module):
+    """The embedding and the head are PyTorch's own layers, so they are never quantized."""
+
+    def __init__(self, config: Config, device: torch.device) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(VOCABULARY, config.width, device=device)
+        self.blocks = nn.Sequential(*(Block(config, device) for _ in range(config.layers)))
+        self.norm = nn.RMSNorm(config.width, eps=NORM_EPS, device=device)
+        self.head = nn.Linear(config.width, VOCABULARY, bias=False, device=device)
+        nn.init.normal_(self.embedding.weight, std=INIT_STD)
+        nn.init.normal_(self.head.weight, std=INIT_STD)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        """[batch, context] bytes to [batch, context, VOCABULARY] logits of the next byte."""
+        x = self.norm(self.blocks(self.embedding(tokens)))
+        # A CPU keeps the head in FP32: without AVX-512, PyTorch's BF16 products are very slow.
+        with torch.autocast(x.device.type, dtype=torch.bfloat16, enabled=x.is_cuda):
+            logits: torch.Tensor = self.head(x)
+        return logits
+
+
+def count_parameters(config: Config, device: torch.device) -> int:
+    return sum(parameter.numel() for parameter in LanguageModel(config, device).parameters())
