@@ -1,0 +1,1 @@
+"""Builds the C++ core for setup.py."""

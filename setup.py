@@ -1,0 +1,15 @@
+"""Adds the compiled core to the package that pyproject.toml describes."""
+
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+sys.path.insert(0, str(Path(__file__).resolve().parent))
+
+from build_tools.cmake_build import CMakeBuild
+
+setup(
+    ext_modules=[Extension("transformer_engine.common._core", sources=[])],
+    cmdclass={"build_ext": CMakeBuild},
+)

@@ -1,0 +1,80 @@
+# The core library, and its Python binding if asked for.
+
+# Plain C++.
+set(host_sources
+    cast/quantize_host.cpp
+    gemm/blas.cpp
+    gemm/cublaslt_api.cpp
+    gemm/gemm.cpp
+    gemm/library.cpp
+    gemm/matmul.cpp
+    gemm/path.cpp
+    gemm/probes.cpp
+    gemm/request.cpp
+    runtime/error.cpp
+    runtime/platform.cpp
+    runtime/tensor.cpp
+    runtime/threads.cpp)
+# Written once for the host and the GPU; a host-only build compiles them as C++.
+set(portable_sources
+    cast/dequantize.cu
+    cast/hadamard_transform.cu
+    cast/quantize.cu
+    cast/relayout.cu
+    gemm/finish.cu
+    gemm/operands.cu)
+set(gpu_sources cast/quantize_gpu.cu runtime/gpu.cu)
+
+add_library(transformer_engine SHARED ${host_sources} ${portable_sources})
+target_include_directories(transformer_engine PUBLIC include PRIVATE .)
+target_compile_definitions(transformer_engine PRIVATE NVTE_BUILDING_CORE)
+target_link_libraries(transformer_engine PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+set_target_properties(transformer_engine PROPERTIES
+    CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+list(JOIN NVTE_CUDA_ARCHS " " built_archs)
+set_source_files_properties(gemm/probes.cpp PROPERTIES
+    COMPILE_DEFINITIONS "NVTE_BUILT_ARCHS=\"${built_archs}\"")
+if(NVTE_DISABLE_NATIVE_BLOCK_SCALING)
+  set_source_files_properties(gemm/library.cpp PROPERTIES
+      COMPILE_DEFINITIONS NVTE_DISABLE_NATIVE_BLOCK_SCALING)
+endif()
+
+# The formats fix the rounding of every operation, so products must not fuse with sums.
+if(MSVC)
+  set(host_flags /fp:precise)
+else()
+  set(host_flags -ffp-contract=off -fno-trapping-math -fno-math-errno -Wall -Wextra)
+endif()
+target_compile_options(transformer_engine PRIVATE $<$<COMPILE_LANGUAGE:CXX>:${host_flags}>)
+
+if(NVTE_CUDA_ARCHS)
+  target_sources(transformer_engine PRIVATE ${gpu_sources})
+  list(TRANSFORM host_flags PREPEND "-Xcompiler=" OUTPUT_VARIABLE cuda_flags)
+  foreach(arch IN LISTS NVTE_CUDA_ARCHS)
+    if(arch MATCHES "^(.*)-ptx$")
+      list(APPEND cuda_flags -gencode=arch=compute_${CMAKE_MATCH_1},code=compute_${CMAKE_MATCH_1})
+    else()
+      list(APPEND cuda_flags -gencode=arch=compute_${arch},code=sm_${arch})
+    endif()
+  endforeach()
+  target_compile_options(transformer_engine PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>)
+else()
+  target_sources(transformer_engine PRIVATE runtime/no_gpu.cpp)
+  set_source_files_properties(${portable_sources} PROPERTIES LANGUAGE CXX)
+endif()
+
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  # Keeps the static CUDA runtime from meeting the framework's.
+  target_link_options(transformer_engine PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
+endif()
+
+install(TARGETS transformer_engine LIBRARY DESTINATION . RUNTIME DESTINATION .)
+
+if(NVTE_BUILD_PYTHON)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  pybind11_add_module(_core NO_EXTRAS binding/module.cpp)
+  target_link_libraries(_core PRIVATE transformer_engine)
+  set_target_properties(_core PROPERTIES INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>")
+  install(TARGETS _core LIBRARY DESTINATION .)
+endif()

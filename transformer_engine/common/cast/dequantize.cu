@@ -1,0 +1,81 @@
+// nvte_dequantize and nvte_decode.
+#include <transformer_engine/cast.h>
+
+#include "cast/decode.h"
+#include "cast/nvfp4.h"
+#include "runtime/for_each.h"
+
+namespace te {
+namespace {
+
+template <class Out>
+struct Dequantize {
+  Copy source;
+  Matrix lines;  // the output, transposed if the source is a column copy
+
+  TE_HOST_DEVICE void operator()(uint32_t line, uint32_t index) const {
+    const uint32_t first = index * kStrip;
+    float scale = read_scale(source, line, first);
+    if (source.amax) scale = multiply(multiply(scale, *source.amax), 1.f / kNvfp4Max);
+    Strip strip;
+    read_elements(source, line, first, strip);
+    scale_strip(strip, scale);
+    if (source.hadamard) inverse_hadamard(strip);
+
+    if (lines.vectorized && first + kStrip <= lines.cols) {
+      return narrow_words<Out>(strip).store(lines.at<Out>(line, first));
+    }
+    TE_UNROLL
+    for (int i = 0; i < kStrip; ++i) {
+      if (first + i < lines.cols) *lines.at<Out>(line, first + i) = narrow<Out>(strip[i]);
+    }
+  }
+};
+
+Matrix transposed(const Matrix& m) {
+  return {m.data, m.dtype, m.cols, m.rows, m.col_stride, m.row_stride, false};
+}
+
+}  // namespace
+}  // namespace te
+
+using namespace te;
+
+NVTEStatus nvte_dequantize(const NVTETensor* input, const NVTETensor* output, NVTEStream stream) {
+  return guarded([&] {
+    const bool columnwise = deref(input, "input").rowwise.data == nullptr;
+    const Copy source = view_copy(input, columnwise, "input");
+    const Matrix target = view_output(output, "output");
+    require_same_device(*output, "output", *input, "input");
+    require_shape(*output, "output", input->rows, input->cols);
+    if (input->rows * input->cols == 0) return;
+    require(source.present, "input has neither rowwise.data nor columnwise.data");
+
+    const DeviceScope scope(input->device);
+    with_wide_type(target.dtype, [&](auto zero) {
+      for_each({input->device, stream}, source.lines, ceil_div(source.length, kStrip),
+               Dequantize<decltype(zero)>{source, columnwise ? transposed(target) : target});
+    });
+  });
+}
+
+NVTEStatus nvte_decode(const NVTETensor* input, int columnwise, const NVTETensor* output,
+                       NVTEStream stream) {
+  return guarded([&] {
+    const Copy source = view_copy(input, columnwise, "input");
+    const Matrix target = view_output(output, "output");
+    require_same_device(*output, "output", *input, "input");
+    require_shape(*output, "output", source.lines, round_up(source.length, kGemmPadding));
+    if (input->rows * input->cols == 0) return;
+    require(source.present, "input has no ", columnwise ? "columnwise" : "rowwise", " copy");
+    require(target.vectorized && target.row_stride == target.cols,
+            "output must be contiguous and 16-byte aligned");
+
+    const DeviceScope scope(input->device);
+    with_wide_type(target.dtype, [&](auto zero) {
+      using Out = decltype(zero);
+      const Decode<Out> decode{source, static_cast<Out*>(target.data), target.cols, 1.f};
+      for_each({input->device, stream}, source.lines, decode.runs(), decode);
+    });
+  });
+}

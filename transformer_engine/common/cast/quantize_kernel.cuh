@@ -1,0 +1,157 @@
+// Casts one 128x128 tile per block, rows and columns from one read, in any format and layout.
+//
+// Codes go from registers to global memory. Block scales are gathered in shared memory and leave as
+// whole words; a tile covers whole 128x4 scale tiles, so their padding is written too.
+// Shared memory: the tile (32 KB, or 64 KB for FP32) and 4 KB of scales.
+#pragma once
+
+#include "cast/formats.h"
+#include "cast/tile.cuh"
+
+namespace te {
+
+struct TileScales {
+  alignas(16) uint8_t codes[2][kTile][kStripsPerLine];  // [copy][line][block]
+  // Folded: [copy][line]. Plain MXFP8 columns: [block][line].
+  alignas(16) float multipliers[kTile / 32][kTile];
+};
+
+static_assert(Tile<float>::kBytes + sizeof(TileScales) <= 99 * 1024, "SM89 and SM120 offer 99 KB");
+
+// One copy of one tile.
+template <class Format, class T, bool kColumnwise>
+struct CopyCaster {
+  const Tile<T>& tile;
+  const Format& format;
+  const CastJob& job;
+  TileScales& scales;
+
+  __device__ __forceinline__ const Copy& copy() const { return job.copy(kColumnwise); }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_strip(uint32_t first, const Visit& visit) const {
+    tile.template for_each_strip<kColumnwise>(first, [&](uint32_t line, Strip& strip) {
+      if constexpr (kColumnwise && Format::kBlock == 16) {
+        if (copy().hadamard) hadamard(strip);
+      }
+      visit(line, strip);
+    });
+  }
+
+  // This lane's part of the amax of the square that holds the warp's lines.
+  __device__ __forceinline__ float square_amax() const {
+    const uint32_t top = own_first_line() / Format::kBlock * Format::kBlock;
+    float amax = 0.f;
+#pragma unroll 1
+    for (uint32_t first = top; first < top + Format::kBlock; first += kLinesPerWarp) {
+      for_each_strip(first, [&](uint32_t, Strip& strip) { amax = fmaxf(amax, amax_of(strip)); });
+    }
+    amax = fmaxf(amax, __shfl_xor_sync(kWholeWarp, amax, 8));
+    return fmaxf(amax, __shfl_xor_sync(kWholeWarp, amax, 16));
+  }
+
+  // Calls use(line, strip, multiplier) for each of this lane's strips, and gathers their scales.
+  template <class Use>
+  __device__ __forceinline__ void for_each_scaled_strip(const Use& use) const {
+    if constexpr (Format::kBlock == 0) {
+      for_each_strip(own_first_line(), [&](uint32_t line, Strip& strip) {
+        use(line, strip, scales.multipliers[kColumnwise][line]);
+      });
+    } else {
+      const float square = job.square_blocks ? square_amax() : 0.f;
+      for_each_strip(own_first_line(), [&](uint32_t line, Strip& strip) {
+        float amax = job.square_blocks ? square : amax_of(strip);
+        if (Format::kBlock == 32) amax = fmaxf(amax, __shfl_xor_sync(kWholeWarp, amax, 1));
+        const BlockScale scale = format.block_scale(amax);
+        if (own_strip() * kStrip % Format::kBlock == 0) {
+          scales.codes[kColumnwise][line][own_strip() * kStrip / Format::kBlock] = scale.code;
+        }
+        use(line, strip, scale.multiplier);
+      });
+    }
+  }
+
+  __device__ __forceinline__ void cast() const {
+    const uint32_t index = tile.first_strip(kColumnwise) + own_strip();
+    for_each_scaled_strip([&](uint32_t local, Strip& strip, float multiplier) {
+      const uint32_t line = tile.first_line(kColumnwise) + local;
+      scale_strip(strip, multiplier);
+      store_codes(copy(), line, index, format.encode(strip, line, index));
+    });
+  }
+
+  // Columns that are stored untransposed: scales are found along columns, codes written along rows.
+  __device__ __forceinline__ void cast_across() const {
+    for_each_scaled_strip([&](uint32_t line, Strip&, float multiplier) {
+      if (own_strip() % 2 == 0) scales.multipliers[own_strip() / 2][line] = multiplier;
+    });
+    __syncthreads();
+    const auto multipliers =
+        Pack<float, kStrip>::load(&scales.multipliers[own_first_line() / 32][own_strip() * kStrip]);
+    const uint32_t index = tile.first_strip(false) + own_strip();
+    tile.template for_each_strip<false>(own_first_line(), [&](uint32_t local, Strip& strip) {
+#pragma unroll
+      for (int i = 0; i < kStrip; ++i) strip[i] = multiply(strip[i], multipliers.at[i]);
+      const uint32_t row = tile.first_line(false) + local;
+      store_codes(copy(), row, index, format.encode(strip, row, index));
+    });
+  }
+
+  __device__ __forceinline__ void store_scales() const {
+    constexpr int kBlocks = kTile / Format::kBlock;
+    const uint32_t first_line = tile.first_line(kColumnwise);
+    const uint32_t first_block = tile.first_strip(kColumnwise) / (Format::kBlock / kStrip);
+    const auto& codes = scales.codes[kColumnwise];
+    if (kColumnwise && copy().across) {
+      for (uint32_t i = threadIdx.x; i < kTile * kBlocks; i += kTileThreads) {
+        const uint32_t line = i % kTile, block = i / kTile;
+        copy().scales[copy().scale_offset(first_line + line, first_block + block)] =
+            first_line + line < copy().lines ? codes[line][block] : 0;
+      }
+      return;
+    }
+    // In this order a warp's words are contiguous in the swizzled layout.
+    const uint32_t line = threadIdx.x % 4 * 32 + threadIdx.x % kTile / 4;
+    const uint32_t block = threadIdx.x / kTile * 4;
+    if (block >= kBlocks || first_block + block >= copy().scale_blocks) return;
+    using Word = Pack<uint32_t, 1>;
+    const Word word = first_line + line < copy().lines ? Word::load(&codes[line][block]) : Word{};
+    word.store(copy().scales + copy().scale_offset(first_line + line, first_block + block));
+  }
+};
+
+template <class T>
+__device__ __forceinline__ void load_line_multipliers(const CastJob& job, const Tile<T>& tile,
+                                                      TileScales& scales) {
+  const bool columnwise = threadIdx.x >= kTile;
+  const Copy& copy = job.copy(columnwise);
+  const uint32_t line = tile.first_line(columnwise) + threadIdx.x % kTile;
+  scales.multipliers[columnwise][threadIdx.x % kTile] =
+      copy.present && line < copy.lines ? folded_multiplier(copy.line_scales()[line]) : 0.f;
+}
+
+template <class Format, class T>
+__global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 ? 4 : 3)
+    quantize_kernel(const __grid_constant__ CastJob job, const TileGrid grid) {
+  __shared__ TileScales scales;
+  const Tile<T> tile(grid, blockIdx.x);
+  tile.start_loading(job.input);
+  const Format row_format(job, false), col_format(job, true);
+  if constexpr (Format::kBlock == 0) load_line_multipliers(job, tile, scales);
+  tile.finish_loading();
+
+  const CopyCaster<Format, T, false> rows{tile, row_format, job, scales};
+  const CopyCaster<Format, T, true> cols{tile, col_format, job, scales};
+  if (job.row.present) rows.cast();
+  if (job.col.present && !job.col.across) cols.cast();
+  if constexpr (Format::kBlock == 32) {
+    if (job.col.present && job.col.across) cols.cast_across();
+  }
+  if constexpr (Format::kBlock > 0) {
+    __syncthreads();
+    if (job.row.present) rows.store_scales();
+    if (job.col.present) cols.store_scales();
+  }
+}
+
+}  // namespace te

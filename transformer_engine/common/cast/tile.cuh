@@ -1,0 +1,141 @@
+// A 128x128 tile of the input in shared memory, read as strips along rows or along columns.
+//
+// 256 threads. Warp w owns lines 16w to 16w + 15 in either direction. Lane l takes strip l % 8 of
+// four of them, so eight neighbouring lanes hold one line and write its codes contiguously.
+// 16-byte chunks are swizzled so that neither direction has bank conflicts.
+#pragma once
+
+#include "cast/job.h"
+#include "ptx/async_copy.cuh"
+
+namespace te {
+
+constexpr int kTileThreads = 256;
+constexpr int kLinesPerWarp = kTile / (kTileThreads / 32);
+constexpr unsigned kWholeWarp = 0xFFFFFFFFu;
+
+__device__ __forceinline__ uint32_t own_strip() { return threadIdx.x % kStripsPerLine; }
+__device__ __forceinline__ uint32_t own_first_line() { return threadIdx.x / 32 * kLinesPerWarp; }
+
+// Which tile a thread block works on.
+struct TileGrid {
+  uint32_t down, across, band;
+
+  __host__ uint32_t count() const { return down * across; }
+};
+
+template <class T>
+class Tile {
+ public:
+  static constexpr int kBytes = kTile * kTile * sizeof(T);
+
+  __device__ Tile(const TileGrid& grid, uint32_t index) {
+    const uint32_t per_band = grid.band * grid.across;
+    const uint32_t top = index / per_band * grid.band, within = index % per_band;
+    const uint32_t height = min(grid.band, grid.down - top);
+    row0 = (top + within % height) * kTile;
+    col0 = within / height * kTile;
+  }
+
+  // Elements beyond the matrix read as zero.
+  __device__ void start_loading(const Matrix& input) const {
+    const int rows = static_cast<int>(input.rows) - row0, cols = static_cast<int>(input.cols) - col0;
+    if (input.vectorized) return load_chunks(input, rows, cols);
+    // Neighbouring threads follow the smaller stride.
+    const bool along_rows = input.col_stride <= input.row_stride;
+#pragma unroll 8
+    for (uint32_t i = threadIdx.x; i < kTile * kTile; i += kTileThreads) {
+      const int row = along_rows ? i / kTile : i % kTile, col = along_rows ? i % kTile : i / kTile;
+      const T value = row < rows && col < cols ? *input.at<T>(row0 + row, col0 + col) : T{};
+      reinterpret_cast<T*>(chunk(row, col / kPerChunk))[col % kPerChunk] = value;
+    }
+  }
+
+  __device__ void finish_loading() const {
+    ptx::wait_for_async_copies();
+    __syncthreads();
+  }
+
+  __device__ uint32_t first_line(bool columnwise) const { return columnwise ? col0 : row0; }
+  __device__ uint32_t first_strip(bool columnwise) const {
+    return (columnwise ? row0 : col0) / kStrip;
+  }
+
+  // Calls visit(line, strip) for this lane's four strips among 16 lines. Warps stay converged.
+  template <bool kColumnwise, class Visit>
+  __device__ __forceinline__ void for_each_strip(uint32_t first, const Visit& visit) const {
+    const uint32_t group = threadIdx.x % 32 / kStripsPerLine;
+    if constexpr (kColumnwise) {
+#pragma unroll 1
+      for (uint32_t step = 0; step < kLinesPerWarp; step += 8) {
+        visit_two_columns(first + step + 2 * group, visit);
+      }
+    } else {
+#pragma unroll 2
+      for (uint32_t step = 0; step < kLinesPerWarp; step += 4) {
+        visit_row(first + step + group, visit);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kPerChunk = 16 / sizeof(T);
+  static constexpr int kChunksPerRow = kTile / kPerChunk;
+  static constexpr int kRowBytes = kTile * sizeof(T);
+
+  static __device__ __forceinline__ uint8_t* chunk(uint32_t row, uint32_t index) {
+    extern __shared__ uint4 tile_storage[];
+    const uint32_t swizzled = index ^ (index / 8) ^ (row / kStrip);
+    return reinterpret_cast<uint8_t*>(tile_storage + row * kChunksPerRow + swizzled);
+  }
+
+  __device__ __forceinline__ void load_chunks(const Matrix& input, int rows, int cols) const {
+    constexpr int kRowsPerPass = kTileThreads / kChunksPerRow;
+    const int index = threadIdx.x % kChunksPerRow, first = threadIdx.x / kChunksPerRow;
+    const int bytes = max(0, min(cols - index * kPerChunk, kPerChunk)) * sizeof(T);
+    const T* from = static_cast<const T*>(input.data) + (row0 + first) * input.row_stride +
+                    (col0 + index * kPerChunk);
+#pragma unroll
+    for (int row = 0; row < kTile; row += kRowsPerPass) {
+      const bool inside = first + row < rows && bytes > 0;
+      ptx::copy_async_16(chunk(first + row, index), inside ? from : input.data, inside ? bytes : 0);
+      from += kRowsPerPass * input.row_stride;
+    }
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void visit_row(uint32_t row, const Visit& visit) const {
+    constexpr int kChunks = kStrip / kPerChunk;
+    Strip strip;
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      const auto words = Pack<uint32_t, 4>::load(chunk(row, own_strip() * kChunks + i));
+      widen_words<T>(words, strip + i * kPerChunk);
+    }
+    visit(row, strip);
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void visit_two_columns(uint32_t col, const Visit& visit) const {
+    using Pair = Pack<uint32_t, sizeof(T) / 2>;
+    const uint8_t* top = chunk(own_strip() * kStrip, col / kPerChunk) + col % kPerChunk * sizeof(T);
+    Pair pairs[kStrip];
+#pragma unroll
+    for (int i = 0; i < kStrip; ++i) pairs[i] = Pair::load(top + i * kRowBytes);
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      Strip strip;
+#pragma unroll
+      for (int i = 0; i < kStrip; ++i) {
+        float both[2];
+        widen_words<T>(pairs[i], both);
+        strip[i] = both[side];
+      }
+      visit(col + side, strip);
+    }
+  }
+
+  int row0, col0;
+};
+
+}  // namespace te

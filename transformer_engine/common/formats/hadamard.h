@@ -1,0 +1,54 @@
+// NVFP4's 16-point random Hadamard transform: T[i][j] = d[i] * (-1)^popcount(i & j) / 4.
+// Sums follow one fixed butterfly, so that every device rounds them alike.
+#pragma once
+
+#include "formats/wide.h"
+
+namespace te {
+namespace hadamard_detail {
+
+TE_HOST_DEVICE void apply_signs_and_scale(float (&v)[16]) {
+  constexpr uint32_t kNegative = 0xD7E8;  // bit i is set where d[i] = -1
+  TE_UNROLL
+  for (int i = 0; i < 16; ++i) v[i] = multiply(v[i], kNegative >> i & 1 ? -0.25f : 0.25f);
+}
+
+template <int kSpan>
+TE_HOST_DEVICE void butterfly(float (&v)[16]) {
+  TE_UNROLL
+  for (int pair = 0; pair < 8; ++pair) {
+    const int i = pair / kSpan * 2 * kSpan + pair % kSpan;
+    const float a = v[i], b = v[i + kSpan];
+    v[i] = a + b;
+    v[i + kSpan] = a - b;
+  }
+}
+
+TE_HOST_DEVICE void butterflies(float (&v)[16]) {
+  v[0] += 0.f;  // every sum starts from v[0], so none can end as -0
+  butterfly<1>(v);
+  butterfly<2>(v);
+  butterfly<4>(v);
+  butterfly<8>(v);
+}
+
+}  // namespace hadamard_detail
+
+// v T, in FP32.
+TE_HOST_DEVICE void hadamard_unrounded(float (&v)[16]) {
+  hadamard_detail::apply_signs_and_scale(v);
+  hadamard_detail::butterflies(v);
+}
+
+// v T, rounded to BF16 as the format requires.
+TE_HOST_DEVICE void hadamard(float (&v)[16]) {
+  hadamard_unrounded(v);
+  widen_words<BF16>(narrow_words<BF16>(v), v);
+}
+
+TE_HOST_DEVICE void inverse_hadamard(float (&v)[16]) {
+  hadamard_detail::butterflies(v);
+  hadamard_detail::apply_signs_and_scale(v);
+}
+
+}  // namespace te

@@ -1,0 +1,43 @@
+#include "gemm/finish.h"
+#include "runtime/for_each.h"
+
+namespace te {
+namespace {
+
+// A thread takes one column of a few rows, and loads them all before it stores any.
+constexpr int kRowsPerItem = 8;
+
+template <class T>
+struct FinishColumn {
+  Finish job;
+
+  TE_HOST_DEVICE void operator()(int64_t group, int64_t col) const {
+    const float beta = job.device_beta ? *job.device_beta : job.beta;
+    const float bias = job.bias ? widen(static_cast<const T*>(job.bias)[col]) : 0.f;
+    const int64_t first = group * kRowsPerItem;
+    float sums[kRowsPerItem];
+    TE_UNROLL
+    for (int i = 0; i < kRowsPerItem; ++i) {
+      const int64_t row = first + i;
+      sums[i] = 0.f;
+      if (row >= job.d.rows) continue;
+      if (job.product) sums[i] = job.product[row * job.product_stride + col];
+      if (job.c.data && beta != 0.f) sums[i] += multiply(beta, widen(*job.c.at<T>(row, col)));
+    }
+    TE_UNROLL
+    for (int i = 0; i < kRowsPerItem; ++i) {
+      if (first + i < job.d.rows) *job.d.at<T>(first + i, col) = narrow<T>(sums[i] + bias);
+    }
+  }
+};
+
+}  // namespace
+
+void finish(const Finish& job, const Queue& queue) {
+  with_wide_type(job.d.dtype, [&](auto zero) {
+    for_each(queue, ceil_div(job.d.rows, kRowsPerItem), job.d.cols,
+             FinishColumn<decltype(zero)>{job});
+  });
+}
+
+}  // namespace te

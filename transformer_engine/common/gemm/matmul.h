@@ -1,0 +1,53 @@
+// One cuBLASLt call in the library's own column-major terms: D[m, n] = op(A)[m, k] op(B)[k, n].
+#pragma once
+
+#include <array>
+#include <memory>
+
+#include "gemm/cublaslt_api.h"
+
+namespace te {
+
+constexpr size_t kCublasWorkspaceBytes = size_t{32} << 20;  // advised for SM90 and later
+constexpr size_t kWorkspaceAlignment = 256;
+
+struct MatmulOperand {
+  const void* data;
+  const void* scales;  // null for none
+  lt::DataType type;
+  bool transposed;
+  int64_t ld;
+};
+
+struct Matmul {
+  int64_t m, n, k;
+  MatmulOperand a, b;
+  lt::ScaleMode scale_mode;
+  bool fast_accumulation;
+  lt::DataType d_type;  // also C's and the bias's
+  const void* c;
+  void* d;
+  int64_t ldc, ldd;
+  const void* bias;
+  const float *alpha, *beta;
+  bool scalars_on_device;
+
+  // Everything that the choice of an algorithm depends on.
+  using Key = std::array<int64_t, 22>;
+  Key key() const;
+};
+
+// The descriptors of one call. They are cheap to make, and threads must not share them.
+struct Descriptors {
+  template <class T>
+  using Owned = std::unique_ptr<T, lt::Status (*)(T*)>;
+
+  Descriptors(const lt::Api& api, const Matmul& matmul);
+
+  Owned<lt::Desc> operation;
+  Owned<lt::Layout> a, b, c, d;
+};
+
+Descriptors::Owned<lt::Preference> make_preference(const lt::Api& api, const Matmul& matmul);
+
+}  // namespace te

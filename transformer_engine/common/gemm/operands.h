@@ -1,0 +1,57 @@
+// Turns two quantized copies into what cuBLASLt multiplies on a path.
+#pragma once
+
+#include "gemm/workspace.h"
+#include "runtime/gpu.h"
+#include "runtime/tensor.h"
+
+namespace te {
+
+lt::DataType lt_type(NVTEDType dtype);
+
+// The caller's alpha and beta, each null for its default.
+struct Scalars {
+  const float *alpha, *beta;
+  bool on_device;
+};
+
+// Makes the alpha and beta that cuBLASLt reads from the device, with NVFP4's tensor scales.
+struct DeviceScalars {
+  const float* pointers[2];  // on the device, or null for the values below
+  float values[2];
+  const float *amax_a, *amax_b;
+  float factor;   // a power of two
+  float* target;  // [alpha, beta], or null if the host's values will do
+
+  DeviceScalars(const Scalars& scalars, const float* amax_a, const float* amax_b,
+                Workspace& workspace);
+  TE_HOST_DEVICE void operator()(uint32_t = 0, uint32_t = 0) const {
+    constexpr float kInverseRanges = 1.f / (2688.f * 2688.f);
+    float alpha = pointers[0] ? *pointers[0] : values[0];
+    if (amax_a) alpha = multiply(multiply(multiply(alpha, *amax_a), *amax_b), kInverseRanges);
+    target[0] = multiply(alpha, factor);
+    target[1] = pointers[1] ? *pointers[1] : values[1];
+  }
+  void write(const Queue& queue) const;
+};
+
+class Operands {
+ public:
+  // Only reserves workspace. `a` and `b` have the same length.
+  Operands(const Copy& a, const Copy& b, NVTEGemmPath path, NVTEDType output, Workspace& workspace);
+
+  // The product is [b.lines, a.lines rounded up to 32].
+  void describe(Matmul& matmul) const;
+
+  // Queues the conversions, and the writing of `scalars` if they have a target.
+  void prepare(DeviceScalars scalars, const Queue& queue) const;
+
+ private:
+  template <class Out>
+  void decode(const DeviceScalars& scalars, const Queue& queue) const;
+
+  NVTEGemmPath path_;
+  Copy sources_[2], targets_[2];  // a decoded target has only data, dtype and the stored sizes
+};
+
+}  // namespace te

@@ -1,0 +1,80 @@
+#include "gemm/path.h"
+
+#include "runtime/tensor.h"
+
+namespace te {
+namespace {
+
+// Earlier versions have no SM120 kernels, and their heuristic cache takes MXFP8 for plain FP8.
+constexpr int kBlackwellCublasLt = 120804;
+constexpr int kOuterVectorCublasLt = 120900;
+
+std::string describe_version(int version) {
+  if (version == 0) return "none";
+  return std::to_string(version / 10000) + "." + std::to_string(version / 100 % 100) + "." +
+         std::to_string(version % 100);
+}
+
+void require_usable_gpu(const NVTEDeviceFacts& facts) {
+  const int sm = facts.compute_capability;
+  if (is_blackwell(facts) && facts.cublaslt_version < kBlackwellCublasLt) {
+    fail(kNVTENotSupported, "SM", sm, " needs cuBLASLt 12.8.4 or later, but found ",
+         describe_version(facts.cublaslt_version),
+         ". Install a PyTorch or CUDA toolkit built with CUDA 12.8 Update 1 or later, run `pip "
+         "install -U nvidia-cublas-cu12`, or set NVTE_CUBLASLT_LIBRARY to a newer file");
+  }
+  if (sm < 80) fail(kNVTENotSupported, "SM", sm, " is older than SM80, the first supported card");
+  if (!facts.has_kernels) {
+    fail(kNVTENotSupported, "this build has no kernels for SM", sm,
+         "; rebuild on this machine, or with NVTE_CUDA_ARCHS=", sm);
+  }
+  if (facts.cublaslt_version == 0) {
+    fail(kNVTENotSupported,
+         "cuBLASLt was not found; install it, or set NVTE_CUBLASLT_LIBRARY to its file");
+  }
+}
+
+PathChoice choose_on_hopper(const NVTEDeviceFacts& facts, NVTEScalingMode scaling,
+                            NVTEMatmulPrecision precision) {
+  if (scaling == kNVTENVFP4) {
+    if (precision != kNVTEPrecisionFast) return {kNVTEPathDecoded, "SM90 has no FP4 tensor cores"};
+    return {kNVTEPathRounded, "\"fast\" precision lets SM90 run FP4 on its FP8 tensor cores"};
+  }
+  if (facts.cublaslt_version < kOuterVectorCublasLt) {
+    return {kNVTEPathDecoded, "row-folded MXFP8 needs cuBLASLt 12.9 or later"};
+  }
+  return {kNVTEPathFolded, "SM90's FP8 tensor cores take one scale per row"};
+}
+
+}  // namespace
+
+PathChoice choose_path(const NVTEDeviceFacts& facts, NVTEScalingMode scaling,
+                       NVTEMatmulPrecision precision) {
+  require(scaling == kNVTEMXFP8 || scaling == kNVTENVFP4, "scaling must be MXFP8 or NVFP4, not ",
+          name_of(scaling));
+  require(precision >= kNVTEPrecisionDefault && precision <= kNVTEPrecisionFast, "precision ",
+          precision, " is not an NVTEMatmulPrecision");
+  if (facts.compute_capability == 0) return {kNVTEPathDecoded, "a CPU multiplies in FP32"};
+  require_usable_gpu(facts);
+  if (precision == kNVTEPrecisionExact) return {kNVTEPathDecoded, "the precision is \"exact\""};
+  if (is_blackwell(facts)) {
+    if (facts.native_disabled) {
+      return {kNVTEPathDecoded, "NVTE_DISABLE_NATIVE_BLOCK_SCALING is set"};
+    }
+    return {kNVTEPathNative, "the card has block-scaled tensor cores"};
+  }
+  if (facts.compute_capability == 90) return choose_on_hopper(facts, scaling, precision);
+  return {kNVTEPathDecoded, "the card has no block-scaled or row-scaled tensor cores"};
+}
+
+}  // namespace te
+
+NVTEStatus nvte_choose_gemm_path(const NVTEDeviceFacts* facts, NVTEScalingMode scaling,
+                                 NVTEMatmulPrecision precision, NVTEGemmPath* path,
+                                 const char** reason) {
+  return te::guarded([&] {
+    const te::PathChoice choice = te::choose_path(te::deref(facts, "facts"), scaling, precision);
+    te::deref(path, "path") = choice.path;
+    if (reason) *reason = choice.reason;
+  });
+}

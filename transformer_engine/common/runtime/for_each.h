@@ -1,0 +1,64 @@
+// Runs body(row, item) over a grid, on the host's threads or on a GPU, so that a simple pass is
+// written once. Files that include this end in .cu; a host-only build compiles them as C++.
+#pragma once
+
+#include <algorithm>
+
+#include "formats/bits.h"
+#include "runtime/error.h"
+#include "runtime/gpu.h"
+#include "runtime/threads.h"
+
+namespace te {
+namespace for_each_detail {
+
+constexpr int kItemsPerBlock = 32;  // a warp works along one row
+constexpr int kRowsPerBlock = 8;
+
+template <class Body>
+TE_VECTORIZED void run_rows(const Body& shared, int64_t begin, int64_t end, int64_t items) {
+  const Body body = shared;  // a local copy, which the body's stores cannot alias
+  for (int64_t row = begin; row < end; ++row) {
+    for (int64_t item = 0; item < items; ++item) body(row, item);
+  }
+}
+
+#ifdef __CUDACC__
+template <class Body>
+__global__ void __launch_bounds__(kItemsPerBlock* kRowsPerBlock)
+    for_each_kernel(const __grid_constant__ Body body, uint32_t rows, uint32_t items,
+                    uint32_t blocks_across) {
+  const uint32_t row = blockIdx.x / blocks_across * kRowsPerBlock + threadIdx.y;
+  const uint32_t item = blockIdx.x % blocks_across * kItemsPerBlock + threadIdx.x;
+  if (row < rows && item < items) body(row, item);
+}
+#endif
+
+}  // namespace for_each_detail
+
+template <class Body>
+void for_each(const Queue& queue, int64_t rows, int64_t items, const Body& body) {
+  using namespace for_each_detail;
+  if (rows == 0 || items == 0) return;
+  if (queue.on_host()) {
+    constexpr int64_t kRowsPerTask = 32, kTypicalElementsPerItem = 4;
+    parallel_for(ceil_div(rows, kRowsPerTask), rows * items * kTypicalElementsPerItem,
+                 [&](int64_t task) {
+                   const int64_t begin = task * kRowsPerTask;
+                   run_rows(body, begin, std::min(begin + kRowsPerTask, rows), items);
+                 });
+    return;
+  }
+#ifdef __CUDACC__
+  const int64_t across = ceil_div(items, kItemsPerBlock);
+  const int64_t blocks = across * ceil_div(rows, kRowsPerBlock);
+  require(blocks <= INT32_MAX, "a pass over ", rows, " x ", items, " items exceeds one CUDA grid");
+  for_each_kernel<<<static_cast<unsigned>(blocks), dim3(kItemsPerBlock, kRowsPerBlock), 0,
+                    static_cast<cudaStream_t>(queue.stream)>>>(
+      body, static_cast<uint32_t>(rows), static_cast<uint32_t>(items),
+      static_cast<uint32_t>(across));
+  check_launch("for_each_kernel");
+#endif
+}
+
+}  // namespace te
