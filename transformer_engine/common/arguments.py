@@ -1,0 +1,47 @@
+"""Checks for arguments and environment variables, whose errors name what was wrong."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Collection
+from typing import Any
+
+
+def refuse(owner: str, **arguments: tuple[object, object]) -> None:
+    """Raises for the first argument, given as (value, default), that is not at its default."""
+    for name, (value, default) in arguments.items():
+        if value is not default and (default is None or value != default):
+            raise NotImplementedError(
+                f"{owner} does not support {name}={value!r}; leave it at {default!r}"
+            )
+
+
+def check_bool(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}")
+
+
+def check_count(name: str, value: Any, minimum: int = 0) -> int:
+    """Returns `value` as an int."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    count = operator.index(value)
+    if count < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {count}")
+    return count
+
+
+def env_choice(name: str, choices: Collection[str], default: str) -> str:
+    value = os.environ.get(name) or default
+    check_choice(name, value, choices)
+    return value
+
+
+def env_flag(name: str) -> bool:
+    return env_choice(name, ("0", "1"), "0") == "1"

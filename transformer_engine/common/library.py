@@ -1,0 +1,68 @@
+"""The compiled core, and the numbers of its enumerations."""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+from transformer_engine.common.plan import PRECISIONS
+
+try:
+    import transformer_engine.common._core as core
+except ImportError as error:
+    raise ImportError(
+        f"the compiled core of transformer_engine did not load ({error}). In a source checkout, "
+        "build it with `pip install -e .`, or run Python from another folder."
+    ) from error
+
+__all__ = ["HOST", "DType", "DeviceFacts", "NotSupportedError", "choose_path", "core", "facts_of"]
+
+NotSupportedError = core.NotSupportedError
+HOST = -1
+
+
+class DType(enum.IntEnum):
+    """NVTEDType."""
+
+    kByte = 0
+    kInt16 = 1
+    kInt32 = 2
+    kInt64 = 3
+    kFloat32 = 4
+    kFloat16 = 5
+    kBFloat16 = 6
+    kFloat8E4M3 = 7
+    kFloat8E5M2 = 8
+    kFloat8E8M0 = 9
+    kFloat4E2M1 = 10
+
+
+NARROW_DTYPES = {
+    "e4m3": DType.kFloat8E4M3,
+    "e5m2": DType.kFloat8E5M2,
+    "e8m0": DType.kFloat8E8M0,
+    "e2m1": DType.kFloat4E2M1,
+}
+SCALING_MODES = {"mxfp8": 1, "nvfp4": 2}
+LAYOUTS = {"plain": 0, "gemm": 1, "folded": 2}
+PATHS = ("decoded", "native", "folded", "rounded")
+
+
+class DeviceFacts(NamedTuple):
+    """NVTEDeviceFacts."""
+
+    compute_capability: int
+    driver_version: int
+    cublaslt_version: int
+    has_kernels: bool = True
+    native_disabled: bool = False
+
+
+def facts_of(device: int) -> DeviceFacts:
+    return DeviceFacts(*core.device_facts(device))
+
+
+def choose_path(facts: DeviceFacts, format: str, precision: str) -> tuple[str, str]:
+    """The path that a product takes and why. Raises NotSupportedError, with the fix, if none."""
+    path, reason = core.choose_gemm_path(facts, SCALING_MODES[format], PRECISIONS.index(precision))
+    return PATHS[path], reason

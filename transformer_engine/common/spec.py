@@ -1,0 +1,91 @@
+"""What a cast produces: format, options and storage."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from transformer_engine.common.arguments import check_choice
+
+# (block length, scale format) -> (name, element formats, layouts)
+_FORMATS = {
+    (32, "e8m0"): ("mxfp8", ("e4m3", "e5m2"), ("plain", "gemm", "folded")),
+    (16, "e4m3"): ("nvfp4", ("e2m1",), ("plain", "gemm")),
+}
+GEMM_PADDING = 32
+SCALE_TILE = (128, 4)
+MAX_EXTENT = 2**31 - 256
+MAX_ELEMENTS = 2**40
+
+
+class CastSpec(NamedTuple):
+    """One way to quantize a matrix. The layouts are those of the C API's NVTELayout."""
+
+    element: str
+    block: int
+    scale: str
+    layout: str = "plain"
+    square: bool = False  # one scale per block x block tile
+    hadamard: bool = False  # NVFP4: transform the column copy
+    stochastic: bool = False  # NVFP4
+    floor: bool = False  # MXFP8: the OCP scale rule
+    keep_nonfinite: bool = False  # NaN and infinity reach every product with this tensor
+
+    @property
+    def format(self) -> str:
+        """The format's name. Raises if there is no such format."""
+        pair = (self.block, self.scale)
+        if pair not in _FORMATS:
+            raise ValueError(
+                f"no format has block length {self.block} with scale format {self.scale!r}; "
+                "MXFP8 is (32, 'e8m0') and NVFP4 is (16, 'e4m3')"
+            )
+        return _FORMATS[pair][0]
+
+    def validate(self) -> None:
+        name = self.format
+        _, elements, layouts = _FORMATS[self.block, self.scale]
+        check_choice(f"the element format of {name}", self.element, elements)
+        check_choice(f"the layout of {name}", self.layout, layouts)
+        if name != "nvfp4" and (self.hadamard or self.stochastic):
+            raise ValueError(f"hadamard and stochastic apply to nvfp4, not to {name}")
+        if self.floor and (name != "mxfp8" or self.layout == "folded"):
+            raise ValueError("floor applies only to mxfp8 in the plain or gemm layout")
+
+
+MXFP8_E4M3 = CastSpec("e4m3", 32, "e8m0")
+MXFP8_E5M2 = CastSpec("e5m2", 32, "e8m0")
+NVFP4 = CastSpec("e2m1", 16, "e4m3")
+
+
+def ceil_div(n: int, d: int) -> int:
+    return (n + d - 1) // d
+
+
+def round_up(n: int, multiple: int) -> int:
+    return ceil_div(n, multiple) * multiple
+
+
+def is_stored_across(spec: CastSpec, columnwise: bool) -> bool:
+    """Whether the copy keeps the matrix's orientation although its blocks run down columns."""
+    return columnwise and spec.layout == "plain" and spec.format == "mxfp8"
+
+
+def copy_shapes(
+    spec: CastSpec, rows: int, cols: int, columnwise: bool
+) -> tuple[tuple[int, int], tuple[int, ...]]:
+    """The shapes of a copy's data (bytes) and scales (bytes, or floats if folded).
+
+    This repeats nvte_get_copy_sizes so that it also works on a compiler's symbolic sizes.
+    """
+    lines, length = (cols, rows) if columnwise else (rows, cols)
+    scale_lines = round_up(lines, SCALE_TILE[0])
+    scale_blocks = round_up(ceil_div(length, spec.block), SCALE_TILE[1])
+    if is_stored_across(spec, columnwise):
+        return (rows, cols), (scale_blocks, scale_lines)
+
+    if spec.layout != "plain":
+        lines, length = round_up(lines, GEMM_PADDING), round_up(length, GEMM_PADDING)
+    elif columnwise and spec.hadamard:
+        length = round_up(length, spec.block)  # the transform fills a short last group
+    data = (lines, ceil_div(length, 2) if spec.element == "e2m1" else length)
+    return data, (lines,) if spec.layout == "folded" else (scale_lines, scale_blocks)

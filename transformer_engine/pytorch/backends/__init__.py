@@ -1,0 +1,1 @@
+"""Implementations of the casts and products: the compiled core, and plain PyTorch."""

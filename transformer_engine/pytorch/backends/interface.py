@@ -1,0 +1,124 @@
+"""What every back end takes and gives."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from transformer_engine.common.spec import CastSpec, copy_shapes
+
+WIDE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Operand(NamedTuple):
+    """One copy of a quantized [rows, cols] matrix.
+
+    Its lines are the rows, or the columns if `columnwise`. Blocks run along lines, and a product
+    sums along them.
+    """
+
+    data: Tensor
+    scale: Tensor
+    amax: Tensor | None
+    spec: CastSpec
+    columnwise: bool
+    rows: int
+    cols: int
+
+    @property
+    def lines(self) -> int:
+        return self.cols if self.columnwise else self.rows
+
+    @property
+    def length(self) -> int:
+        return self.rows if self.columnwise else self.cols
+
+
+class Quantized(NamedTuple):
+    """The copies that a cast was asked for."""
+
+    row: Operand | None
+    col: Operand | None
+
+
+class Epilogue(NamedTuple):
+    """out = alpha * product + beta * out + bias, where the bias has out's dtype."""
+
+    bias: Tensor | None = None
+    alpha: float = 1.0
+    beta: float = 0.0
+
+
+class Backend(Protocol):
+    """A module with these names."""
+
+    NAME: str
+
+    def why_not(self, device: torch.device) -> str | None:
+        """The reason why it cannot serve the device, if any."""
+
+    def path(self, device: torch.device, format: str, precision: str) -> tuple[str, str]:
+        """How its products run there, and why."""
+
+    def quantize(
+        self, x: Tensor, spec: CastSpec, row: bool, col: bool, seed: Tensor | None
+    ) -> Quantized: ...
+
+    def dequantize(self, operand: Operand, dtype: torch.dtype) -> Tensor: ...
+
+    def gemm(self, a: Operand, b: Operand, out: Tensor, precision: str, epilogue: Epilogue) -> None:
+        """Multiplies a's lines by b's into `out`, which is [a.lines, b.lines]."""
+
+
+class Storage(NamedTuple):
+    """What to allocate for a copy."""
+
+    data_shape: tuple[int, int]
+    scale_shape: tuple[int, ...]
+    scale_dtype: torch.dtype
+    has_amax: bool
+
+
+def storage_of(spec: CastSpec, rows: int, cols: int, columnwise: bool) -> Storage:
+    data_shape, scale_shape = copy_shapes(spec, rows, cols, columnwise)
+    scale_dtype = torch.float32 if spec.layout == "folded" else torch.uint8
+    return Storage(data_shape, scale_shape, scale_dtype, spec.format == "nvfp4")
+
+
+_cached_storage_of = functools.lru_cache(maxsize=4096)(storage_of)
+
+
+def empty_operand(
+    spec: CastSpec, rows: int, cols: int, columnwise: bool, device: torch.device
+) -> Operand:
+    # A compiler's symbolic sizes cannot be cached.
+    find = _cached_storage_of if type(rows) is type(cols) is int else storage_of
+    data_shape, scale_shape, scale_dtype, has_amax = find(spec, rows, cols, columnwise)
+    data = torch.empty(*data_shape, dtype=torch.uint8, device=device)
+    scale = torch.empty(*scale_shape, dtype=scale_dtype, device=device)
+    amax = torch.empty(1, dtype=torch.float32, device=device) if has_amax else None
+    return Operand(data, scale, amax, spec, columnwise, rows, cols)
+
+
+def check_operand(operand: Operand) -> None:
+    """Raises unless the tensors are what the description says. Native code trusts them."""
+    side = "columnwise" if operand.columnwise else "rowwise"
+    storage = storage_of(operand.spec, operand.rows, operand.cols, operand.columnwise)
+    expected = [
+        (f"{side}_data", operand.data, storage.data_shape, torch.uint8),
+        (f"{side}_scale_inv", operand.scale, storage.scale_shape, storage.scale_dtype),
+        *([(f"amax_{side}", operand.amax, (1,), torch.float32)] if storage.has_amax else []),
+    ]
+    for name, tensor, shape, dtype in expected:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {tensor!r}")
+        if tensor.shape != shape or tensor.dtype != dtype or not tensor.is_contiguous():
+            raise ValueError(
+                f"{name} is {tensor.dtype} {list(tensor.shape)} with strides {tensor.stride()}; "
+                f"expected contiguous {dtype} {list(shape)}"
+            )
+        if tensor.device != operand.data.device:
+            raise ValueError(f"{name} is on {tensor.device} but its data on {operand.data.device}")

@@ -1,0 +1,1 @@
+"""Autograd functions. They take plans, and read no global state."""

@@ -1,0 +1,142 @@
+"""The base of the public quantizers."""
+
+from __future__ import annotations
+
+import abc
+import copy
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from transformer_engine.common.library import NARROW_DTYPES, DType
+from transformer_engine.common.spec import CastSpec
+from transformer_engine.pytorch import kernels
+from transformer_engine.pytorch.quantization import default_device
+from transformer_engine.pytorch.tensor.quantized_tensor import QuantizedTensor, StraightThrough
+from transformer_engine.pytorch.tensor.storage import (
+    QuantizedTensorStorage,
+    as_matrix_shape,
+    check_wide_dtype,
+)
+
+_TORCH_ELEMENTS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+
+
+def element_of(name: str, dtype: DType | torch.dtype, allowed: Sequence[str]) -> str:
+    """The element format that a DType, or PyTorch's FP8 dtype, stands for."""
+    for element in allowed:
+        if dtype == NARROW_DTYPES[element] or _TORCH_ELEMENTS.get(dtype) == element:  # type: ignore[arg-type]
+            return element
+    expected = " or ".join(f"DType.{NARROW_DTYPES[element].name}" for element in allowed)
+    raise ValueError(f"{name} is {dtype!r}; expected {expected}")
+
+
+def _plain_values(tensor: object) -> Tensor:
+    if isinstance(tensor, QuantizedTensorStorage):
+        return tensor.dequantize()
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"tensor must be a tensor, not {type(tensor).__name__}")
+    if tensor.layout != torch.strided:
+        raise TypeError(f"tensor is {tensor.layout}; it must be dense")
+    check_wide_dtype("the dtype of tensor", tensor.dtype)
+    return tensor
+
+
+class Quantizer(abc.ABC):
+    """Casts tensors of any shape, viewed as [rows, last dimension].
+
+    Attributes:
+        rowwise_usage, columnwise_usage: which copies a cast makes.
+        internal: return a bare storage object, which is cheaper, in place of a tensor.
+        optimize_for_gemm: write the padded, swizzled layout that tensor cores read.
+    """
+
+    tensor_class: ClassVar[type[QuantizedTensor]]
+    storage_class: ClassVar[type[QuantizedTensorStorage]]
+
+    def __init__(self, *, rowwise: bool, columnwise: bool) -> None:
+        self.rowwise_usage, self.columnwise_usage = rowwise, columnwise
+        self.internal = False
+        self.optimize_for_gemm = False
+
+    @abc.abstractmethod
+    def _plain_spec(self) -> CastSpec:
+        """The cast that the attributes describe now, in the plain layout."""
+
+    @property
+    def spec(self) -> CastSpec:
+        spec = self._plain_spec()
+        return spec._replace(layout="gemm") if self.optimize_for_gemm else spec
+
+    def set_usage(self, *, rowwise: bool | None = None, columnwise: bool | None = None) -> None:
+        if rowwise is not None:
+            self.rowwise_usage = rowwise
+        if columnwise is not None:
+            self.columnwise_usage = columnwise
+
+    def copy(self) -> Quantizer:
+        return copy.copy(self)
+
+    def _cast(self, values: Tensor, dtype: torch.dtype) -> Any:
+        check_wide_dtype("dtype", dtype)
+        if not (self.rowwise_usage or self.columnwise_usage):
+            raise ValueError("the quantizer has neither rowwise nor columnwise usage")
+        matrix = values.reshape(as_matrix_shape(values.shape))
+        copies = kernels.quantize(matrix, self.spec, self.rowwise_usage, self.columnwise_usage)
+        cls = self.storage_class if self.internal else self.tensor_class
+        return cls.from_copies(copies, values.shape, dtype)
+
+    def quantize(
+        self,
+        tensor: Tensor,
+        *,
+        out: QuantizedTensorStorage | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Any:
+        """Gradients pass straight through. `dtype` is what the result dequantizes to."""
+        if out is not None:
+            return self.update_quantized(tensor, out)
+        values = _plain_values(tensor)
+        shown = values.dtype if dtype is None else dtype
+        if values.requires_grad and not self.internal:
+            return StraightThrough.apply(values, lambda x: self._cast(x, shown))
+        return self._cast(values, shown)
+
+    def __call__(self, tensor: Tensor) -> Any:
+        return self.quantize(tensor)
+
+    def update_quantized(self, src: Tensor, dst: QuantizedTensorStorage) -> Any:
+        """Casts `src` into the copies that `dst` holds, which keep their addresses."""
+        values = _plain_values(src)
+        if not isinstance(dst, self.storage_class) or dst._spec != self.spec:
+            raise ValueError(f"dst is {dst!r}, which this quantizer's settings did not make")
+        device = next(filter(None, dst.copies())).data.device
+        if values.shape != dst.size() or values.device != device:
+            raise ValueError(
+                f"src is {list(values.shape)} on {values.device} but dst is {list(dst.size())} "
+                f"on {device}"
+            )
+        if isinstance(dst, QuantizedTensor):
+            return dst.quantize_(values)
+        dst._overwrite(values)
+        return dst
+
+    def make_empty(
+        self,
+        shape: Sequence[int],
+        *,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str | None = None,
+        requires_grad: bool = False,
+    ) -> Any:
+        """A tensor of zeros, for `update_quantized` to fill."""
+        check_wide_dtype("dtype", dtype)
+        zero = torch.zeros((), dtype=dtype, device=default_device() if device is None else device)
+        made = self._cast(zero.expand(tuple(shape)), dtype)
+        return made if self.internal else made.requires_grad_(requires_grad)
+
+    def __repr__(self) -> str:
+        usage = f"rowwise={self.rowwise_usage}, columnwise={self.columnwise_usage}"
+        return f"{type(self).__name__}({self.spec}, {usage})"

@@ -1,0 +1,133 @@
+"""The bytes of a quantized tensor, without PyTorch's tensor interface."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from transformer_engine.common.spec import CastSpec, is_stored_across
+from transformer_engine.pytorch import kernels
+from transformer_engine.pytorch.kernels import WIDE_DTYPES, Operand, Quantized
+
+# The attributes of each copy, in the order of Operand's tensors.
+FIELDS = {
+    False: ("_rowwise_data", "_rowwise_scale_inv", "_amax_rowwise"),
+    True: ("_columnwise_data", "_columnwise_scale_inv", "_amax_columnwise"),
+}
+
+
+def as_matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
+    """Leading dimensions are flattened; a vector is one row."""
+    return math.prod(shape[:-1]), shape[-1] if shape else 1
+
+
+def check_wide_dtype(name: str, dtype: object) -> None:
+    if dtype not in WIDE_DTYPES:
+        raise TypeError(f"{name} is {dtype}; expected float32, float16 or bfloat16")
+
+
+class QuantizedTensorStorage:
+    """A row copy, a column copy or both. Quantizers make these; do not construct one."""
+
+    _spec: CastSpec
+    _shape: torch.Size
+    _dtype: torch.dtype  # what it was cast from, and dequantizes to by default
+    _rowwise_data: Tensor | None
+    _rowwise_scale_inv: Tensor | None
+    _amax_rowwise: Tensor | None
+    _columnwise_data: Tensor | None
+    _columnwise_scale_inv: Tensor | None
+    _amax_columnwise: Tensor | None
+
+    @classmethod
+    def _blank(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+        return object.__new__(cls)
+
+    @classmethod
+    def from_copies(cls, copies: Quantized, shape: Sequence[int], dtype: torch.dtype) -> Any:
+        """Wraps the copies without moving any data."""
+        first = copies.row or copies.col
+        assert first is not None
+        made = cls._blank(shape, dtype, first.data.device)
+        made._spec, made._shape, made._dtype = first.spec, torch.Size(shape), dtype
+        made._hold(copies)
+        return made
+
+    def _hold(self, copies: Quantized) -> None:
+        for names, copy in zip(FIELDS.values(), copies, strict=True):
+            for position, name in enumerate(names):
+                setattr(self, name, None if copy is None else copy[position])
+
+    def operand(self, columnwise: bool) -> Operand | None:
+        data, scale, amax = (getattr(self, name) for name in FIELDS[columnwise])
+        if data is None:
+            return None
+        return Operand(data, scale, amax, self._spec, columnwise, *as_matrix_shape(self._shape))
+
+    def copies(self) -> Quantized:
+        return Quantized(self.operand(False), self.operand(True))
+
+    def size(self, dim: int | None = None) -> Any:
+        return self._shape if dim is None else self._shape[dim]
+
+    def get_usages(self) -> dict[str, bool]:
+        row, col = self.copies()
+        return {"rowwise": row is not None, "columnwise": col is not None}
+
+    def update_usage(
+        self, rowwise_usage: bool | None = None, columnwise_usage: bool | None = None
+    ) -> None:
+        """Frees the copies set to False. A missing copy cannot be made from the other one."""
+        kept = []
+        wishes = {"rowwise_usage": rowwise_usage, "columnwise_usage": columnwise_usage}
+        for (name, wanted), copy in zip(wishes.items(), self.copies(), strict=True):
+            if wanted and copy is None:
+                raise ValueError(f"{name}=True, but that copy needs the high-precision tensor")
+            kept.append(copy if wanted or wanted is None else None)
+        if not any(kept):
+            raise ValueError("rowwise_usage and columnwise_usage would leave the tensor no data")
+        self._hold(Quantized(*kept))
+
+    def get_metadata(self) -> dict[str, Any]:
+        """The stored tensors under their public names; None for a copy that is not held."""
+        metadata: dict[str, Any] = {"with_gemm_swizzled_scales": self._spec.layout == "gemm"}
+        for columnwise, names in FIELDS.items():
+            data, scale, amax = (getattr(self, name) for name in names)
+            in_place = not columnwise or is_stored_across(self._spec, columnwise)
+            if data is not None and in_place and self._spec.layout == "plain":
+                data = data.view(*self._shape[:-1], data.shape[-1])
+            for name, tensor in zip(names, (data, scale, amax), strict=True):
+                metadata[name.lstrip("_")] = tensor
+        return metadata
+
+    def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
+        """The values, from the row copy if there is one."""
+        dtype = self._dtype if dtype is None else dtype
+        check_wide_dtype("dtype", dtype)
+        row, col = self.copies()
+        source = row or col
+        assert source is not None
+        matrix = kernels.dequantize(source, dtype)
+        # Not a view, which autograd would forbid its callers to write to.
+        return matrix.view(self._shape).detach()
+
+    def _overwrite(self, values: Tensor) -> None:
+        """Casts `values`, of this shape and device, into the copies that are held."""
+        held = self.copies()
+        matrix = values.reshape(as_matrix_shape(self._shape))
+        fresh = kernels.quantize(matrix, self._spec, held.row is not None, held.col is not None)
+        for old, new in zip(held, fresh, strict=True):
+            for target, source in zip((old or ())[:3], (new or ())[:3], strict=True):
+                if isinstance(target, Tensor) and isinstance(source, Tensor):
+                    target.copy_(source)
+
+    def __repr__(self) -> str:
+        held = " and ".join(side for side, present in self.get_usages().items() if present)
+        return (
+            f"{type(self).__name__}(shape={list(self._shape)}, dtype={self._dtype}, "
+            f"{self._spec.element}, {held})"
+        )
