@@ -24,6 +24,7 @@ find_package(Threads REQUIRED)
 add_subdirectory(transformer_engine/common)
 
 if(NVTE_BUILD_TESTS)
+  enable_language(C)
   enable_testing()
   add_subdirectory(tests/cpp)
 endif()

@@ -13,6 +13,8 @@ OLDEST = 80
 # From here on the instructions that the kernels use need the chip-specific `a` target.
 FIRST_WITH_SUFFIX = 90
 FAMILIES = {
+    "volta": "7.0",
+    "turing": "7.5",
     "ampere": "8.0;8.6",
     "ada": "8.9",
     "hopper": "9.0",
@@ -67,9 +69,10 @@ def present_gpus() -> str:
     """The compute capabilities of this machine's GPUs, one a line."""
     query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
     try:
-        return subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout
+        answer = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60)
     except (OSError, subprocess.SubprocessError):
         return ""
+    return "\n".join(filter(_ENTRY.fullmatch, answer.stdout.split()))
 
 
 def choose(environ: Mapping[str, str], nvcc: str | None) -> list[str]:

@@ -37,9 +37,9 @@ TE_HOST_DEVICE Pack<uint32_t, (kBytes + 3) / 4> read_codes(const Copy& copy, uin
 
 // The scale of the block that holds element `first` of a line.
 TE_HOST_DEVICE float read_scale(const Copy& copy, uint32_t line, uint32_t first) {
-  const bool inside = line < static_cast<uint32_t>(copy.lines) &&
-                      first / 16 * 16 < static_cast<uint32_t>(copy.length);
-  if (!inside) return 0.f;
+  const uint32_t block_start = first & ~(copy.block_length() - 1u);
+  if (line >= static_cast<uint32_t>(copy.lines)) return 0.f;
+  if (block_start >= static_cast<uint32_t>(copy.length)) return 0.f;
   if (copy.is_fp4()) return widen(E4M3{copy.scales[copy.scale_offset(line, first / 16)]});
   if (copy.layout == kNVTELayoutFolded) return copy.line_scales()[line];
   return decode_e8m0(copy.scales[copy.scale_offset(line, first / 32)]);

@@ -22,8 +22,9 @@ GemmRequest::GemmRequest(bool transa, bool transb, const NVTETensor* A, const NV
                          const NVTETensor* C, const NVTETensor* D, const NVTEMatmulConfig* given)
     : transa(transa), transb(transb), config(given ? *given : NVTEMatmulConfig{}) {
   const char* layout = layout_name(transa, transb);
-  require(deref(A, "A").scaling == deref(B, "B").scaling, "A is ", name_of(A->scaling),
-          " but B is ", name_of(B->scaling));
+  require(A != nullptr && B != nullptr, A ? "B" : "A", " is NULL");
+  require(A->scaling == B->scaling, "A is ", name_of(A->scaling), " but B is ",
+          name_of(B->scaling));
   quantized = A->scaling != kNVTEHighPrecision;
   if (quantized) {
     a = view_operand(A, "A", !transa, layout);

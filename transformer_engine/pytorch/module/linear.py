@@ -17,6 +17,7 @@ from transformer_engine.pytorch.module.base import (
     resolve_device,
     resolve_dtype,
 )
+from transformer_engine.pytorch.tensor import QuantizedTensor
 
 DEFAULT_INIT_STD = 0.023
 
@@ -136,6 +137,8 @@ class Linear(TransformerEngineBaseModule):
         plan = self.current_plan()
         dtype = output_dtype(inp, weight, plan is not None)
         bias = self.bias if self.use_bias and not self.return_bias else None
+        if isinstance(inp, QuantizedTensor):
+            inp = inp.dequantize()
         y = linear(inp, weight, bias, plan, dtype)
         return (y, self.bias.to(y.device, y.dtype)) if self.return_bias else y
 

@@ -37,8 +37,8 @@ class StraightThrough(torch.autograd.Function):
 class QuantizedTensor(QuantizedTensorStorage, Tensor):  # type: ignore[misc]
     """Cloning, detaching, moving and reshaping the leading dimensions keep the bytes.
 
-    In-place operations cast their result back. Every other operation, slicing included, works on a
-    dequantized copy and returns a plain tensor.
+    In-place operations and `t[index] = value` cast their result back. Every other operation,
+    slicing included, works on a dequantized copy and returns a plain tensor.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -60,6 +60,11 @@ class QuantizedTensor(QuantizedTensorStorage, Tensor):  # type: ignore[misc]
         with torch.no_grad():
             self.copy_(tensor)
         return self
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        values = _plain(self)
+        values[index] = value
+        self.copy_(values)
 
     def _map(
         self,

@@ -1,0 +1,42 @@
+"""Runs the named benchmarks, or all that suit this machine, and prints Markdown tables."""
+
+from __future__ import annotations
+
+import argparse
+
+import torch
+
+from benchmarks import casts, cpu, linear
+from transformer_engine.cli.common import name_of
+from transformer_engine.pytorch.quantization import default_device
+
+ON_GPU = {
+    "linear": linear.headline,
+    "sweep": linear.sweep,
+    "latency": linear.latency,
+    "memory": linear.memory,
+    "casts": casts.casts,
+}
+ON_CPU = {"cpu": cpu.scaling}
+
+
+def main() -> None:
+    everything = ON_GPU | ON_CPU
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(everything))
+    device = default_device()
+    names = parser.parse_args().names or list(ON_GPU if device.type == "cuda" else ON_CPU)
+    for name in names:
+        if name not in everything:
+            parser.error(f"there is no benchmark {name!r}; choose from {', '.join(everything)}")
+        if name in ON_GPU and device.type != "cuda":
+            parser.error(f"the benchmark {name!r} needs a GPU")
+
+    torch.manual_seed(0)
+    for name in names:
+        where = device if name in ON_GPU else torch.device("cpu")
+        print(f"\n## {name} ({name_of(where)}, torch {torch.__version__})\n")
+        print(everything[name](where), flush=True)
+
+
+main()

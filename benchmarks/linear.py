@@ -1,0 +1,85 @@
+"""One linear layer with bias, forward and backward, in eager mode."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from benchmarks import peers
+from transformer_engine.cli.bench import LinearCase
+from transformer_engine.cli.common import recipes, table
+from transformer_engine.cli.timing import Step, median_seconds
+
+HEADLINE = (16384, 4096, 14336)
+BASELINE = "BF16 nn.Linear"
+
+
+def _steps(case: LinearCase, precisions: Sequence[str]) -> dict[str, Step]:
+    return {BASELINE: case.plain_step()} | {
+        f"{name} {precision}": case.quantized_step(recipe, precision)
+        for name, recipe in recipes().items()
+        for precision in precisions
+    }
+
+
+def headline(device: torch.device) -> str:
+    case = LinearCase(HEADLINE, device)
+    steps = _steps(case, ("exact", "default", "fast")) | peers.linear_steps(case)
+    seconds = median_seconds(steps, device, rounds=11)
+    rows = [(name, f"{t * 1e3:.2f}", f"{seconds[BASELINE] / t:.2f}x") for name, t in seconds.items()]
+    return table(("{} x {} -> {}".format(*HEADLINE), "ms", "speed"), rows)
+
+
+def sweep(device: torch.device) -> str:
+    """Speed against BF16. A path breaks even where its column passes 1."""
+    shapes = [(16384, size, size) for size in (1024, 2048, 3072, 4096, 8192)]
+    shapes += [(rows, 4096, 14336) for rows in (512, 1024, 2048, 4096)]
+    rows = []
+    for shape in shapes:
+        steps = _steps(LinearCase(shape, device), ("default", "fast"))
+        seconds = median_seconds(steps, device, rounds=5, burst=0.01)
+        baseline = seconds.pop(BASELINE)
+        speeds = [f"{baseline / t:.2f}x" for t in seconds.values()]
+        rows.append(("{} x {} -> {}".format(*shape), f"{baseline * 1e3:.2f}", *speeds))
+    return table(("shape", "BF16 ms", *seconds), rows)
+
+
+def latency(device: torch.device) -> str:
+    """A layer so small that the host's work is all that counts."""
+    steps = _steps(LinearCase((128, 256, 256), device), ("default",))
+    seconds = median_seconds(steps, device, rounds=21)
+    rows = [(name, f"{t * 1e6:.0f}", f"{t / seconds[BASELINE]:.2f}x") for name, t in seconds.items()]
+    return table(("128 x 256 -> 256", "µs", "time"), rows)
+
+
+def _saved_bytes(step: Step) -> int:
+    sizes: list[int] = []
+
+    def pack(tensor: Tensor) -> Tensor:
+        sizes.append(tensor.untyped_storage().nbytes())
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        step()
+    return sum(sizes)
+
+
+def memory(device: torch.device) -> str:
+    """Bytes kept for backward. Without an input gradient, only the activation is kept."""
+    case = LinearCase(HEADLINE, device)
+    steps = _steps(case, ("default",))
+    everything = {name: _saved_bytes(step) for name, step in steps.items()}
+    case.x.requires_grad_(False)
+    activation = {name: _saved_bytes(step) for name, step in steps.items()}
+    rows = [
+        (
+            name,
+            f"{size / 2**20:.1f}",
+            f"{size / activation[BASELINE]:.3f}x",
+            "0" if name == BASELINE else f"{(everything[name] - size) / 2**20:.1f}",
+        )
+        for name, size in activation.items()
+    ]
+    return table(("kept for backward", "activation, MiB", "share", "weight copy, MiB"), rows)

@@ -1,0 +1,53 @@
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  include(FetchContent)
+  set(INSTALL_GTEST OFF)
+  FetchContent_Declare(googletest
+      URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz)
+  FetchContent_MakeAvailable(googletest)
+endif()
+include(GoogleTest)
+
+set(core ${PROJECT_SOURCE_DIR}/transformer_engine/common)
+
+function(add_gtest name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE GTest::gtest_main Threads::Threads ${CMAKE_DL_LIBS})
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+endfunction()
+
+file(GLOB double_sources CONFIGURE_DEPENDS cublaslt_double/*.cpp)
+add_library(cublaslt_double SHARED ${double_sources})
+set_target_properties(cublaslt_double PROPERTIES WINDOWS_EXPORT_ALL_SYMBOLS ON)
+add_gtest(test_double test_cublaslt_double.cpp)
+target_link_libraries(test_double PRIVATE cublaslt_double)
+
+add_gtest(test_core test_formats.cpp test_cast.cpp test_gemm.cpp test_errors.cpp c_caller.c)
+target_include_directories(test_core PRIVATE ${core})
+target_link_libraries(test_core PRIVATE transformer_engine cublaslt_double)
+target_compile_definitions(test_core PRIVATE DOUBLE_PATH="$<TARGET_FILE:cublaslt_double>")
+
+if(NVTE_CUDA_ARCHS)
+  # Only the runtime is needed, and a toolkit made of wheels lacks what FindCUDAToolkit asks for.
+  set(cuda_hints ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/lib)
+  find_library(cudart cudart_static HINTS ${cuda_hints} REQUIRED)
+  target_include_directories(test_core PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_compile_definitions(test_core PRIVATE HAS_CUDA)
+  target_link_libraries(test_core PRIVATE ${cudart} $<$<PLATFORM_ID:Linux>:rt>)
+
+  # Needs the real cuBLASLt, from a toolkit or from the wheel that CUBLAS_ROOT points into.
+  find_path(cublaslt_include cublasLt.h
+      HINTS $ENV{CUBLAS_ROOT}/include ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  find_library(cublaslt NAMES libcublasLt.so.13 libcublasLt.so.12
+      HINTS $ENV{CUBLAS_ROOT}/lib ${cuda_hints})
+  if(cublaslt_include AND cublaslt)
+    add_gtest(test_cublaslt_abi test_cublaslt_abi.cpp ${core}/gemm/cublaslt_api.cpp
+        ${core}/gemm/matmul.cpp ${core}/runtime/platform.cpp)
+    target_include_directories(test_cublaslt_abi PRIVATE ${core} ${core}/include
+        ${cublaslt_include} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+    target_compile_definitions(test_cublaslt_abi PRIVATE CUBLASLT_PATH="${cublaslt}")
+    target_link_libraries(test_cublaslt_abi PRIVATE ${cublaslt})
+  elseif(DEFINED ENV{CUBLAS_ROOT})
+    message(FATAL_ERROR "CUBLAS_ROOT holds no include/cublasLt.h and lib/libcublasLt")
+  endif()
+endif()

@@ -1,0 +1,119 @@
+// nvte_cublas_gemm_v2 on emulated cards and on a real one, against a product in double.
+#include <transformer_engine/testing.h>
+
+#include "cublaslt_double/api.h"
+#include "tensors.h"
+
+namespace {
+
+constexpr int kRealGpu = 0;
+
+struct Case {
+  Kind kind;
+  int transa, transb;
+  int m, k, n;
+  NVTEMatmulPrecision precision;
+};
+
+// A factor with `lines` lines of length k, and the values that the product should see.
+struct Factor {
+  Factor(int device, const Kind& kind, bool columnwise, int lines, int k)
+      : source(gaussian(lines * k, lines)),
+        wide(device, source, columnwise ? k : lines, columnwise ? lines : k),
+        values(source),
+        line_step(columnwise ? 1 : k),
+        k_step(columnwise ? lines : 1) {
+    if (kind.scaling == kNVTEHighPrecision) return;
+    narrow = std::make_unique<Narrow>(device, kind, wide.tensor.rows, wide.tensor.cols);
+    (columnwise ? narrow->tensor.rowwise : narrow->tensor.columnwise) = {};
+    EXPECT_OK(nvte_quantize(&wide.tensor, &narrow->tensor, nullptr));
+    EXPECT_OK(nvte_dequantize(&narrow->tensor, &wide.tensor, nullptr));
+    values = wide.buffer.read<float>();
+  }
+
+  const NVTETensor* tensor() const { return narrow ? &narrow->tensor : &wide.tensor; }
+  double at(int line, int i) const { return values[line * line_step + i * k_step]; }
+
+  std::vector<float> source;
+  Wide wide;
+  std::unique_ptr<Narrow> narrow;
+  std::vector<float> values;
+  int line_step, k_step;
+};
+
+class Gemm : public testing::TestWithParam<int> {
+ protected:
+  void SetUp() override {
+    if (GetParam() == kRealGpu) {
+      if (nvte_device_count() == 0) GTEST_SKIP() << "needs a GPU";
+      device_ = 0;
+      return;
+    }
+    lt_double::double_reset(GetParam(), 130100);
+    ASSERT_OK(nvte_testing_emulate_gpu(DOUBLE_PATH, GetParam()));
+  }
+
+  void TearDown() override { nvte_testing_emulate_gpu(nullptr, 0); }
+
+  double tolerance(const Case& c) const {
+    if (c.kind.scaling == kNVTEHighPrecision) return 1e-6;
+    NVTEDeviceFacts facts;
+    NVTEGemmPath path;
+    EXPECT_OK(nvte_get_device_facts(device_, &facts));
+    EXPECT_OK(nvte_choose_gemm_path(&facts, c.kind.scaling, c.precision, &path, nullptr));
+    if (path == kNVTEPathRounded) return 0.04;  // both operands are rounded again, to E4M3
+    return device_ == 0 && path != kNVTEPathDecoded ? 1e-3 : 1e-5;  // FP8 sums keep about 14 bits
+  }
+
+  // With device alpha and beta, a bias, and a C that is not D.
+  void check(const Case& c) const {
+    const Factor a(device_, c.kind, !c.transa, c.n, c.k), b(device_, c.kind, c.transb, c.m, c.k);
+    const std::vector<float> bias = gaussian(c.n, 7), addend = gaussian(c.m * c.n, 8);
+    std::vector<double> expected(c.m * c.n);
+    for (int i = 0; i < c.m * c.n; ++i) {
+      for (int k = 0; k < c.k; ++k) expected[i] += 0.5 * b.at(i / c.n, k) * a.at(i % c.n, k);
+      expected[i] += 3.0 * addend[i] + bias[i % c.n];
+    }
+
+    const Buffer scalars(device_, std::vector<float>{0.5f, 3.f}), device_bias(device_, bias);
+    const auto* alpha = static_cast<const float*>(scalars.data());
+    const Wide C(device_, addend, c.m, c.n), D(device_, kNVTEFloat32, c.m, c.n);
+    const NVTEMatmulConfig config{c.precision, device_bias.data(), 1};
+    size_t bytes = 0;
+    ASSERT_OK(nvte_cublas_gemm_workspace_size(c.transa, c.transb, a.tensor(), b.tensor(), &C.tensor,
+                                              &D.tensor, &config, &bytes));
+    const Buffer workspace(device_, bytes);
+    ASSERT_OK(nvte_cublas_gemm_v2(c.transa, c.transb, alpha, a.tensor(), b.tensor(), alpha + 1,
+                                  &C.tensor, &D.tensor, {workspace.data(), bytes}, &config, nullptr));
+    EXPECT_LT(relative_error(D.buffer.read<float>(), expected), tolerance(c));
+  }
+
+  void check_every_layout(const Kind& kind, NVTEMatmulPrecision precision) const {
+    for (const int layout : {0, 1, 2, 3}) {
+      SCOPED_TRACE(testing::Message() << "layout " << layout << ", precision " << precision);
+      check({kind, layout / 2, layout % 2, 96, 160, 64, precision});
+      check({kind, layout / 2, layout % 2, 131, 45, 37, precision});
+    }
+  }
+
+  void check_every_path(NVTEScalingMode scaling, NVTEDType dtype) const {
+    for (const auto precision : {kNVTEPrecisionExact, kNVTEPrecisionDefault, kNVTEPrecisionFast}) {
+      check_every_layout({scaling, dtype, kNVTELayoutPlain}, precision);
+      check_every_layout({scaling, dtype, kNVTELayoutGemm}, precision);
+    }
+  }
+
+  int device_ = kNVTEHost;
+};
+
+TEST_P(Gemm, HighPrecision) {
+  check_every_layout({kNVTEHighPrecision, kNVTEFloat32, kNVTELayoutPlain}, kNVTEPrecisionDefault);
+}
+TEST_P(Gemm, MXFP8) { check_every_path(kNVTEMXFP8, kNVTEFloat8E4M3); }
+TEST_P(Gemm, NVFP4) { check_every_path(kNVTENVFP4, kNVTEFloat4E2M1); }
+
+INSTANTIATE_TEST_SUITE_P(Cards, Gemm, testing::Values(kRealGpu, 90, 120), [](const auto& card) {
+  return card.param == kRealGpu ? std::string("Gpu") : "EmulatedSM" + std::to_string(card.param);
+});
+
+}  // namespace

@@ -1,0 +1,107 @@
+import ctypes
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import transformer_engine.pytorch as te
+from transformer_engine.common.library import core
+from transformer_engine.pytorch.backends import native, reference
+from transformer_engine.pytorch.kernels.first_use import forget_checks
+from transformer_engine.pytorch.kernels.routes import forget_routes
+
+ROOT = Path(__file__).resolve().parents[2]
+VECTORS = Path(os.environ.get("NVTE_TEST_VECTORS") or ROOT.parent / "shared" / "vectors")
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+CUDA = pytest.param("cuda", marks=NEEDS_GPU)
+
+
+def forget_choices():
+    forget_routes()
+    forget_checks()
+
+
+@pytest.fixture(autouse=True)
+def clean_state(monkeypatch):
+    """Seeds every test, and forbids the fall back to the reference."""
+    monkeypatch.setenv("NVTE_BACKEND", "native")
+    torch.manual_seed(0)
+    yield
+    te.set_matmul_precision("default")
+
+
+@pytest.fixture
+def fresh_choices():
+    """For tests that change what the choice of a path depends on."""
+    forget_choices()
+    yield forget_choices
+    forget_choices()
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def device(request):
+    return torch.empty(0, device=request.param).device
+
+
+@pytest.fixture
+def gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+@pytest.fixture(params=["reference", "cpu", CUDA])
+def implementation(request):
+    """(back end, device) for each of the three implementations of the casts."""
+    if request.param == "reference":
+        return reference, torch.device("cpu")
+    return native, torch.device(request.param)
+
+
+@pytest.fixture(scope="session")
+def vectors():
+    if not VECTORS.is_dir():
+        pytest.skip("no golden vectors; set NVTE_TEST_VECTORS to their folder")
+    return {path.stem: load_file(path) for path in VECTORS.glob("*.safetensors")}
+
+
+@pytest.fixture(scope="session")
+def double_path(tmp_path_factory):
+    compiler = shutil.which(os.environ.get("CXX", "c++"))
+    if compiler is None:
+        pytest.skip("needs a C++ compiler for the cuBLASLt double")
+    library = tmp_path_factory.mktemp("double") / "libcublaslt_double.so"
+    sources = sorted((ROOT / "tests/cpp/cublaslt_double").glob("*.cpp"))
+    subprocess.run([compiler, "-std=c++17", "-O1", "-shared", "-fPIC", *sources, "-o", library], check=True)
+    return library
+
+
+@pytest.fixture
+def emulate(double_path):
+    """emulate(120) sends the CPU's products through the GPU's calling code and the double."""
+    double = ctypes.CDLL(str(double_path))
+    for counter in ("matmul", "heuristic", "fast_accum"):
+        getattr(double, f"double_{counter}_calls").restype = ctypes.c_int64
+
+    def start(capability, version=130100):
+        double.double_reset(capability, ctypes.c_size_t(version))
+        core.testing_emulate_gpu(str(double_path), capability)
+        forget_choices()
+        return double
+
+    yield start
+    core.testing_emulate_gpu(None, 0)
+    forget_choices()
+
+
+@pytest.fixture(params=["cpu", "sm90", "sm100", "sm120", CUDA])
+def any_target(request):
+    """A device for each way in which products run, emulated cards included."""
+    if request.param.startswith("sm"):
+        request.getfixturevalue("emulate")(int(request.param[2:]))
+        return torch.device("cpu")
+    return torch.empty(0, device=request.param).device

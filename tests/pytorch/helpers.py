@@ -1,0 +1,50 @@
+import pytest
+import torch
+
+import transformer_engine.pytorch as te
+from transformer_engine.common.recipe import Format, MXFP8BlockScaling, NVFP4BlockScaling
+from transformer_engine.pytorch.kernels.comparison import relative_error
+
+# With stochastic rounding off, so that two runs can be compared bit for bit.
+STEADY_RECIPES = {
+    "mxfp8": MXFP8BlockScaling(),
+    "nvfp4": NVFP4BlockScaling(disable_stochastic_rounding=True),
+}
+RECIPES = STEADY_RECIPES | {
+    "mxfp8-hybrid": MXFP8BlockScaling(fp8_format=Format.HYBRID),
+    "nvfp4": NVFP4BlockScaling(),
+}
+each_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+each_steady_recipe = pytest.mark.parametrize("recipe", STEADY_RECIPES.values(), ids=STEADY_RECIPES)
+
+
+def error_band(recipe, gradient):
+    """Relative error against unquantized PyTorch on Gaussian data; the floor catches no cast."""
+    if recipe.nvfp4():
+        return 0.07, 0.25 if gradient else 0.19
+    return 0.015, 0.08 if gradient and recipe.fp8_format is Format.HYBRID else 0.06
+
+
+def assert_quantized(got, exact, recipe, gradient=False):
+    assert got.shape == exact.shape
+    low, high = error_band(recipe, gradient)
+    assert low < relative_error(got.detach(), exact.detach().double()) < high
+
+
+def assert_same(got, expected):
+    torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def train_step(model, x, recipe, dy=None, forward=None):
+    """[y, dx, each parameter's gradient], with backward outside the autocast."""
+    x = x.detach().requires_grad_()
+    model.zero_grad()
+    with te.autocast(enabled=recipe is not None, recipe=recipe):
+        y = model(x) if forward is None else forward(x)
+    y.backward(torch.ones_like(y) if dy is None else dy)
+    return [y.detach(), x.grad, *(p.grad for p in model.parameters())]
+
+
+def mlp(device, width=48):
+    layers = [te.Linear(width, 80, device=device), torch.nn.GELU(), te.Linear(80, width, device=device)]
+    return torch.nn.Sequential(*layers)

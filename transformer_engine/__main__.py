@@ -1,0 +1,7 @@
+"""python -m transformer_engine {info,selftest,bench}"""
+
+import sys
+
+from transformer_engine.cli import main
+
+sys.exit(main())

@@ -1,0 +1,89 @@
+"""Times forward and backward of one linear layer beside PyTorch's."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+import transformer_engine.pytorch as te
+from transformer_engine.cli.common import name_of, recipes, table
+from transformer_engine.cli.timing import Step, median_seconds
+from transformer_engine.common.plan import PRECISIONS, plan_for
+from transformer_engine.common.recipe import Recipe
+from transformer_engine.pytorch.kernels import route_for
+from transformer_engine.pytorch.quantization import default_device
+
+
+class LinearCase:
+    """Random data for layers of one shape: BF16 on a GPU, and FP32, which is faster, on a CPU."""
+
+    def __init__(self, shape: tuple[int, int, int], device: torch.device, bias: bool = True) -> None:
+        rows, self.k, self.n = shape
+        self.device, self.bias = device, bias
+        self.dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+        self.x = torch.randn(rows, self.k, dtype=self.dtype, device=device, requires_grad=True)
+        self.dy = torch.randn(rows, self.n, dtype=self.dtype, device=device)
+
+    def step(self, layer: torch.nn.Module, forward: Callable[[Tensor], Tensor]) -> Step:
+        leaves = [self.x, *layer.parameters()]
+
+        def run() -> None:
+            for leaf in leaves:
+                leaf.grad = None
+            forward(self.x).backward(self.dy)
+
+        return run
+
+    def plain_layer(self) -> torch.nn.Linear:
+        return torch.nn.Linear(self.k, self.n, self.bias, self.device, self.dtype)
+
+    def plain_step(self) -> Step:
+        layer = self.plain_layer()
+        return self.step(layer, layer)
+
+    def quantized_step(self, recipe: Recipe, precision: str = "default") -> Step:
+        layer = te.Linear(self.k, self.n, bias=self.bias, params_dtype=self.dtype, device=self.device)
+
+        def forward(x: Tensor) -> Tensor:
+            if te.get_matmul_precision() != precision:
+                te.set_matmul_precision(precision)
+            with te.autocast(recipe=recipe):
+                y: Tensor = layer(x)
+            return y
+
+        return self.step(layer, forward)
+
+
+def _steps(case: LinearCase) -> dict[str, Step]:
+    steps = {f"nn.Linear, {str(case.dtype).removeprefix('torch.')}": case.plain_step()}
+    for name, recipe in recipes().items():
+        format = plan_for(recipe).x.format
+        paths = {p: route_for(case.device, format, p).path for p in PRECISIONS}
+        for precision, path in paths.items():
+            differs = path != paths["default"] or (precision == "fast" and path == "folded")
+            if precision == "default" or differs:
+                steps[f"{name}, {precision} ({path})"] = case.quantized_step(recipe, precision)
+    return steps
+
+
+def run(options: argparse.Namespace) -> int:
+    device = options.device or default_device()
+    usual = (16384, 4096, 14336) if device.type == "cuda" else (2048, 1024, 1024)
+    m, k, n = options.shape or usual
+    print(f"Forward and backward, {m} x {k} -> {n}, on {name_of(device)}", flush=True)
+    try:
+        seconds = median_seconds(_steps(LinearCase((m, k, n), device)), device)
+    except (RuntimeError, ValueError) as error:
+        print(f"error: cannot run --shape {m} {k} {n} on {device}: {error}", file=sys.stderr)
+        return 1
+    baseline = next(iter(seconds.values()))
+    rows = [
+        (name, f"{time * 1e3:.3f}", f"{6 * m * k * n / time / 1e12:.2f}", f"{baseline / time:.2f}x")
+        for name, time in seconds.items()
+    ]
+    print(table(("layer", "ms", "TFLOP/s", "speed"), rows))
+    return 0

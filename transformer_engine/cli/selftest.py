@@ -1,0 +1,44 @@
+"""Runs every path on this machine against the reference, forward and backward."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+
+import torch
+
+from transformer_engine.cli.common import all_devices, name_of, recipes
+from transformer_engine.common.plan import PRECISIONS, LinearPlan, plan_for
+from transformer_engine.common.recipe import Format, MXFP8BlockScaling
+from transformer_engine.pytorch.kernels import WIDE_DTYPES, route_for
+from transformer_engine.pytorch.kernels.comparison import compare_layer
+
+# (rows, in, out): whole tiles, ragged in every direction, and a single row.
+_SHAPES = ((256, 384, 128), (203, 100, 37), (1, 272, 130))
+
+
+def _check(plan: LinearPlan, device: torch.device) -> tuple[bool, str]:
+    try:
+        route = route_for(device, plan.x.format, plan.precision)
+        worst = 0.0
+        for shape, dtype in itertools.product(_SHAPES, WIDE_DTYPES):
+            for finding in compare_layer(plan, device, shape, dtype):
+                if not finding.passed:
+                    return False, f"{finding.what} of {shape} in {dtype} is off by {finding.error:g}"
+                worst = max(worst, finding.error)
+    except (RuntimeError, ValueError) as error:
+        return False, str(error)
+    return True, f"{route.backend.NAME}, {route.path}: casts exact, products within {worst:.1e}"
+
+
+def run(options: argparse.Namespace) -> int:
+    cases = recipes() | {"MXFP8 hybrid": MXFP8BlockScaling(fp8_format=Format.HYBRID)}
+    outcomes = []
+    for device in all_devices() if options.device is None else [options.device]:
+        print(f"{device}: {name_of(device)}")
+        for (name, recipe), precision in itertools.product(cases.items(), PRECISIONS):
+            passed, detail = _check(plan_for(recipe)._replace(precision=precision), device)
+            print(f"  {'ok' if passed else 'FAILED':<6} {name:<14} {precision:<8} {detail}", flush=True)
+            outcomes.append(passed)
+    print(f"{outcomes.count(True)} passed, {outcomes.count(False)} failed")
+    return 0 if all(outcomes) else 1
