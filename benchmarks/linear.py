@@ -27,7 +27,7 @@ def _steps(case: LinearCase, precisions: Sequence[str]) -> dict[str, Step]:
 def headline(device: torch.device) -> str:
     case = LinearCase(HEADLINE, device)
     steps = _steps(case, ("exact", "default", "fast")) | peers.linear_steps(case)
-    seconds = median_seconds(steps, device, rounds=11)
+    seconds = median_seconds(steps, device, rounds=21, burst=0.04)
     rows = [(name, f"{t * 1e3:.2f}", f"{seconds[BASELINE] / t:.2f}x") for name, t in seconds.items()]
     return table(("{} x {} -> {}".format(*HEADLINE), "ms", "speed"), rows)
 

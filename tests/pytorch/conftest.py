@@ -13,6 +13,7 @@ from transformer_engine.common.library import core
 from transformer_engine.pytorch.backends import native, reference
 from transformer_engine.pytorch.kernels.first_use import forget_checks
 from transformer_engine.pytorch.kernels.routes import forget_routes
+from transformer_engine.pytorch.kernels.sequences import forget_recordings
 
 ROOT = Path(__file__).resolve().parents[2]
 VECTORS = Path(os.environ.get("NVTE_TEST_VECTORS") or ROOT.parent / "shared" / "vectors")
@@ -23,6 +24,7 @@ CUDA = pytest.param("cuda", marks=NEEDS_GPU)
 def forget_choices():
     forget_routes()
     forget_checks()
+    forget_recordings()
 
 
 @pytest.fixture(autouse=True)

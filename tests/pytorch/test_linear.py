@@ -156,7 +156,8 @@ def test_only_the_needed_packed_copies_are_saved(device, name, limit):
 
     def saved_bytes():
         with te.autocast(recipe=RECIPES[name]):
-            return sum(t.nbytes for t in layer(x).grad_fn.saved_tensors if t is not None)
+            y = layer(x)
+        return sum(t.nbytes for t in y.grad_fn.saved_tensors if t is not None)
 
     assert 0.25 * x.nbytes < saved_bytes() <= limit * x.nbytes
     layer.requires_grad_(False), x.requires_grad_()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -33,15 +34,16 @@ def median_seconds(
 ) -> dict[str, float]:
     """The median time of each step, from bursts of about `burst` seconds.
 
-    The steps take turns, so that a change of clock speed or load falls on all of them alike. Time
-    that the GPU spends waiting for the host counts.
+    The steps take turns in shuffled order, since a GPU at its power limit changes its clock with
+    what ran before. Time that the GPU spends waiting for the host counts.
     """
     calls = {
         name: max(1, round(burst / _seconds_per_call(step, 2, device)))
         for name, step in steps.items()
     }
     samples: dict[str, list[float]] = {name: [] for name in steps}
+    shuffler = random.Random(0)
     for _ in range(rounds):
-        for name, step in steps.items():
-            samples[name].append(_seconds_per_call(step, calls[name], device))
+        for name in shuffler.sample(list(steps), len(steps)):
+            samples[name].append(_seconds_per_call(steps[name], calls[name], device))
     return {name: statistics.median(values) for name, values in samples.items()}

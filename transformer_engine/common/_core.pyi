@@ -6,41 +6,29 @@ CopyFields: TypeAlias = tuple[int, int, int]
 TensorFields: TypeAlias = tuple[
     int, int, int, int, bool, int, int, int, int, CopyFields | None, CopyFields | None
 ]
+# input, output, block_length, scale_dtype, square_blocks, floor_scales, keep_nonfinite, seed
+QuantizeCall: TypeAlias = tuple[TensorFields, TensorFields, int, int, bool, bool, bool, int]
+# transa, transb, A, B, D, bias, alpha, beta, precision
+GemmCall: TypeAlias = tuple[
+    bool, bool, TensorFields, TensorFields, TensorFields, int, float, float, int
+]
 FactsFields: TypeAlias = tuple[int, int, int, bool, bool]
+
+PROGRAM_OFFSET_BITS: int
 
 class NotSupportedError(RuntimeError): ...
 
-def quantize(
-    input: TensorFields,
-    output: TensorFields,
-    block_length: int,
-    scale_dtype: int,
-    square_blocks: bool,
-    floor_scales: bool,
-    keep_nonfinite: bool,
-    seed: int,
-    stream: int,
-    /,
-) -> None: ...
+class Program:
+    def __init__(self, calls: list[QuantizeCall | GemmCall], /) -> None: ...
+    def run(self, buffers: list[int], workspace: int, size: int, stream: int, /) -> None: ...
+
+def quantize(call: QuantizeCall, stream: int, /) -> None: ...
 def dequantize(input: TensorFields, output: TensorFields, stream: int, /) -> None: ...
 def decode(input: TensorFields, columnwise: bool, output: TensorFields, stream: int, /) -> None: ...
 def swizzle_scaling_factors(input: TensorFields, output: TensorFields, stream: int, /) -> None: ...
 def hadamard_transform(input: TensorFields, output: TensorFields, stream: int, /) -> None: ...
-def gemm(
-    transa: bool,
-    transb: bool,
-    a: TensorFields,
-    b: TensorFields,
-    d: TensorFields,
-    bias: int,
-    alpha: float,
-    beta: float,
-    precision: int,
-    workspace: int,
-    workspace_bytes: int,
-    stream: int,
-    /,
-) -> int: ...
+def gemm(call: GemmCall, workspace: int, workspace_bytes: int, stream: int, /) -> None: ...
+def gemm_workspace_size(call: GemmCall, /) -> int: ...
 def copy_sizes(tensor: TensorFields, columnwise: bool, /) -> tuple[int, int, int, int]: ...
 def set_host_threads(count: int, /) -> None: ...
 def built_archs() -> str: ...

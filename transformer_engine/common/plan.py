@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from transformer_engine.common.recipe import Format, MXFP8BlockScaling, NVFP4BlockScaling, Recipe
@@ -24,30 +26,39 @@ class LinearPlan(NamedTuple):
         return self._replace(x=x, w=w, dy=dy)
 
 
-def _mxfp8_plan(recipe: MXFP8BlockScaling) -> LinearPlan:
-    return LinearPlan(
-        x=MXFP8_E4M3,
-        w=MXFP8_E4M3._replace(square=recipe.enable_2d_quantization),
-        dy=MXFP8_E5M2 if recipe.fp8_format is Format.HYBRID else MXFP8_E4M3,
-    )
+def _mxfp8_plan(hybrid: bool, square: bool) -> LinearPlan:
+    dy = MXFP8_E5M2 if hybrid else MXFP8_E4M3
+    return LinearPlan(MXFP8_E4M3, MXFP8_E4M3._replace(square=square), dy)
 
 
-def _nvfp4_plan(recipe: NVFP4BlockScaling) -> LinearPlan:
-    transformed = NVFP4._replace(hadamard=not recipe.disable_rht)
-    return LinearPlan(
-        x=transformed,
-        w=NVFP4._replace(square=not recipe.disable_2d_quantization),
-        dy=transformed._replace(stochastic=not recipe.disable_stochastic_rounding),
-    )
+def _nvfp4_plan(no_hadamard: bool, no_stochastic: bool, no_square: bool) -> LinearPlan:
+    x = NVFP4._replace(hadamard=not no_hadamard)
+    return LinearPlan(x, NVFP4._replace(square=not no_square), x._replace(stochastic=not no_stochastic))
+
+
+def _tabulate(make: Callable[..., LinearPlan], switches: int) -> dict[tuple[bool, ...], LinearPlan]:
+    """Every plan of a recipe, since making one takes longer than a small layer's kernels."""
+    return {
+        # Loss scalers and loss checks must see a NaN or an infinity, which a cast would hide.
+        setting: make(*setting).with_casts(keep_nonfinite=True)
+        for setting in itertools.product((False, True), repeat=switches)
+    }
+
+
+_MXFP8_PLANS = _tabulate(_mxfp8_plan, 2)
+_NVFP4_PLANS = _tabulate(_nvfp4_plan, 3)
 
 
 def plan_for(recipe: Recipe) -> LinearPlan:
-    if not isinstance(recipe, MXFP8BlockScaling | NVFP4BlockScaling):
-        raise TypeError(
-            f"recipe must be an instance such as MXFP8BlockScaling() or NVFP4BlockScaling(), "
-            f"not {recipe!r}"
-        )
-    recipe.validate()
-    plan = _mxfp8_plan(recipe) if isinstance(recipe, MXFP8BlockScaling) else _nvfp4_plan(recipe)
-    # Loss scalers and loss checks must see a NaN or an infinity, which a cast would hide.
-    return plan.with_casts(keep_nonfinite=True)
+    if isinstance(recipe, MXFP8BlockScaling):
+        recipe.validate()
+        return _MXFP8_PLANS[recipe.fp8_format is Format.HYBRID, recipe.enable_2d_quantization]
+    if isinstance(recipe, NVFP4BlockScaling):
+        recipe.validate()
+        return _NVFP4_PLANS[
+            recipe.disable_rht, recipe.disable_stochastic_rounding, recipe.disable_2d_quantization
+        ]
+    raise TypeError(
+        "recipe must be an instance such as MXFP8BlockScaling() or NVFP4BlockScaling(), "
+        f"not {recipe!r}"
+    )

@@ -1,65 +1,21 @@
-// The C API for Python, with no logic of its own. Tensors arrive as tuples of integers, which
-// convert several times faster than bound objects are built.
+// The C API for Python, with no logic of its own.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
-#include <transformer_engine/cast.h>
-#include <transformer_engine/gemm.h>
 #include <transformer_engine/testing.h>
 
-#include <optional>
-#include <tuple>
+#include "calls.h"
 
 namespace py = pybind11;
+using namespace te::binding;
 
 namespace {
 
-using Address = uintptr_t;
-using CopyFields = std::tuple<Address, Address, Address>;
-// The fields of NVTETensor, in order.
-using TensorFields = std::tuple<int, int, int, int, bool, int64_t, int64_t, int64_t, int64_t,
-                                std::optional<CopyFields>, std::optional<CopyFields>>;
-
-struct NotSupported : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
-void check(NVTEStatus status) {
-  if (status == kNVTEInvalidArgument) throw std::invalid_argument(nvte_last_error());
-  if (status == kNVTENotSupported) throw NotSupported(nvte_last_error());
-  if (status != kNVTESuccess) throw std::runtime_error(nvte_last_error());
-}
-
-template <class T = void>
-T* pointer(Address address) {
-  return reinterpret_cast<T*>(address);
-}
-
-NVTECopy to_copy(const std::optional<CopyFields>& fields) {
-  if (!fields) return {};
-  const auto [data, scales, amax] = *fields;
-  return {pointer(data), pointer(scales), pointer<float>(amax)};
-}
-
-NVTETensor to_tensor(const TensorFields& fields) {
-  const auto& [device, dtype, scaling, layout, hadamard, rows, cols, row_stride, col_stride, rowwise,
-               columnwise] = fields;
-  return {device,
-          static_cast<NVTEDType>(dtype),
-          static_cast<NVTEScalingMode>(scaling),
-          static_cast<NVTELayout>(layout),
-          hadamard,
-          rows,
-          cols,
-          row_stride,
-          col_stride,
-          to_copy(rowwise),
-          to_copy(columnwise)};
-}
+NVTETensor to_tensor(const TensorFields& fields) { return Memory{}.tensor(fields); }
 
 template <auto kFunction>
 void unary(const TensorFields& input, const TensorFields& output, Address stream) {
   const NVTETensor from = to_tensor(input), to = to_tensor(output);
-  check(kFunction(&from, &to, pointer(stream)));
+  check(kFunction(&from, &to, to_stream(stream)));
 }
 
 template <auto kProbe>
@@ -69,34 +25,10 @@ bool probe(int device) {
   return supported;
 }
 
-void quantize(const TensorFields& input, const TensorFields& output, int block_length,
-              int scale_dtype, bool square_blocks, bool floor_scales, bool keep_nonfinite,
-              Address seed, Address stream) {
-  const NVTETensor from = to_tensor(input), to = to_tensor(output);
-  const NVTEQuantizationConfig config{block_length,   static_cast<NVTEDType>(scale_dtype),
-                                      square_blocks,  floor_scales,
-                                      keep_nonfinite, pointer<uint64_t>(seed)};
-  check(nvte_quantize_v2(&from, &to, &config, pointer(stream)));
-}
-
 void decode(const TensorFields& input, bool columnwise, const TensorFields& output,
             Address stream) {
   const NVTETensor from = to_tensor(input), to = to_tensor(output);
-  check(nvte_decode(&from, columnwise, &to, pointer(stream)));
-}
-
-// Returns the workspace that the product needs, and runs it only if it was given that much. C is D.
-size_t gemm(bool transa, bool transb, const TensorFields& a, const TensorFields& b,
-            const TensorFields& d, Address bias, float alpha, float beta, int precision,
-            Address workspace, size_t workspace_bytes, Address stream) {
-  const NVTETensor A = to_tensor(a), B = to_tensor(b), D = to_tensor(d);
-  const NVTEMatmulConfig config{static_cast<NVTEMatmulPrecision>(precision), pointer(bias), false};
-  size_t needed = 0;
-  check(nvte_cublas_gemm_workspace_size(transa, transb, &A, &B, &D, &D, &config, &needed));
-  if (needed > workspace_bytes) return needed;
-  check(nvte_cublas_gemm_v2(transa, transb, &alpha, &A, &B, &beta, &D, &D,
-                            {pointer(workspace), workspace_bytes}, &config, pointer(stream)));
-  return needed;
+  check(nvte_decode(&from, columnwise, &to, to_stream(stream)));
 }
 
 using FactsFields = std::tuple<int, int, int, bool, bool>;
@@ -133,12 +65,15 @@ PYBIND11_MODULE(_core, module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
   py::register_exception<NotSupported>(module, "NotSupportedError", PyExc_RuntimeError);
 
-  module.def("quantize", quantize, without_gil);
+  module.def("quantize", [](const QuantizeCall& call, Address stream) { quantize(call, {}, stream); }, without_gil);
   module.def("dequantize", unary<nvte_dequantize>, without_gil);
   module.def("decode", decode, without_gil);
   module.def("swizzle_scaling_factors", unary<nvte_swizzle_scaling_factors>, without_gil);
   module.def("hadamard_transform", unary<nvte_hadamard_transform>, without_gil);
-  module.def("gemm", gemm, without_gil);
+  module.def("gemm", [](const GemmCall& call, Address workspace, size_t bytes, Address stream) { Gemm(call, {}).run(workspace, bytes, stream); }, without_gil);
+  module.def("gemm_workspace_size", [](const GemmCall& call) { return Gemm(call, {}).workspace_size(); });
+  py::class_<Program>(module, "Program").def(py::init<decltype(Program::calls)>()).def("run", &Program::run, without_gil);
+  module.attr("PROGRAM_OFFSET_BITS") = Memory::kOffsetBits;
   module.def("copy_sizes", copy_sizes);
   module.def("set_host_threads", nvte_set_host_threads);
 

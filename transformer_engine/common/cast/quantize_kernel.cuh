@@ -132,9 +132,9 @@ __device__ __forceinline__ void load_line_multipliers(const CastJob& job, const 
 
 template <class Format, class T>
 __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 ? 4 : 3)
-    quantize_kernel(const __grid_constant__ CastJob job, const TileGrid grid) {
+    quantize_kernel(const __grid_constant__ CastJob job) {
   __shared__ TileScales scales;
-  const Tile<T> tile(grid, blockIdx.x);
+  const Tile<T> tile(job.input, blockIdx.x);
   tile.start_loading(job.input);
   const Format row_format(job, false), col_format(job, true);
   if constexpr (Format::kBlock == 0) load_line_multipliers(job, tile, scales);

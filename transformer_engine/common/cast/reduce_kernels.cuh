@@ -15,9 +15,9 @@ __device__ __forceinline__ void raise_to(float* maximum, uint32_t bits) {
 
 template <class T>
 __global__ void __launch_bounds__(kTileThreads)
-    tensor_amax_kernel(const __grid_constant__ CastJob job, const TileGrid grid) {
+    tensor_amax_kernel(const __grid_constant__ CastJob job) {
   __shared__ uint32_t warp_amax[2][kTileThreads / 32];
-  const Tile<T> tile(grid, gridDim.x - 1 - blockIdx.x);
+  const Tile<T> tile(job.input, gridDim.x - 1 - blockIdx.x);
   tile.start_loading(job.input);
   tile.finish_loading();
 
@@ -62,9 +62,9 @@ __device__ __forceinline__ void find_line_amax(const Tile<T>& tile, float* line_
 
 template <class Format, class T>
 __global__ void __launch_bounds__(kTileThreads)
-    line_scales_kernel(const __grid_constant__ CastJob job, const TileGrid grid) {
+    line_scales_kernel(const __grid_constant__ CastJob job) {
   __shared__ float line_amax[2][kTile];
-  const Tile<T> tile(grid, gridDim.x - 1 - blockIdx.x);
+  const Tile<T> tile(job.input, gridDim.x - 1 - blockIdx.x);
   tile.start_loading(job.input);
   tile.finish_loading();
   if (job.row.present) find_line_amax<false>(tile, line_amax[0]);

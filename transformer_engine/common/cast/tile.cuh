@@ -17,24 +17,16 @@ constexpr unsigned kWholeWarp = 0xFFFFFFFFu;
 __device__ __forceinline__ uint32_t own_strip() { return threadIdx.x % kStripsPerLine; }
 __device__ __forceinline__ uint32_t own_first_line() { return threadIdx.x / 32 * kLinesPerWarp; }
 
-// Which tile a thread block works on.
-struct TileGrid {
-  uint32_t down, across, band;
-
-  __host__ uint32_t count() const { return down * across; }
-};
-
 template <class T>
 class Tile {
  public:
   static constexpr int kBytes = kTile * kTile * sizeof(T);
 
-  __device__ Tile(const TileGrid& grid, uint32_t index) {
-    const uint32_t per_band = grid.band * grid.across;
-    const uint32_t top = index / per_band * grid.band, within = index % per_band;
-    const uint32_t height = min(grid.band, grid.down - top);
-    row0 = (top + within % height) * kTile;
-    col0 = within / height * kTile;
+  // Tiles are numbered along rows. Walking them in bands of rows instead gained nothing on an H100.
+  __device__ Tile(const Matrix& input, uint32_t index) {
+    const uint32_t across = (static_cast<uint32_t>(input.cols) + kTile - 1) / kTile;
+    row0 = index / across * kTile;
+    col0 = index % across * kTile;
   }
 
   // Elements beyond the matrix read as zero.
@@ -91,15 +83,24 @@ class Tile {
 
   __device__ __forceinline__ void load_chunks(const Matrix& input, int rows, int cols) const {
     constexpr int kRowsPerPass = kTileThreads / kChunksPerRow;
+    static_assert(kStrip % kRowsPerPass == 0, "the rows of a pass share their swizzle");
     const int index = threadIdx.x % kChunksPerRow, first = threadIdx.x / kChunksPerRow;
-    const int bytes = max(0, min(cols - index * kPerChunk, kPerChunk)) * sizeof(T);
     const T* from = static_cast<const T*>(input.data) + (row0 + first) * input.row_stride +
                     (col0 + index * kPerChunk);
+    const int64_t step = kRowsPerPass * input.row_stride;
+    // Bounds cost as many instructions as a tenth of a cast, so whole tiles go without.
+    if (rows >= kTile && cols >= kTile) {
 #pragma unroll
-    for (int row = 0; row < kTile; row += kRowsPerPass) {
-      const bool inside = first + row < rows && bytes > 0;
-      ptx::copy_async_16(chunk(first + row, index), inside ? from : input.data, inside ? bytes : 0);
-      from += kRowsPerPass * input.row_stride;
+      for (int row = 0; row < kTile; row += kRowsPerPass, from += step) {
+        ptx::copy_async_16(chunk(row, index) + first * kRowBytes, from, 16);
+      }
+      return;
+    }
+    const int bytes = max(0, min(cols - index * kPerChunk, kPerChunk)) * sizeof(T);
+#pragma unroll 1
+    for (int row = first; row < kTile; row += kRowsPerPass, from += step) {
+      const bool inside = row < rows && bytes > 0;
+      ptx::copy_async_16(chunk(row, index), inside ? from : input.data, inside ? bytes : 0);
     }
   }
 

@@ -1,9 +1,10 @@
 // E2M1: codes 0 to 7 are 0, 0.5, 1, 1.5, 2, 3, 4 and 6; bit 3 is the sign. Eight codes fill a word,
 // the first in the lowest nibble. Encoding saturates and turns NaN into +6.
 //
-// As a function of the magnitude a, the code is the concave min(2a, a + 2, a/2 + 4). Rounding is
-// monotone, so each line can be rounded on its own, by one exact product and one sum, and the
-// smallest result taken. That needs no branch and no table.
+// As a function of the magnitude a, the code is three ramps: slope 2 up to 2, slope 1 up to 4 and
+// slope 1/2 up to 6. Each ramp is one exact operation, at most one is partway, and adding them to a
+// large anchor does the rounding. On a GPU these are multiply-adds with a free clamp, which run at
+// twice the rate of minima and of integer operations.
 #pragma once
 
 #include "formats/wide.h"
@@ -11,6 +12,15 @@
 namespace te {
 
 constexpr float kE2M1Max = 6.f;
+
+// Clamps to [0, 1]; NaN gives 0.
+TE_HOST_DEVICE float saturate(float value) {
+#ifdef __CUDA_ARCH__
+  return __saturatef(value);
+#else
+  return at_most(value > 0.f ? value : 0.f, 1.f);
+#endif
+}
 
 // Only the sign bits of eight codes.
 TE_HOST_DEVICE uint32_t e2m1_signs(const float* values) {
@@ -32,15 +42,17 @@ TE_HOST_DEVICE uint32_t encode_e2m1(const float* values) {
 #if TE_HAS_FP4_CVT
   return ptx::to_e2m1x8(values);
 #else
-  constexpr float kAnchor = 0x1p23f;  // beside it, FP32's last place is 1
+  constexpr float kAnchor = 0x1p23f + 4.f;  // even, for ties; beside it, FP32's last place is 1
   uint32_t word = 0, anchors = 0;
   TE_UNROLL
   for (int i = 0; i < 8; ++i) {
-    const float a = at_most(fabsf(values[i]), kE2M1Max);
-    const float code =
-        at_most(at_most(a * 2.f + kAnchor, a + (kAnchor + 2.f)), a * 0.5f + (kAnchor + 4.f));
-    word += bits_of(code) << 4 * i;
-    anchors += bits_of(kAnchor) << 4 * i;
+    // The upper ramps count down, so that NaN ends at the top. The last is a step after 5.
+    const float a = fabsf(values[i]);
+    float sum = at_most(a, 2.f) * 2.f + kAnchor;
+    sum -= saturate(2.f - a * 0.5f) * 2.f;
+    sum -= saturate((5.f * 0x1p21f + 1.f) - a * 0x1p21f);
+    word += bits_of(sum) << 4 * i;
+    anchors += bits_of(kAnchor - 3.f) << 4 * i;
   }
   return (word - anchors) | e2m1_signs(values);
 #endif
@@ -51,14 +63,15 @@ TE_HOST_DEVICE uint32_t encode_e2m1(const float* values) {
 TE_HOST_DEVICE uint32_t encode_e2m1_stochastic(const float* values, const uint32_t* random) {
   // Each sum holds the code in bits 8 to 10 and its fraction below.
 #ifdef __CUDA_ARCH__
-  constexpr float kAnchor = 0x1p15f;  // beside it, FP32's last place is 1/256
+  constexpr float kAnchor = 0x1p15f + 3.f;  // beside it, FP32's last place is 1/256
   uint32_t sums[8];
   TE_UNROLL
   for (int i = 0; i < 8; ++i) {
-    const float a = at_most(fabsf(values[i]), kE2M1Max);
-    const float code = fminf(fminf(__fmaf_rz(a, 2.f, kAnchor), __fadd_rz(a, kAnchor + 2.f)),
-                             __fmaf_rz(a, 0.5f, kAnchor + 4.f));
-    sums[i] = __dp4a(random[i / 4], 1u << 8 * (i % 4), bits_of(code));
+    const float a = fabsf(values[i]);
+    float sum = __fmaf_rz(at_most(a, 2.f), 2.f, kAnchor);
+    sum = __fmaf_rz(saturate(2.f - a * 0.5f), -2.f, sum);
+    sum = __fsub_rz(sum, saturate(3.f - a * 0.5f));
+    sums[i] = __dp4a(random[i / 4], 1u << 8 * (i % 4), bits_of(sum));
   }
   const auto second_bytes = [&](int first) {
     return __byte_perm(__byte_perm(sums[first], sums[first + 2], 0x51),

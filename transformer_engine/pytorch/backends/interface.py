@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import torch
@@ -88,19 +88,27 @@ def storage_of(spec: CastSpec, rows: int, cols: int, columnwise: bool) -> Storag
     return Storage(data_shape, scale_shape, scale_dtype, spec.format == "nvfp4")
 
 
-_cached_storage_of = functools.lru_cache(maxsize=4096)(storage_of)
-
-
 def empty_operand(
-    spec: CastSpec, rows: int, cols: int, columnwise: bool, device: torch.device
+    spec: CastSpec,
+    rows: int,
+    cols: int,
+    columnwise: bool,
+    device: torch.device,
+    empty: Callable[..., Tensor] = torch.empty,
 ) -> Operand:
-    # A compiler's symbolic sizes cannot be cached.
-    find = _cached_storage_of if type(rows) is type(cols) is int else storage_of
-    data_shape, scale_shape, scale_dtype, has_amax = find(spec, rows, cols, columnwise)
-    data = torch.empty(*data_shape, dtype=torch.uint8, device=device)
-    scale = torch.empty(*scale_shape, dtype=scale_dtype, device=device)
-    amax = torch.empty(1, dtype=torch.float32, device=device) if has_amax else None
+    data_shape, scale_shape, scale_dtype, has_amax = storage_of(spec, rows, cols, columnwise)
+    data = empty(*data_shape, dtype=torch.uint8, device=device)
+    scale = empty(*scale_shape, dtype=scale_dtype, device=device)
+    amax = empty(1, dtype=torch.float32, device=device) if has_amax else None
     return Operand(data, scale, amax, spec, columnwise, rows, cols)
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """A seed for stochastic rounding, from the device's default generator.
+
+    It therefore follows torch.manual_seed, and is drawn anew at each replay of a CUDA graph.
+    """
+    return torch.randint(2**63 - 1, (1,), dtype=torch.int64, device=device)
 
 
 def check_operand(operand: Operand) -> None:

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.plan import LinearPlan
-from transformer_engine.pytorch.kernels import Operand, gemm, place, quantize
+from transformer_engine.pytorch.kernels import Kernels, Operand, place, run_sequence
 
+# x is [M, K], w is [N, K], and y and dy are [M, N].
 _NOTHING = (None, None, None)
 
 
 def _forward(
+    kernels: Kernels,
     x: Tensor,
     w: Tensor,
     bias: Tensor | None,
@@ -21,28 +23,52 @@ def _forward(
     dtype: torch.dtype,
     need_dx: bool,
     need_dw: bool,
-) -> tuple[Tensor, Operand | None, Operand | None]:
-    """The output, and the column copies of x and w that the gradients need."""
-    x_row, x_col = quantize(x, plan.x, col=need_dw)
-    w_row, w_col = quantize(w, plan.w, col=need_dx)
+) -> tuple[Tensor | None, ...]:
+    """y, then the tensors of the column copies of x and w, which the gradients need."""
+    x_row, x_col = kernels.quantize(x, plan.x, col=need_dw)
+    w_row, w_col = kernels.quantize(w, plan.w, col=need_dx)
     assert x_row is not None and w_row is not None
-    if bias is not None and (bias.dtype != dtype or not bias.is_contiguous()):
-        bias = bias.to(dtype).contiguous()
-    return gemm(x_row, w_row, dtype, plan.precision, bias), x_col, w_col
+    y = kernels.gemm(x_row, w_row, dtype, plan.precision, bias)
+    return y, *(x_col or _NOTHING)[:3], *(w_col or _NOTHING)[:3]
+
+
+def _backward(
+    kernels: Kernels,
+    dy: Tensor,
+    x_data: Tensor | None,
+    x_scale: Tensor,
+    x_amax: Tensor | None,
+    w_data: Tensor | None,
+    w_scale: Tensor,
+    w_amax: Tensor | None,
+    plan: LinearPlan,
+    k: int,
+    x_dtype: torch.dtype,
+    w_dtype: torch.dtype,
+) -> tuple[Tensor | None, Tensor | None]:
+    """dx and dw, each if the copy that it needs was kept."""
+    m, n = dy.shape
+    dx = dw = None
+    dy_row, dy_col = kernels.quantize(dy, plan.dy, row=w_data is not None, col=x_data is not None)
+    if dy_row is not None and w_data is not None:
+        w_col = Operand(w_data, w_scale, w_amax, plan.w, True, n, k)
+        dx = kernels.gemm(dy_row, w_col, x_dtype, plan.precision)  # [M, N] [K, N]^T
+    if dy_col is not None and x_data is not None:
+        x_col = Operand(x_data, x_scale, x_amax, plan.x, True, m, k)
+        dw = kernels.gemm(dy_col, x_col, w_dtype, plan.precision)  # [N, M] [K, M]^T
+    return dx, dw
 
 
 class _Linear(torch.autograd.Function):
-    """x is [M, K], w is [N, K], and y and dy are [M, N]."""
-
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, plan: LinearPlan, dtype: torch.dtype
-    ) -> Tensor:
+    ) -> Any:
         need_dx, need_dw = ctx.needs_input_grad[:2]
-        y, x_col, w_col = _forward(x, w, bias, plan, dtype, need_dx, need_dw)
-        ctx.save_for_backward(*(x_col or _NOTHING)[:3], *(w_col or _NOTHING)[:3])
-        ctx.plan, ctx.k = plan, x.shape[1]
-        ctx.dtypes = x.dtype, w.dtype, None if bias is None else bias.dtype
+        y, *kept = run_sequence(_forward, (x, w, _as(bias, dtype)), (plan, dtype, need_dx, need_dw))
+        ctx.save_for_backward(*kept)
+        ctx.settings = plan, x.shape[1], x.dtype, w.dtype
+        ctx.bias_dtype = None if bias is None else bias.dtype
         return y
 
     @staticmethod
@@ -52,22 +78,15 @@ class _Linear(torch.autograd.Function):
                 "create_graph=True needs a second derivative, which a quantized layer does not "
                 "have; run the layer under autocast(enabled=False)"
             )
-        need_dx, need_dw, need_dbias = ctx.needs_input_grad[:3]
-        x_data, x_scale, x_amax, w_data, w_scale, w_amax = ctx.saved_tensors
-        plan, (m, n), k = ctx.plan, dy.shape, ctx.k
-        x_dtype, w_dtype, bias_dtype = ctx.dtypes
-
-        dx = dw = dbias = None
-        dy_row, dy_col = quantize(dy, plan.dy, row=need_dx, col=need_dw)
-        if dy_row is not None:
-            w_col = Operand(w_data, w_scale, w_amax, plan.w, True, n, k)
-            dx = gemm(dy_row, w_col, x_dtype, plan.precision)  # [M, N] [K, N]^T
-        if dy_col is not None:
-            x_col = Operand(x_data, x_scale, x_amax, plan.x, True, m, k)
-            dw = gemm(dy_col, x_col, w_dtype, plan.precision)  # [N, M] [K, M]^T
-        if need_dbias:
-            dbias = dy.sum(0, dtype=bias_dtype)
+        dx, dw = run_sequence(_backward, (dy, *ctx.saved_tensors), ctx.settings)
+        dbias = dy.sum(0, dtype=ctx.bias_dtype) if ctx.needs_input_grad[2] else None
         return dx, dw, dbias, None, None
+
+
+def _as(bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    if bias is None or (bias.dtype == dtype and bias.is_contiguous()):
+        return bias
+    return bias.to(dtype).contiguous()
 
 
 def _check_operands(x: Tensor, w: Tensor, bias: Tensor | None) -> None:
@@ -93,7 +112,8 @@ def linear(
         return y.view(*leading, w.shape[0])
 
     plan = place(plan, x.device)
-    if not torch.is_grad_enabled():
-        return _forward(x, w, bias, plan, dtype, False, False)[0]
-    y = _Linear.apply(x, w, bias, plan, dtype)
+    if torch.is_grad_enabled():
+        y = _Linear.apply(x, w, bias, plan, dtype)
+    else:
+        y = run_sequence(_forward, (x, w, _as(bias, dtype)), (plan, dtype, False, False))[0]
     return y

@@ -11,6 +11,7 @@ from transformer_engine.pytorch.backends.interface import (
 from transformer_engine.pytorch.kernels.casts import dequantize, quantize
 from transformer_engine.pytorch.kernels.products import gemm, gemm_into, plain_gemm_into
 from transformer_engine.pytorch.kernels.routes import place, route_for
+from transformer_engine.pytorch.kernels.sequences import Kernels, run_sequence
 
 __all__ = [
     "WIDE_DTYPES",
@@ -26,4 +27,6 @@ __all__ = [
     "plain_gemm_into",
     "quantize",
     "route_for",
+    "run_sequence",
+    "Kernels",
 ]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.spec import MAX_ELEMENTS, MAX_EXTENT, CastSpec
-from transformer_engine.pytorch.backends.interface import Operand, Quantized, empty_operand
+from transformer_engine.pytorch.backends.interface import Operand, Quantized, draw_seed, empty_operand
 from transformer_engine.pytorch.kernels import operators
 from transformer_engine.pytorch.kernels.routes import backend_for
 
@@ -49,16 +49,10 @@ _QUANTIZE = operators.define(
 
 
 def quantize(x: Tensor, spec: CastSpec, row: bool = True, col: bool = True) -> Quantized:
-    """The row copy, the column copy or both of a high-precision matrix, from one read.
-
-    Stochastic rounding takes its seed from the default generator of x's device, so it follows
-    torch.manual_seed and draws anew at each replay of a CUDA graph.
-    """
+    """The row copy, the column copy or both of a high-precision matrix, from one read."""
     if not (row or col):
         return Quantized(None, None)
-    seed = None
-    if spec.stochastic:
-        seed = torch.randint(2**63 - 1, (1,), dtype=torch.int64, device=x.device)
+    seed = draw_seed(x.device) if spec.stochastic else None
     if not operators.is_traced(x):
         return _run_quantize(x, spec, row, col, seed)
 

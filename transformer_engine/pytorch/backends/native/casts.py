@@ -10,28 +10,16 @@ from transformer_engine.common.spec import GEMM_PADDING, CastSpec, round_up
 from transformer_engine.pytorch.backends.interface import Operand, Quantized, empty_operand
 from transformer_engine.pytorch.backends.native.fields import (
     enter,
-    format_fields,
     matrix_fields,
+    quantize_call,
     quantized_fields,
 )
 
 
 def quantize_into(x: Tensor, first: Operand, second: Operand | None, seed: Tensor | None) -> None:
     """Fills one or both copies of x."""
-    index, spec = x.get_device(), first.spec
-    if x.is_neg():
-        x = x.resolve_neg()
-    core.quantize(
-        matrix_fields(x, index),
-        quantized_fields(first, index, second),
-        spec.block,
-        format_fields(spec)[3],
-        spec.square,
-        spec.floor,
-        spec.keep_nonfinite,
-        0 if seed is None else seed.data_ptr(),
-        enter(index),
-    )
+    index, x = x.get_device(), x.resolve_neg()
+    core.quantize(quantize_call(x, first, second, seed, index), enter(index))
 
 
 def quantize(x: Tensor, spec: CastSpec, row: bool, col: bool, seed: Tensor | None) -> Quantized:

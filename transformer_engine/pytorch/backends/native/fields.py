@@ -16,11 +16,12 @@ from transformer_engine.common.library import (
     DType,
     core,
 )
+from transformer_engine.common.plan import PRECISIONS
 from transformer_engine.common.spec import CastSpec
-from transformer_engine.pytorch.backends.interface import Operand
+from transformer_engine.pytorch.backends.interface import Epilogue, Operand
 
 if TYPE_CHECKING:
-    from transformer_engine.common._core import CopyFields, TensorFields
+    from transformer_engine.common._core import CopyFields, GemmCall, QuantizeCall, TensorFields
 
 _WIDE_DTYPES = {
     torch.float32: DType.kFloat32.value,
@@ -74,3 +75,37 @@ def quantized_fields(first: Operand, index: int, second: Operand | None = None) 
     if columnwise:
         row, col = col, row
     return index, dtype, scaling, layout, spec.hadamard, rows, cols, 0, 0, row, col
+
+
+def quantize_call(
+    x: Tensor, first: Operand, second: Operand | None, seed: Tensor | None, index: int
+) -> QuantizeCall:
+    spec = first.spec
+    return (
+        matrix_fields(x, index),
+        quantized_fields(first, index, second),
+        spec.block,
+        format_fields(spec)[3],
+        spec.square,
+        spec.floor,
+        spec.keep_nonfinite,
+        0 if seed is None else seed.data_ptr(),
+    )
+
+
+def gemm_call(
+    a: Operand, b: Operand, out: Tensor, precision: str, epilogue: Epilogue, index: int
+) -> GemmCall:
+    bias, alpha, beta = epilogue
+    # cuBLAS sees every matrix transposed, so its A is our b.
+    return (
+        not b.columnwise,
+        a.columnwise,
+        quantized_fields(b, index),
+        quantized_fields(a, index),
+        matrix_fields(out, index),
+        0 if bias is None else bias.data_ptr(),
+        alpha,
+        beta,
+        PRECISIONS.index(precision),
+    )

@@ -6,49 +6,36 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.library import HOST, core, facts_of
-from transformer_engine.common.plan import PRECISIONS
 from transformer_engine.pytorch.backends.interface import Epilogue, Operand
 from transformer_engine.pytorch.backends.native.casts import decode
-from transformer_engine.pytorch.backends.native.fields import enter, matrix_fields, quantized_fields
+from transformer_engine.pytorch.backends.native.fields import enter, gemm_call
 from transformer_engine.pytorch.backends.reference.products import multiply, tensor_scale
 
-_ALIGNMENT = 256
-# cuBLASLt's 32 MiB and the scratch memory of a small product, which then takes a single call.
-_USUAL_WORKSPACE = 36 << 20
+ALIGNMENT = 256
 
 
-def _through_cublaslt(
-    a: Operand, b: Operand, out: Tensor, precision: str, epilogue: Epilogue
-) -> None:
-    index = out.get_device()
-    bias, alpha, beta = epilogue
-    # cuBLAS sees every matrix transposed, so its A is our b.
-    product = (
-        not b.columnwise,
-        a.columnwise,
-        quantized_fields(b, index),
-        quantized_fields(a, index),
-        matrix_fields(out, index),
-        0 if bias is None else bias.data_ptr(),
-        alpha,
-        beta,
-        PRECISIONS.index(precision),
-    )
-    size, stream = _USUAL_WORKSPACE, enter(index)
-    while True:
-        # PyTorch's allocator keeps streams and captured graphs apart, so this is theirs alone.
-        workspace = torch.empty(size + _ALIGNMENT, dtype=torch.uint8, device=out.device)
-        address = workspace.data_ptr()
-        needed = core.gemm(*product, address + -address % _ALIGNMENT, size, stream)
-        if needed <= size:
-            return
-        size = needed
-        del workspace
+def uses_cublaslt(device: torch.device) -> bool:
+    """True on a GPU, and on the host while a test lets it stand in for one."""
+    return device.type == "cuda" or facts_of(HOST).compute_capability != 0
+
+
+def scratch(size: int, device: torch.device) -> tuple[Tensor, int]:
+    """Memory to hold on to during a call, and an aligned address in it.
+
+    PyTorch's allocator keeps streams and captured graphs apart, so each gets its own.
+    """
+    memory = torch.empty(size + ALIGNMENT, dtype=torch.uint8, device=device)
+    address = memory.data_ptr()
+    return memory, address + -address % ALIGNMENT
 
 
 def gemm(a: Operand, b: Operand, out: Tensor, precision: str, epilogue: Epilogue) -> None:
-    if out.is_cuda or facts_of(HOST).compute_capability != 0:
-        _through_cublaslt(a, b, out, precision, epilogue)
-    else:
+    device, index = out.device, out.get_device()
+    if not uses_cublaslt(device):
         scale = tensor_scale(a, b, epilogue.alpha)
         multiply(decode(a, torch.float32), decode(b, torch.float32), scale, out, epilogue)
+        return
+    call = gemm_call(a, b, out, precision, epilogue, index)
+    size = core.gemm_workspace_size(call)
+    _memory, workspace = scratch(size, device)
+    core.gemm(call, workspace, size, enter(index))
