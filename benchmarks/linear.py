@@ -28,7 +28,9 @@ def headline(device: torch.device) -> str:
     case = LinearCase(HEADLINE, device)
     steps = _steps(case, ("exact", "default", "fast")) | peers.linear_steps(case)
     seconds = median_seconds(steps, device, rounds=21, burst=0.04)
-    rows = [(name, f"{t * 1e3:.2f}", f"{seconds[BASELINE] / t:.2f}x") for name, t in seconds.items()]
+    rows = [
+        (name, f"{t * 1e3:.2f}", f"{seconds[BASELINE] / t:.2f}x") for name, t in seconds.items()
+    ]
     return table(("{} x {} -> {}".format(*HEADLINE), "ms", "speed"), rows)
 
 
@@ -50,7 +52,9 @@ def latency(device: torch.device) -> str:
     """A layer so small that the host's work is all that counts."""
     steps = _steps(LinearCase((128, 256, 256), device), ("default",))
     seconds = median_seconds(steps, device, rounds=21)
-    rows = [(name, f"{t * 1e6:.0f}", f"{t / seconds[BASELINE]:.2f}x") for name, t in seconds.items()]
+    rows = [
+        (name, f"{t * 1e6:.0f}", f"{t / seconds[BASELINE]:.2f}x") for name, t in seconds.items()
+    ]
     return table(("128 x 256 -> 256", "µs", "time"), rows)
 
 

@@ -56,8 +56,9 @@ class CMakeBuild(build_ext):
         target = Path(self.get_ext_fullpath(ext.name)).resolve().parent
         jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count() or 1)
         # The cache of an earlier build may name tools of a build environment that is gone.
+        (folder / "CMakeCache.txt").unlink(missing_ok=True)
         for command in (
-            ["--fresh", "-S", str(ROOT), "-B", str(folder), "-G", "Ninja", *cmake_options()],
+            ["-S", str(ROOT), "-B", str(folder), "-G", "Ninja", *cmake_options()],
             ["--build", str(folder), "--parallel", jobs],
             ["--install", str(folder), "--prefix", str(target)],
         ):

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,9 +17,23 @@ NORM_EPS = 1e-6
 ROTARY_BASE = 10_000.0
 
 
+class SlowCpuLinear(te.Linear):
+    """For CPUs without AVX-512, where PyTorch's BF16 products take 25 times as long as FP32's.
+
+    Outside `te.autocast` it multiplies the same BF16 values in FP32, as BF16 hardware does.
+    """
+
+    def forward(self, inp: torch.Tensor, *options: Any, **named: Any) -> Any:
+        if self.current_plan() is not None:
+            return super().forward(inp, *options, **named)
+        with torch.autocast("cpu", enabled=False):
+            return F.linear(inp.bfloat16().float(), self.weight.bfloat16().float()).bfloat16()
+
+
 def linear(inputs: int, outputs: int, std: float, device: torch.device) -> nn.Module:
     """A layer whose products are quantized inside `te.autocast`, and plain outside it."""
-    layer: nn.Module = te.Linear(
+    slow_bf16 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() != "AVX512"
+    layer: nn.Module = (SlowCpuLinear if slow_bf16 else te.Linear)(
         inputs,
         outputs,
         bias=False,

@@ -7,10 +7,6 @@ from pathlib import Path
 
 PRECISIONS = ("bf16", "mxfp8", "nvfp4")
 
-# MXFP8 scales blocks of 32 values and NVFP4 blocks of 16. The weight gradient sums over tokens,
-# so blocks run along the tokens of a step as well as along the width.
-BLOCK_SIZE = 32
-
 
 class InputError(Exception):
     """A mistake on the command line, to be shown without a traceback."""
@@ -132,13 +128,6 @@ def choose_config(args: argparse.Namespace, on_gpu: bool) -> Config:
             "--width",
             f"{config.width} is not a multiple of the {size} preset's head size, "
             f"{config.head_size}",
-        )
-    if config.tokens_per_step % BLOCK_SIZE:
-        raise InputError(
-            "--batch",
-            f"--batch {config.batch} times --context {config.context} is "
-            f"{config.tokens_per_step} tokens a step; make it a multiple of {BLOCK_SIZE}, "
-            "so that the tokens fill whole scaling blocks",
         )
     return config
 

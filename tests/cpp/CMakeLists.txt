@@ -25,7 +25,8 @@ target_link_libraries(test_double PRIVATE cublaslt_double)
 add_gtest(test_core test_formats.cpp test_cast.cpp test_gemm.cpp test_errors.cpp c_caller.c)
 target_include_directories(test_core PRIVATE ${core})
 target_link_libraries(test_core PRIVATE transformer_engine cublaslt_double)
-target_compile_definitions(test_core PRIVATE DOUBLE_PATH="$<TARGET_FILE:cublaslt_double>")
+target_compile_definitions(test_core PRIVATE DOUBLE_PATH="$<TARGET_FILE:cublaslt_double>"
+    ROLLED_BACK=$<BOOL:${NVTE_DISABLE_NATIVE_BLOCK_SCALING}>)
 
 if(NVTE_CUDA_ARCHS)
   # Only the runtime is needed, and a toolkit made of wheels lacks what FindCUDAToolkit asks for.

@@ -26,7 +26,8 @@ class Buffer {
     if (bytes == 0) return;
     if (device == kNVTEHost) {
       constexpr std::align_val_t kAlignment{256};
-      memory_.reset(operator new(bytes, kAlignment), [](void* p) { operator delete(p, kAlignment); });
+      memory_.reset(operator new(bytes, kAlignment),
+                    [](void* p) { operator delete(p, kAlignment); });
       std::memset(data(), 0xFF, bytes);
       return;
     }
@@ -57,7 +58,8 @@ class Buffer {
     if (bytes_ == 0) return;
     if (device_ == kNVTEHost) std::memcpy(to, from, bytes_);
 #ifdef HAS_CUDA
-    if (device_ != kNVTEHost) EXPECT_EQ(cudaMemcpy(to, from, bytes_, cudaMemcpyDefault), cudaSuccess);
+    if (device_ != kNVTEHost)
+      EXPECT_EQ(cudaMemcpy(to, from, bytes_, cudaMemcpyDefault), cudaSuccess);
 #endif
   }
 
@@ -72,7 +74,8 @@ struct Wide {
     tensor.rowwise.data = buffer.data();
   }
   Wide(int device, NVTEDType dtype, int64_t rows, int64_t cols)
-      : Wide(Buffer(device, rows * cols * (dtype == kNVTEFloat32 ? 4 : 2)), device, dtype, rows, cols) {}
+      : Wide(Buffer(device, rows * cols * (dtype == kNVTEFloat32 ? 4 : 2)), device, dtype, rows,
+             cols) {}
   Wide(int device, const std::vector<float>& values, int64_t rows, int64_t cols)
       : Wide(Buffer(device, values), device, kNVTEFloat32, rows, cols) {}
 
@@ -90,7 +93,8 @@ struct Kind {
 // Both copies.
 struct Narrow {
   Narrow(int device, const Kind& kind, int64_t rows, int64_t cols)
-      : tensor{device, kind.dtype, kind.scaling, kind.layout, kind.hadamard, rows, cols, 0, 0, {}, {}} {
+      : tensor{device, kind.dtype, kind.scaling, kind.layout, kind.hadamard, rows, cols,
+               0,      0,          {},           {}} {
     const auto allocate = [&](size_t bytes) { return buffers.emplace_back(device, bytes).data(); };
     for (const int columnwise : {0, 1}) {
       NVTECopySizes sizes;

@@ -20,7 +20,9 @@ TEST(Cast, EitherCopyGivesTheValuesBack) {
   for (const Kind& kind : kKinds) {
     Narrow narrow(kNVTEHost, kind, kRows, kCols);
     ASSERT_OK(nvte_quantize(&input.tensor, &narrow.tensor, nullptr));
-    const double expected = kind.dtype == kNVTEFloat8E4M3 ? 0.0267 : kind.scaling == kNVTEMXFP8 ? 0.0529 : 0.0951;
+    const double expected = kind.dtype == kNVTEFloat8E4M3 ? 0.0267
+                            : kind.scaling == kNVTEMXFP8  ? 0.0529
+                                                          : 0.0951;
     for (int copy = 0; copy < 2; ++copy) {
       const Wide output(kNVTEHost, kNVTEFloat32, kRows, kCols);
       ASSERT_OK(nvte_dequantize(&narrow.tensor, &output.tensor, nullptr));
@@ -52,7 +54,8 @@ std::vector<std::vector<uint8_t>> run_casts(int device, const Kind& kind, NVTEDT
 
   const Narrow narrow(device, kind, rows, cols);
   const Narrow swizzled(device, {kind.scaling, kind.dtype, kNVTELayoutGemm}, rows, cols);
-  const Wide restored(device, dtype, rows, cols), decoded(device, dtype, cols, te::round_up(rows, 32));
+  const Wide restored(device, dtype, rows, cols),
+      decoded(device, dtype, cols, te::round_up(rows, 32));
   const Wide transformed(device, kNVTEBFloat16, cols, te::round_up(rows, 16));
   EXPECT_OK(nvte_quantize_v2(&input.tensor, &narrow.tensor, &config, nullptr));
   EXPECT_OK(nvte_dequantize(&narrow.tensor, &restored.tensor, nullptr));

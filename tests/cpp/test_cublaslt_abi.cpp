@@ -111,8 +111,10 @@ T read(Getter get, const Object& object, Attribute attribute) {
   return value;
 }
 
-#define DESC(T, name) read<T>(cublasLtMatmulDescGetAttribute, made.operation, CUBLASLT_MATMUL_DESC_##name)
-#define LAYOUT(T, x, name) read<T>(cublasLtMatrixLayoutGetAttribute, made.x, CUBLASLT_MATRIX_LAYOUT_##name)
+#define DESC(T, name) \
+  read<T>(cublasLtMatmulDescGetAttribute, made.operation, CUBLASLT_MATMUL_DESC_##name)
+#define LAYOUT(T, x, name) \
+  read<T>(cublasLtMatrixLayoutGetAttribute, made.x, CUBLASLT_MATRIX_LAYOUT_##name)
 #define PREFERENCE(T, name) \
   read<T>(cublasLtMatmulPreferenceGetAttribute, preference, CUBLASLT_MATMUL_PREF_##name)
 
@@ -123,7 +125,8 @@ TEST(RealCublasLt, DescriptorsRoundTrip) {
   EXPECT_GE(api.GetVersion(), 120804u);
 
   alignas(256) static char memory[1024];
-  for (const auto& [type, mode] : {std::pair{lt::kE2M1, lt::kVec16UE4M3}, {lt::kE4M3, lt::kVec32UE8M0}}) {
+  for (const auto& [type, mode] :
+       {std::pair{lt::kE2M1, lt::kVec16UE4M3}, {lt::kE4M3, lt::kVec32UE8M0}}) {
     Matmul matmul{};
     matmul.m = matmul.ldc = matmul.ldd = 64;
     matmul.n = 7;

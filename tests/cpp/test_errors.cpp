@@ -26,7 +26,8 @@ class Errors : public testing::Test {
     NVTETensor a = narrow.tensor, b = narrow.tensor, d = wide.tensor;
     NVTEWorkspace workspace{scratch.data(), 64 << 20};
     change(a, b, d, workspace);
-    return nvte_cublas_gemm_v2(0, 0, nullptr, &a, &b, nullptr, nullptr, &d, workspace, nullptr, nullptr);
+    return nvte_cublas_gemm_v2(0, 0, nullptr, &a, &b, nullptr, nullptr, &d, workspace, nullptr,
+                               nullptr);
   }
 
   const Wide wide{kNVTEHost, gaussian(32 * 32, 0), 32, 32};
@@ -52,7 +53,8 @@ TEST_F(Errors, Quantize) {
   expect(QUANTIZE(output.hadamard = 1), "only NVFP4");
   expect(QUANTIZE(config.block_length = 16; config.scale_dtype = kNVTEFloat8E8M0),
          "no format has block_length 16 with scale_dtype E8M0");
-  expect(QUANTIZE(config.block_length = 16; config.scale_dtype = kNVTEFloat8E4M3), "output is MXFP8");
+  expect(QUANTIZE(config.block_length = 16; config.scale_dtype = kNVTEFloat8E4M3),
+         "output is MXFP8");
   EXPECT_NE(QUANTIZE(input.device = output.device = 99), kNVTESuccess);
 }
 

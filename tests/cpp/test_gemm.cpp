@@ -84,7 +84,8 @@ class Gemm : public testing::TestWithParam<int> {
                                               &D.tensor, &config, &bytes));
     const Buffer workspace(device_, bytes);
     ASSERT_OK(nvte_cublas_gemm_v2(c.transa, c.transb, alpha, a.tensor(), b.tensor(), alpha + 1,
-                                  &C.tensor, &D.tensor, {workspace.data(), bytes}, &config, nullptr));
+                                  &C.tensor, &D.tensor, {workspace.data(), bytes}, &config,
+                                  nullptr));
     EXPECT_LT(relative_error(D.buffer.read<float>(), expected), tolerance(c));
   }
 
@@ -111,6 +112,16 @@ TEST_P(Gemm, HighPrecision) {
 }
 TEST_P(Gemm, MXFP8) { check_every_path(kNVTEMXFP8, kNVTEFloat8E4M3); }
 TEST_P(Gemm, NVFP4) { check_every_path(kNVTENVFP4, kNVTEFloat4E2M1); }
+
+TEST_P(Gemm, BlackwellIsNativeUnlessRolledBack) {
+  if (GetParam() == kRealGpu) GTEST_SKIP() << "the answer depends on the card";
+  int supported = -1;
+  ASSERT_OK(nvte_is_nvfp4_supported(device_, &supported));
+  check({{kNVTENVFP4, kNVTEFloat4E2M1, kNVTELayoutGemm}, 1, 0, 8, 32, 32, kNVTEPrecisionDefault});
+  EXPECT_EQ(supported, GetParam() >= 100 && !ROLLED_BACK);
+  constexpr int kE2M1 = 33;
+  EXPECT_EQ(lt_double::double_matmul_calls(kE2M1, -1), supported);
+}
 
 INSTANTIATE_TEST_SUITE_P(Cards, Gemm, testing::Values(kRealGpu, 90, 120), [](const auto& card) {
   return card.param == kRealGpu ? std::string("Gpu") : "EmulatedSM" + std::to_string(card.param);

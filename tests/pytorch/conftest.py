@@ -78,7 +78,9 @@ def double_path(tmp_path_factory):
         pytest.skip("needs a C++ compiler for the cuBLASLt double")
     library = tmp_path_factory.mktemp("double") / "libcublaslt_double.so"
     sources = sorted((ROOT / "tests/cpp/cublaslt_double").glob("*.cpp"))
-    subprocess.run([compiler, "-std=c++17", "-O1", "-shared", "-fPIC", *sources, "-o", library], check=True)
+    subprocess.run(
+        [compiler, "-std=c++17", "-O1", "-shared", "-fPIC", *sources, "-o", library], check=True
+    )
     return library
 
 

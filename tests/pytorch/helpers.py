@@ -46,5 +46,9 @@ def train_step(model, x, recipe, dy=None, forward=None):
 
 
 def mlp(device, width=48):
-    layers = [te.Linear(width, 80, device=device), torch.nn.GELU(), te.Linear(80, width, device=device)]
+    layers = [
+        te.Linear(width, 80, device=device),
+        torch.nn.GELU(),
+        te.Linear(80, width, device=device),
+    ]
     return torch.nn.Sequential(*layers)

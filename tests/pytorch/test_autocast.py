@@ -66,13 +66,18 @@ def test_each_nvfp4_switch_changes_its_products(layer, monkeypatch, switch, chan
         return train_step(layer, x, recipe, dy)[:3]
 
     full, switched = NVFP4BlockScaling(), NVFP4BlockScaling(**{f"disable_{switch.lower()}": True})
-    assert [not torch.equal(a, b) for a, b in zip(step(full), step(switched), strict=True)] == changed
+    assert [
+        not torch.equal(a, b) for a, b in zip(step(full), step(switched), strict=True)
+    ] == changed
     monkeypatch.setenv(f"NVTE_NVFP4_DISABLE_{switch}", "1")
     assert NVFP4BlockScaling() == switched
 
 
 def test_support(layer):
-    assert te.is_mxfp8_available() is True and te.is_nvfp4_available(return_reason=True) == (True, "")
+    assert te.is_mxfp8_available() is True and te.is_nvfp4_available(return_reason=True) == (
+        True,
+        "",
+    )
     assert te.fp8.check_mxfp8_support() == te.fp8.check_nvfp4_support() == (True, "")
 
 

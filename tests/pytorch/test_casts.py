@@ -30,7 +30,9 @@ OPTIONS = [
 SPECS = [spec._replace(layout=layout) for spec in OPTIONS for layout in ("plain", "gemm")]
 SPECS += [spec._replace(layout="folded") for spec in OPTIONS[:2]]
 each_spec = pytest.mark.parametrize(
-    "spec", SPECS, ids=lambda s: "-".join(k if v is True else str(v) for k, v in s._asdict().items() if v)
+    "spec",
+    SPECS,
+    ids=lambda s: "-".join(k if v is True else str(v) for k, v in s._asdict().items() if v),
 )
 EXTENTS = [0, 1, 7, 16, 31, 32, 48, 100, 128, 129, 256, 300]
 VIEWS = [
@@ -73,7 +75,11 @@ def test_matches_the_reference(device, spec):
             second = copies[1] if len(copies) > 1 else None
             quantize_into(there, copies[0], second, None if seed is None else seed.to(device))
             for copy in copies:
-                assert count_differences(copy, expected[copy.columnwise]) == 0, (shape, dtype, sides)
+                assert count_differences(copy, expected[copy.columnwise]) == 0, (
+                    shape,
+                    dtype,
+                    sides,
+                )
         for copy, known in zip(copies, expected, strict=True):
             assert_same(native.dequantize(copy, dtype).cpu(), reference.dequantize(known, dtype))
             assert_same(decode(copy, dtype).cpu(), products.decode(known).to(dtype))
@@ -142,14 +148,18 @@ def test_an_extent_past_the_limit_is_refused_before_allocating():
 def check_above_two_billion(x, spec):
     """The last rows of a huge tensor have the values that they have alone."""
     assert x.numel() > 2**31
-    for whole, alone in zip(kernels.quantize(x, spec), kernels.quantize(x[-128:], spec), strict=True):
+    for whole, alone in zip(
+        kernels.quantize(x, spec), kernels.quantize(x[-128:], spec), strict=True
+    ):
         stored = whole.data.view(torch.int64)
         if not whole.columnwise or stored.shape[0] == x.shape[0]:
             assert torch.equal(whole.data[-128:], alone.data)
         else:
             assert torch.equal(whole.data[:, -alone.data.shape[1] :], alone.data)
         if x.is_cuda:
-            assert_same(kernels.dequantize(whole, x.dtype)[-128:], kernels.dequantize(alone, x.dtype))
+            assert_same(
+                kernels.dequantize(whole, x.dtype)[-128:], kernels.dequantize(alone, x.dtype)
+            )
 
 
 @pytest.mark.parametrize("spec", [MXFP8_E4M3, MXFP8_E4M3._replace(layout="folded"), OPTIONS[-1]])

@@ -15,7 +15,9 @@ from transformer_engine.pytorch import kernels
 from transformer_engine.pytorch.kernels.operators import flatten, spec_to_text
 
 CHECKPOINTS = {
-    f"{name}-{'reentrant' if reentrant else 'hooks'}": functools.partial(run, use_reentrant=reentrant)
+    f"{name}-{'reentrant' if reentrant else 'hooks'}": functools.partial(
+        run, use_reentrant=reentrant
+    )
     for name, run in (("te", te.checkpoint), ("torch", checkpoint))
     for reentrant in (True, False)
 }
@@ -42,7 +44,9 @@ def assert_trains_alike(model, forward, recipes, device):
 @pytest.mark.parametrize("how", ["eager", "nested", "compile-outside", "compile-inside"])
 def test_checkpoints_change_no_bit(device, run, how):
     model = mlp(device)
-    inner = {"nested": functools.partial(run, model), "compile-inside": compiled(model)}.get(how, model)
+    inner = {"nested": functools.partial(run, model), "compile-inside": compiled(model)}.get(
+        how, model
+    )
 
     def forward(x):
         return run(inner, x)
@@ -50,7 +54,9 @@ def test_checkpoints_change_no_bit(device, run, how):
     recipes = [None, MXFP8, MXFP8, STEADY_NVFP4, None]
     if how == "nested" and run.func is checkpoint:
         recipes = [MXFP8] * 3  # a change of recipe may be refused there
-    assert_trains_alike(model, compiled(forward) if how == "compile-outside" else forward, recipes, device)
+    assert_trains_alike(
+        model, compiled(forward) if how == "compile-outside" else forward, recipes, device
+    )
 
 
 @each_checkpoint
@@ -163,7 +169,9 @@ def test_operators_keep_their_contracts(device):
 
 
 @pytest.mark.parametrize("how", ["plain", "checkpoint", "compiled"])
-@pytest.mark.parametrize("recipe", [MXFP8, STEADY_NVFP4, RECIPES["nvfp4"]], ids=["mxfp8", "nvfp4", "sr"])
+@pytest.mark.parametrize(
+    "recipe", [MXFP8, STEADY_NVFP4, RECIPES["nvfp4"]], ids=["mxfp8", "nvfp4", "sr"]
+)
 def test_cuda_graph(gpu, recipe, how):
     model, (x, dy) = mlp(gpu), torch.randn(2, 40, 48, device=gpu)
     forward = {

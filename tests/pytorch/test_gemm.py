@@ -95,7 +95,10 @@ def test_plain_tensors(device, layout, out_dtype):
 
 def test_leading_dimensions_are_kept(device):
     quantizer = make_quantizer("mxfp8")
-    w, x = quantizer(torch.randn(8, 32, device=device)), quantizer(torch.randn(2, 3, 32, device=device))
+    w, x = (
+        quantizer(torch.randn(8, 32, device=device)),
+        quantizer(torch.randn(2, 3, 32, device=device)),
+    )
     assert general_gemm(w, x)[0].shape == (2, 3, 8)
 
 

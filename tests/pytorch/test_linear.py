@@ -104,7 +104,9 @@ def test_zeros_stay_exact(any_target, recipe, which, part):
     x, dy = torch.randn(2, 96, 96, device=any_target)
     target = {"x": x, "w": layer.weight.data, "dy": dy}[which]
     target[part], target[:, part] = 0, 0
-    for got, exact in zip(train_step(layer, x, recipe, dy), train_step(layer, x, None, dy), strict=True):
+    for got, exact in zip(
+        train_step(layer, x, recipe, dy), train_step(layer, x, None, dy), strict=True
+    ):
         assert got.isfinite().all() and (got[exact == 0] == 0).all()
 
 

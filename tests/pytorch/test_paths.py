@@ -30,7 +30,9 @@ D, N, F, R = "decoded", "native", "folded", "rounded"
 )
 def test_the_table_of_paths(facts, mxfp8, nvfp4):
     for format, expected in (("mxfp8", mxfp8), ("nvfp4", nvfp4)):
-        choices = [choose_path(facts, format, precision) for precision in ("exact", "default", "fast")]
+        choices = [
+            choose_path(facts, format, precision) for precision in ("exact", "default", "fast")
+        ]
         assert tuple(path for path, _ in choices) == expected
         assert all(reason for _, reason in choices)
 

@@ -49,7 +49,9 @@ def test_shapes(monkeypatch, target, recipe, precision, shape):
     te.set_matmul_precision(precision)
     layer = te.Linear(*shape[1:], device=target)
     layer.bias.data.normal_()
-    check_replay(monkeypatch, layer, lambda: torch.randn(shape[:2], device=target).requires_grad_(), recipe)
+    check_replay(
+        monkeypatch, layer, lambda: torch.randn(shape[:2], device=target).requires_grad_(), recipe
+    )
 
 
 @pytest.mark.parametrize("needs", ["x", "weight", "bias", "nothing"])
@@ -68,4 +70,7 @@ def test_other_strides_and_alignments_are_not_mistaken(target):
     values, dy = torch.randn(64 * 64 + 1, device=target), torch.randn(64, 64, device=target)
     aligned, misaligned = values[:-1].view(64, 64), values[1:].view(64, 64)
     for x in (aligned, aligned, aligned, misaligned, aligned.T, torch._neg_view(aligned)):
-        assert_same(step(layer, x, dy, recipe), step(layer, x.resolve_neg().contiguous().clone(), dy, recipe))
+        assert_same(
+            step(layer, x, dy, recipe),
+            step(layer, x.resolve_neg().contiguous().clone(), dy, recipe),
+        )

@@ -45,7 +45,9 @@ def test_plain_layout(vectors, implementation, name):
     for label, x, columnwise, expected in cases(vectors, name):
         copy = backend.quantize(x.to(device), VARIANTS[name], True, True, None)[columnwise]
         assert torch.equal(copy.data.cpu(), expected["data"]), label
-        assert torch.equal(copy.scale.cpu(), layouts.fit(expected["scale"], *copy.scale.shape)), label
+        assert torch.equal(copy.scale.cpu(), layouts.fit(expected["scale"], *copy.scale.shape)), (
+            label
+        )
         if "amax" in expected:
             assert_same(copy.amax.cpu(), expected["amax"])
         if "dequant" in expected:
@@ -63,7 +65,9 @@ def test_gemm_layout(vectors, implementation, name):
             data, scale = data.T, scale.T
         swizzled = layouts.swizzle(layouts.fit(scale, *copy.scale.shape)).flatten()
         assert torch.equal(copy.data.cpu(), layouts.fit(data, *copy.data.shape)), label
-        assert torch.equal(copy.scale.cpu().flatten(), expected.get("scale_swizzled", swizzled)), label
+        assert torch.equal(copy.scale.cpu().flatten(), expected.get("scale_swizzled", swizzled)), (
+            label
+        )
 
 
 def test_hadamard_transform(vectors, device):

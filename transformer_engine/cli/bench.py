@@ -21,7 +21,9 @@ from transformer_engine.pytorch.quantization import default_device
 class LinearCase:
     """Random data for layers of one shape: BF16 on a GPU, and FP32, which is faster, on a CPU."""
 
-    def __init__(self, shape: tuple[int, int, int], device: torch.device, bias: bool = True) -> None:
+    def __init__(
+        self, shape: tuple[int, int, int], device: torch.device, bias: bool = True
+    ) -> None:
         rows, self.k, self.n = shape
         self.device, self.bias = device, bias
         self.dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
@@ -46,7 +48,9 @@ class LinearCase:
         return self.step(layer, layer)
 
     def quantized_step(self, recipe: Recipe, precision: str = "default") -> Step:
-        layer = te.Linear(self.k, self.n, bias=self.bias, params_dtype=self.dtype, device=self.device)
+        layer = te.Linear(
+            self.k, self.n, bias=self.bias, params_dtype=self.dtype, device=self.device
+        )
 
         def forward(x: Tensor) -> Tensor:
             if te.get_matmul_precision() != precision:

@@ -24,7 +24,10 @@ def _check(plan: LinearPlan, device: torch.device) -> tuple[bool, str]:
         for shape, dtype in itertools.product(_SHAPES, WIDE_DTYPES):
             for finding in compare_layer(plan, device, shape, dtype):
                 if not finding.passed:
-                    return False, f"{finding.what} of {shape} in {dtype} is off by {finding.error:g}"
+                    return (
+                        False,
+                        f"{finding.what} of {shape} in {dtype} is off by {finding.error:g}",
+                    )
                 worst = max(worst, finding.error)
     except (RuntimeError, ValueError) as error:
         return False, str(error)
@@ -38,7 +41,10 @@ def run(options: argparse.Namespace) -> int:
         print(f"{device}: {name_of(device)}")
         for (name, recipe), precision in itertools.product(cases.items(), PRECISIONS):
             passed, detail = _check(plan_for(recipe)._replace(precision=precision), device)
-            print(f"  {'ok' if passed else 'FAILED':<6} {name:<14} {precision:<8} {detail}", flush=True)
+            print(
+                f"  {'ok' if passed else 'FAILED':<6} {name:<14} {precision:<8} {detail}",
+                flush=True,
+            )
             outcomes.append(passed)
     print(f"{outcomes.count(True)} passed, {outcomes.count(False)} failed")
     return 0 if all(outcomes) else 1

@@ -33,7 +33,9 @@ def _mxfp8_plan(hybrid: bool, square: bool) -> LinearPlan:
 
 def _nvfp4_plan(no_hadamard: bool, no_stochastic: bool, no_square: bool) -> LinearPlan:
     x = NVFP4._replace(hadamard=not no_hadamard)
-    return LinearPlan(x, NVFP4._replace(square=not no_square), x._replace(stochastic=not no_stochastic))
+    return LinearPlan(
+        x, NVFP4._replace(square=not no_square), x._replace(stochastic=not no_stochastic)
+    )
 
 
 def _tabulate(make: Callable[..., LinearPlan], switches: int) -> dict[tuple[bool, ...], LinearPlan]:

@@ -22,7 +22,7 @@ class _Side(NamedTuple):
     """A factor of the product, as lines that run along the summed axis."""
 
     lines: Operand | Tensor
-    count: int
+    extent: int
     length: int
     dtype: torch.dtype
     device: torch.device
@@ -38,7 +38,9 @@ def _side(name: str, tensor: object, columnwise: bool, layout: str) -> _Side:
                 f"layout {layout} needs the {side} copy of {name}, which is missing; blocks must "
                 f"run along the summed axis, so quantize {name} with {side}=True"
             )
-        return _Side(copy, copy.lines, copy.length, tensor._dtype, copy.data.device, copy.spec.format)
+        return _Side(
+            copy, copy.lines, copy.length, tensor._dtype, copy.data.device, copy.spec.format
+        )
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     check_wide_dtype(f"the dtype of {name}", tensor.dtype)
@@ -121,7 +123,7 @@ def general_gemm(
     if beta and not accumulate:
         raise ValueError(f"beta={beta} needs accumulate=True")
 
-    shape = (b.count, a.count) if layout[1] == "T" else (*B.size()[:-1], a.count)
+    shape = (b.extent, a.extent) if layout[1] == "T" else (*B.size()[:-1], a.extent)
     if out is None:
         check_wide_dtype("out_dtype", out_dtype or a.dtype)
         out = torch.empty(shape, dtype=out_dtype or a.dtype, device=a.device)
@@ -129,12 +131,14 @@ def general_gemm(
     if not out.is_contiguous() or out_dtype not in (None, out.dtype):
         raise ValueError(f"out must be contiguous and have out_dtype {out_dtype or out.dtype}")
     if bias is not None:
-        _check_plain("bias", bias, (a.count,), a.device)
-        bias = bias.to(out.dtype).contiguous().view(a.count)
+        _check_plain("bias", bias, (a.extent,), a.device)
+        bias = bias.to(out.dtype).contiguous().view(a.extent)
 
     epilogue = Epilogue(bias, float(alpha), float(accumulate if beta is None else beta))
-    precision = "default" if use_split_accumulator and STATE.precision == "fast" else STATE.precision
-    target = out.view(b.count, a.count)
+    precision = (
+        "default" if use_split_accumulator and STATE.precision == "fast" else STATE.precision
+    )
+    target = out.view(b.extent, a.extent)
     if isinstance(a.lines, Operand) and isinstance(b.lines, Operand):
         kernels.gemm_into(b.lines, a.lines, target, precision, epilogue)
     elif isinstance(a.lines, Tensor) and isinstance(b.lines, Tensor):

@@ -96,7 +96,9 @@ def fp8_autocast(
     """`autocast` under its older name and argument names."""
     if recipe is not None and fp8_recipe is not None:
         raise TypeError("fp8_autocast takes recipe or fp8_recipe, not both")
-    return autocast(enabled, calibrating, fp8_recipe if recipe is None else recipe, fp8_group, _graph)
+    return autocast(
+        enabled, calibrating, fp8_recipe if recipe is None else recipe, fp8_group, _graph
+    )
 
 
 def set_matmul_precision(precision: str) -> None:

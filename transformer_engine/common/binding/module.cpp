@@ -65,14 +65,24 @@ PYBIND11_MODULE(_core, module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
   py::register_exception<NotSupported>(module, "NotSupportedError", PyExc_RuntimeError);
 
-  module.def("quantize", [](const QuantizeCall& call, Address stream) { quantize(call, {}, stream); }, without_gil);
+  module.def(
+      "quantize", [](const QuantizeCall& call, Address stream) { quantize(call, {}, stream); },
+      without_gil);
   module.def("dequantize", unary<nvte_dequantize>, without_gil);
   module.def("decode", decode, without_gil);
   module.def("swizzle_scaling_factors", unary<nvte_swizzle_scaling_factors>, without_gil);
   module.def("hadamard_transform", unary<nvte_hadamard_transform>, without_gil);
-  module.def("gemm", [](const GemmCall& call, Address workspace, size_t bytes, Address stream) { Gemm(call, {}).run(workspace, bytes, stream); }, without_gil);
-  module.def("gemm_workspace_size", [](const GemmCall& call) { return Gemm(call, {}).workspace_size(); });
-  py::class_<Program>(module, "Program").def(py::init<decltype(Program::calls)>()).def("run", &Program::run, without_gil);
+  module.def(
+      "gemm",
+      [](const GemmCall& call, Address workspace, size_t bytes, Address stream) {
+        Gemm(call, {}).run(workspace, bytes, stream);
+      },
+      without_gil);
+  module.def("gemm_workspace_size",
+             [](const GemmCall& call) { return Gemm(call, {}).workspace_size(); });
+  py::class_<Program>(module, "Program")
+      .def(py::init<decltype(Program::calls)>())
+      .def("run", &Program::run, without_gil);
   module.attr("PROGRAM_OFFSET_BITS") = Memory::kOffsetBits;
   module.def("copy_sizes", copy_sizes);
   module.def("set_host_threads", nvte_set_host_threads);

@@ -35,9 +35,9 @@ CastJob make_job(const NVTETensor* input, const NVTETensor* output,
   require(!job.seed || output->scaling == kNVTENVFP4,
           "rng_seed is set, but only NVFP4 rounds stochastically");
   require(is_aligned(job.seed, 8), "rng_seed is not 8-byte aligned");
-  require(!job.floor_scales ||
-              (output->scaling == kNVTEMXFP8 && output->layout != kNVTELayoutFolded),
-          "floor_scales applies only to MXFP8 in the plain or GEMM layout");
+  require(
+      !job.floor_scales || (output->scaling == kNVTEMXFP8 && output->layout != kNVTELayoutFolded),
+      "floor_scales applies only to MXFP8 in the plain or GEMM layout");
   return job;
 }
 

@@ -6,7 +6,8 @@ namespace te {
 namespace {
 
 template <class T>
-void launch_tiles(void (*kernel)(CastJob), const char* name, const CastJob& job, NVTEStream stream) {
+void launch_tiles(void (*kernel)(CastJob), const char* name, const CastJob& job,
+                  NVTEStream stream) {
   constexpr int kBytes = Tile<T>::kBytes;
   if (kBytes + sizeof(TileScales) > 48 * 1024) {
     cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
@@ -33,7 +34,8 @@ void launch(const CastJob& job, NVTEStream stream) {
 void quantize_on_gpu(const CastJob& job, NVTEStream stream) {
   with_format(job, [&](auto tag) {
     using Format = typename decltype(tag)::type;
-    with_wide_type(job.input.dtype, [&](auto zero) { launch<Format, decltype(zero)>(job, stream); });
+    with_wide_type(job.input.dtype,
+                   [&](auto zero) { launch<Format, decltype(zero)>(job, stream); });
   });
 }
 

@@ -31,7 +31,8 @@ class Tile {
 
   // Elements beyond the matrix read as zero.
   __device__ void start_loading(const Matrix& input) const {
-    const int rows = static_cast<int>(input.rows) - row0, cols = static_cast<int>(input.cols) - col0;
+    const int rows = static_cast<int>(input.rows) - row0,
+              cols = static_cast<int>(input.cols) - col0;
     if (input.vectorized) return load_chunks(input, rows, cols);
     // Neighbouring threads follow the smaller stride.
     const bool along_rows = input.col_stride <= input.row_stride;

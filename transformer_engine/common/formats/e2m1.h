@@ -22,6 +22,15 @@ TE_HOST_DEVICE float saturate(float value) {
 #endif
 }
 
+// Left to itself, nvcc makes two sums of this.
+TE_HOST_DEVICE float twice_plus(float value, float addend) {
+#ifdef __CUDA_ARCH__
+  return __fmaf_rn(value, 2.f, addend);
+#else
+  return value * 2.f + addend;
+#endif
+}
+
 // Only the sign bits of eight codes.
 TE_HOST_DEVICE uint32_t e2m1_signs(const float* values) {
   uint32_t signs = 0;
@@ -48,8 +57,8 @@ TE_HOST_DEVICE uint32_t encode_e2m1(const float* values) {
   for (int i = 0; i < 8; ++i) {
     // The upper ramps count down, so that NaN ends at the top. The last is a step after 5.
     const float a = fabsf(values[i]);
-    float sum = at_most(a, 2.f) * 2.f + kAnchor;
-    sum -= saturate(2.f - a * 0.5f) * 2.f;
+    float sum = twice_plus(at_most(a, 2.f), kAnchor);
+    sum = twice_plus(-saturate(2.f - a * 0.5f), sum);
     sum -= saturate((5.f * 0x1p21f + 1.f) - a * 0x1p21f);
     word += bits_of(sum) << 4 * i;
     anchors += bits_of(kAnchor - 3.f) << 4 * i;

@@ -48,7 +48,7 @@ TE_HOST_DEVICE Pack<uint32_t, N / 4> encode_fp8(const float (&values)[N]) {
   Pack<uint8_t, N> codes;
   TE_UNROLL
   for (int i = 0; i < N; ++i) codes.at[i] = encode_fp8<E>(values[i]);
-  return bit_cast<Pack<uint32_t, N / 4>>(codes);
+  return bit_cast<Pack<uint32_t, N / 4> >(codes);
 #endif
 }
 

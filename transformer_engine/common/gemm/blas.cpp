@@ -19,10 +19,10 @@ std::optional<lt::Algo> Blas::choose(const Matmul& matmul, const Descriptors& de
   const SetupScope setup(device_);
   lt::HeuristicResult result{};
   int count = 0;
-  const lt::Status status = api_.MatmulAlgoGetHeuristic(
-      handle_, descriptors.operation.get(), descriptors.a.get(), descriptors.b.get(),
-      descriptors.c.get(), descriptors.d.get(), make_preference(api_, matmul).get(), 1, &result,
-      &count);
+  const lt::Status status =
+      api_.MatmulAlgoGetHeuristic(handle_, descriptors.operation.get(), descriptors.a.get(),
+                                  descriptors.b.get(), descriptors.c.get(), descriptors.d.get(),
+                                  make_preference(api_, matmul).get(), 1, &result, &count);
   if (status != lt::kNotSupported) check(api_, status, "the heuristic");
   const bool found = status == lt::kSuccess && count > 0 && result.state == lt::kSuccess;
 

@@ -58,22 +58,23 @@ struct HeuristicResult {
 };
 
 // X(name without its cublasLt prefix, result, parameters)
-#define TE_CUBLASLT_FUNCTIONS(X)                                                                  \
-  X(GetVersion, size_t, ())                                                                       \
-  X(GetStatusString, const char*, (Status))                                                       \
-  X(Create, Status, (Handle**))                                                                   \
-  X(MatmulDescCreate, Status, (Desc**, ComputeType, DataType))                                    \
-  X(MatmulDescDestroy, Status, (Desc*))                                                           \
-  X(MatmulDescSetAttribute, Status, (Desc*, DescAttribute, const void*, size_t))                  \
-  X(MatrixLayoutCreate, Status, (Layout**, DataType, uint64_t, uint64_t, int64_t))                \
-  X(MatrixLayoutDestroy, Status, (Layout*))                                                       \
-  X(MatmulPreferenceCreate, Status, (Preference**))                                               \
-  X(MatmulPreferenceDestroy, Status, (Preference*))                                               \
+#define TE_CUBLASLT_FUNCTIONS(X)                                                                   \
+  X(GetVersion, size_t, ())                                                                        \
+  X(GetStatusString, const char*, (Status))                                                        \
+  X(Create, Status, (Handle**))                                                                    \
+  X(MatmulDescCreate, Status, (Desc**, ComputeType, DataType))                                     \
+  X(MatmulDescDestroy, Status, (Desc*))                                                            \
+  X(MatmulDescSetAttribute, Status, (Desc*, DescAttribute, const void*, size_t))                   \
+  X(MatrixLayoutCreate, Status, (Layout**, DataType, uint64_t, uint64_t, int64_t))                 \
+  X(MatrixLayoutDestroy, Status, (Layout*))                                                        \
+  X(MatmulPreferenceCreate, Status, (Preference**))                                                \
+  X(MatmulPreferenceDestroy, Status, (Preference*))                                                \
   X(MatmulPreferenceSetAttribute, Status, (Preference*, PreferenceAttribute, const void*, size_t)) \
-  X(MatmulAlgoGetHeuristic, Status,                                                               \
-    (Handle*, Desc*, Layout*, Layout*, Layout*, Layout*, Preference*, int, HeuristicResult*, int*)) \
-  X(Matmul, Status,                                                                               \
-    (Handle*, Desc*, const void*, const void*, Layout*, const void*, Layout*, const void*,        \
+  X(MatmulAlgoGetHeuristic, Status,                                                                \
+    (Handle*, Desc*, Layout*, Layout*, Layout*, Layout*, Preference*, int, HeuristicResult*,       \
+     int*))                                                                                        \
+  X(Matmul, Status,                                                                                \
+    (Handle*, Desc*, const void*, const void*, Layout*, const void*, Layout*, const void*,         \
      const void*, Layout*, void*, Layout*, const Algo*, void*, size_t, Stream*))
 
 struct Api {

@@ -71,7 +71,8 @@ class Gemm {
     const Matrix &c = request_.c, &d = request_.d;
     const lt::DataType type = lt_type(d.dtype);
     if (!is_narrow(matmul_.a.type) && type != matmul_.a.type && type != lt::kF32) return false;
-    return !request_.quantized || (matmul_.m == d.cols && d.vectorized && (!c.data || c.vectorized));
+    return !request_.quantized ||
+           (matmul_.m == d.cols && d.vectorized && (!c.data || c.vectorized));
   }
 
   void prepare(const DeviceScalars& scalars, const Queue& queue) {
@@ -151,7 +152,8 @@ NVTEStatus nvte_cublas_gemm_v2(int transa, int transb, const float* alpha, const
   return guarded([&] {
     const GemmRequest request(transa, transb, A, B, C, D, config);
     const bool on_device = request.config.scalars_on_device;
-    require(C || !beta || (!on_device && *beta == 0.f), "C is NULL, so beta must be NULL or a host 0");
+    require(C || !beta || (!on_device && *beta == 0.f),
+            "C is NULL, so beta must be NULL or a host 0");
     require(workspace.data && is_aligned(workspace.data, kWorkspaceAlignment),
             "workspace.data is NULL or not 256-byte aligned");
     const DeviceScope scope(request.device);

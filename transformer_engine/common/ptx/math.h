@@ -9,7 +9,7 @@
 
 // E2M1 and E8M0 conversions need a Blackwell target with the `a` or `f` suffix. CUDA 12.8 has only
 // the per-chip macros.
-#if __CUDA_ARCH__ >= 1000 &&                                                         \
+#if __CUDA_ARCH__ >= 1000 &&                                                          \
     (defined(__CUDA_ARCH_FAMILY_SPECIFIC__) || defined(__CUDA_ARCH_FEAT_SM100_ALL) || \
      defined(__CUDA_ARCH_FEAT_SM120_ALL))
 #define TE_HAS_FP4_CVT 1

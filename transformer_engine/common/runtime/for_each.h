@@ -54,9 +54,9 @@ void for_each(const Queue& queue, int64_t rows, int64_t items, const Body& body)
   const int64_t blocks = across * ceil_div(rows, kRowsPerBlock);
   require(blocks <= INT32_MAX, "a pass over ", rows, " x ", items, " items exceeds one CUDA grid");
   for_each_kernel<<<static_cast<unsigned>(blocks), dim3(kItemsPerBlock, kRowsPerBlock), 0,
-                    static_cast<cudaStream_t>(queue.stream)>>>(
-      body, static_cast<uint32_t>(rows), static_cast<uint32_t>(items),
-      static_cast<uint32_t>(across));
+                    static_cast<cudaStream_t>(queue.stream)>>>(body, static_cast<uint32_t>(rows),
+                                                               static_cast<uint32_t>(items),
+                                                               static_cast<uint32_t>(across));
   check_launch("for_each_kernel");
 #endif
 }

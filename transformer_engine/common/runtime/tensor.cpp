@@ -185,7 +185,8 @@ NVTEStatus nvte_set_tensor_param(NVTETensor* tensor, NVTETensorParam param, void
     require(param >= kNVTERowwiseData && param <= kNVTEColumnwiseAmax, "param ", param,
             " is not an NVTETensorParam");
     const bool columnwise = param % 2 == 1;
-    NVTECopy& copy = columnwise ? deref(tensor, "tensor").columnwise : deref(tensor, "tensor").rowwise;
+    NVTECopy& copy =
+        columnwise ? deref(tensor, "tensor").columnwise : deref(tensor, "tensor").rowwise;
     if (param <= kNVTEColumnwiseData) {
       copy.data = pointer;
     } else if (param <= kNVTEColumnwiseScaleInv) {

@@ -108,7 +108,7 @@ def linear(
     _check_operands(x, w, bias)
     if x.dim() != 2:
         leading = x.shape[:-1]
-        y = linear(x.reshape(leading.numel(), x.shape[-1]), w, bias, plan, dtype)
+        y: Tensor = linear(x.reshape(leading.numel(), x.shape[-1]), w, bias, plan, dtype)
         return y.view(*leading, w.shape[0])
 
     plan = place(plan, x.device)

@@ -16,6 +16,7 @@ from transformer_engine.pytorch.kernels.sequences import Kernels, run_sequence
 __all__ = [
     "WIDE_DTYPES",
     "Epilogue",
+    "Kernels",
     "Operand",
     "Quantized",
     "check_operand",
@@ -28,5 +29,4 @@ __all__ = [
     "quantize",
     "route_for",
     "run_sequence",
-    "Kernels",
 ]

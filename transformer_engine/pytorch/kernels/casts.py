@@ -8,7 +8,12 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.spec import MAX_ELEMENTS, MAX_EXTENT, CastSpec
-from transformer_engine.pytorch.backends.interface import Operand, Quantized, draw_seed, empty_operand
+from transformer_engine.pytorch.backends.interface import (
+    Operand,
+    Quantized,
+    draw_seed,
+    empty_operand,
+)
 from transformer_engine.pytorch.kernels import operators
 from transformer_engine.pytorch.kernels.routes import backend_for
 

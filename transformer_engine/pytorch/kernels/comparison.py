@@ -74,7 +74,9 @@ def compare_layer(
     m, k, n = shape
     ours, theirs = {}, {}
     for name, size, spec in (("x", (m, k), plan.x), ("w", (n, k), plan.w), ("dy", (m, n), plan.dy)):
-        copies = zip(("row", "col"), *_cast_both_ways(route, draw(*size), spec, device), strict=True)
+        copies = zip(
+            ("row", "col"), *_cast_both_ways(route, draw(*size), spec, device), strict=True
+        )
         for side, got, expected in copies:
             assert got is not None and expected is not None
             ours[f"{name}.{side}"], theirs[f"{name}.{side}"] = got, expected

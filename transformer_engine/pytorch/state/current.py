@@ -50,7 +50,7 @@ def running_backward() -> int:
 
 def next_node_number() -> int:
     """Autograd numbers its nodes as it makes them, which gives forward passes a clock."""
-    return int(torch.autograd._get_sequence_nr())
+    return int(torch._C._autograd._get_sequence_nr())
 
 
 STATE = State()

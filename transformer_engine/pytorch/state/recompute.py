@@ -75,7 +75,7 @@ class PlanMemory:
         return self._plan
 
 
-def _plan_for_compiled_code() -> LinearPlan | None | str:
+def _plan_for_compiled_code() -> LinearPlan | str | None:
     if not _is_recomputing():
         return STATE.plan()
     plan = _plan_when_made(_running_node_number())
@@ -84,7 +84,7 @@ def _plan_for_compiled_code() -> LinearPlan | None | str:
     return plan
 
 
-def __getattr__(name: str) -> LinearPlan | None | str:
+def __getattr__(name: str) -> LinearPlan | str | None:
     """`compiled_plan` is the plan for a compiled layer, or the reason why there is none.
 
     Compiled code keeps no memory per module. But the compiler guards on a module's attribute by

@@ -12,9 +12,10 @@ typedef struct {
   /* (32, E8M0) for MXFP8, (16, E4M3) for NVFP4, or both zero for those of the output. */
   int32_t block_length;
   NVTEDType scale_dtype;
-  int32_t square_blocks;  /* one scale per 32x32 or 16x16 tile */
-  int32_t floor_scales;   /* MXFP8: the OCP rule, which clips, in place of rounding scales up */
-  int32_t keep_nonfinite; /* a NaN or infinity in the input makes every product with it non-finite */
+  int32_t square_blocks; /* one scale per 32x32 or 16x16 tile */
+  int32_t floor_scales;  /* MXFP8: the OCP rule, which clips, in place of rounding scales up */
+  int32_t
+      keep_nonfinite; /* a NaN or infinity in the input makes every product with it non-finite */
   /* NVFP4: round stochastically with this seed, which lives on the tensors' device. */
   const uint64_t* rng_seed;
 } NVTEQuantizationConfig;

@@ -99,7 +99,9 @@ class Recording:
         device: torch.device,
     ) -> None:
         recorder = _Recorder(device)
-        inputs = [None if t is None else _Placeholder(t.shape, t.dtype, t.stride()) for t in tensors]
+        inputs = [
+            None if t is None else _Placeholder(t.shape, t.dtype, t.stride()) for t in tensors
+        ]
         outputs = function(recorder, *inputs)
         self._outputs = [output and (output.shape, output.dtype) for output in outputs]
         self._device, self._index, self._seeds = device, recorder.index, len(recorder.seeds)

@@ -17,7 +17,7 @@ def _butterflies(groups: Tensor) -> Tensor:
 
 
 def _groups(lines: Tensor) -> Tensor:
-    return lines.unflatten(-1, (lines.shape[-1] // 16, 16))
+    return torch.unflatten(lines, -1, (lines.shape[-1] // 16, 16))
 
 
 def transform(lines: Tensor) -> Tensor:

@@ -50,7 +50,9 @@ def store(
     if spec.element == "e2m1":
         codes = codes[:, 0::2] | codes[:, 1::2] << 4
     scales = fit(scales, *scale_shape)
-    return fit(codes, *data_shape), swizzle(scales).contiguous() if spec.layout == "gemm" else scales
+    return fit(codes, *data_shape), swizzle(
+        scales
+    ).contiguous() if spec.layout == "gemm" else scales
 
 
 def load(operand: Operand) -> tuple[Tensor, Tensor]:

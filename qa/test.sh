@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Installs, then runs the C++ and Python tests. Those that need a GPU skip without one.
+# GoogleTest comes from the system if it is there, and from GitHub if not. Arguments go to pytest.
+set -euo pipefail
+source "$(dirname "$0")/install.sh"
+
+if [ ! -d /usr/include/gtest ] && [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
+  apt-get update -qq && apt-get install -y -qq libgtest-dev
+fi
+NVTE_BUILD_TESTS=1 install test
+
+# The C++ tests load no framework, so they are told where PyTorch's cuBLASLt is.
+cublaslt=$(python -c '
+import importlib.util, pathlib
+spec = importlib.util.find_spec("nvidia")
+roots = map(pathlib.Path, spec.submodule_search_locations if spec else [])
+print(max((f for root in roots for f in root.glob("*/lib/libcublasLt.so.*")), default=""))')
+NVTE_CUBLASLT_LIBRARY="${NVTE_CUBLASLT_LIBRARY:-$cublaslt}" \
+  ctest --test-dir "$NVTE_BUILD_DIR" --output-on-failure --no-tests=error
+python -m pytest -q "$@"
