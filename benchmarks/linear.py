@@ -51,7 +51,7 @@ def sweep(device: torch.device) -> str:
 def latency(device: torch.device) -> str:
     """A layer so small that the host's work is all that counts."""
     steps = _steps(LinearCase((128, 256, 256), device), ("default",))
-    seconds = median_seconds(steps, device, rounds=21)
+    seconds = median_seconds(steps, device, rounds=41)
     rows = [
         (name, f"{t * 1e6:.0f}", f"{t / seconds[BASELINE]:.2f}x") for name, t in seconds.items()
     ]

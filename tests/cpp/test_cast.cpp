@@ -76,7 +76,9 @@ TEST(Cast, TheGpuWritesTheHostsBytes) {
   if (nvte_device_count() == 0) GTEST_SKIP() << "needs a GPU";
   for (const Kind& kind : kKinds) {
     for (const NVTEDType dtype : {kNVTEFloat32, kNVTEFloat16, kNVTEBFloat16}) {
-      for (const auto& [rows, cols] : {std::pair{1, 13}, {131, 77}, {48, 136}, {160, 256}}) {
+      // The last has more tiles than a cooperative launch takes.
+      for (const auto& [rows, cols] :
+           {std::pair{1, 13}, {131, 77}, {48, 136}, {160, 256}, {3, 25001}}) {
         for (const bool options : {false, true}) {
           ASSERT_TRUE(run_casts(0, kind, dtype, rows, cols, options) ==
                       run_casts(kNVTEHost, kind, dtype, rows, cols, options))

@@ -93,6 +93,7 @@ def test_support(layer):
         (lambda: MXFP8BlockScaling(fp8_dpa=True), "fp8_dpa"),
         (lambda: NVFP4BlockScaling(fp4_format=Format.E4M3), "fp4_format"),
         (lambda: NVFP4BlockScaling(disable_rht="yes"), "disable_rht"),
+        (lambda: setattr(NVFP4BlockScaling(), "disable_rht", 1), "disable_rht"),
         (lambda: NVFP4BlockScaling(nvfp4_4over6="all"), "nvfp4_4over6"),
     ],
 )

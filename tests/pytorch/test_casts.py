@@ -95,8 +95,9 @@ def test_python_and_the_core_agree_on_sizes(spec):
 
 
 @each_spec
-def test_many_tiles_on_many_threads(device, spec):
-    x = torch.randn(700, 1100).bfloat16()
+@pytest.mark.parametrize("shape", [(700, 1100), (130, 12808)], ids=["one-launch", "two-passes"])
+def test_many_tiles_on_many_threads(device, spec, shape):
+    x = torch.randn(shape).bfloat16()
     seed = torch.tensor([5]) if spec.stochastic else None
     expected = reference.quantize(x, spec, True, True, seed)
     for _ in range(3):

@@ -53,10 +53,8 @@ _NVFP4_PLANS = _tabulate(_nvfp4_plan, 3)
 
 def plan_for(recipe: Recipe) -> LinearPlan:
     if isinstance(recipe, MXFP8BlockScaling):
-        recipe.validate()
         return _MXFP8_PLANS[recipe.fp8_format is Format.HYBRID, recipe.enable_2d_quantization]
     if isinstance(recipe, NVFP4BlockScaling):
-        recipe.validate()
         return _NVFP4_PLANS[
             recipe.disable_rht, recipe.disable_stochastic_rounding, recipe.disable_2d_quantization
         ]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from transformer_engine.common.arguments import check_bool, env_flag, refuse
 
@@ -25,32 +26,40 @@ class Format(enum.Enum):
     HYBRID = _Ranges(448, 57344)
 
 
-def _check_format(name: str, value: object, *allowed: Format) -> None:
-    if value not in allowed:
-        expected = " or ".join(str(choice) for choice in allowed)
-        raise ValueError(f"{name} is {value}; expected {expected}")
+_Check = Callable[[str, object], None]
+
+
+def _only(default: object) -> _Check:
+    return lambda name, value: refuse("a recipe", **{name: (value, default)})
+
+
+def _one_of(*formats: Format) -> _Check:
+    def check(name: str, value: object) -> None:
+        if value not in formats:
+            raise ValueError(f"{name} is {value}; expected {' or '.join(map(str, formats))}")
+
+    return check
 
 
 @dataclass
 class Recipe:
-    """The base of all recipes."""
+    """The base of all recipes. A field is checked whenever it is set."""
 
     _: KW_ONLY
     fp8_dpa: bool = False
     fp8_mha: bool = False
     backward_override: str | None = None
 
-    def __post_init__(self) -> None:
-        self.validate()
+    _CHECKS: ClassVar[dict[str, _Check]] = {
+        "fp8_dpa": _only(False),
+        "fp8_mha": _only(False),
+        "backward_override": _only(None),
+    }
 
-    def validate(self) -> None:
-        """Raises if a field is wrong. Autocast asks again, since fields can be assigned."""
-        refuse(
-            type(self).__name__,
-            fp8_dpa=(self.fp8_dpa, False),
-            fp8_mha=(self.fp8_mha, False),
-            backward_override=(self.backward_override, None),
-        )
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in self._CHECKS:
+            self._CHECKS[name](name, value)
+        super().__setattr__(name, value)
 
     def mxfp8(self) -> bool:
         return isinstance(self, MXFP8BlockScaling)
@@ -77,11 +86,11 @@ class MXFP8BlockScaling(Recipe):
     _: KW_ONLY
     enable_2d_quantization: bool = False  # one scale per 32x32 tile of the weights
 
-    def validate(self) -> None:
-        super().validate()
-        refuse("MXFP8BlockScaling", margin=(self.margin, 0))
-        _check_format("fp8_format", self.fp8_format, Format.E4M3, Format.HYBRID)
-        check_bool("enable_2d_quantization", self.enable_2d_quantization)
+    _CHECKS = Recipe._CHECKS | {
+        "margin": _only(0),
+        "fp8_format": _one_of(Format.E4M3, Format.HYBRID),
+        "enable_2d_quantization": check_bool,
+    }
 
 
 @dataclass
@@ -105,15 +114,12 @@ class NVFP4BlockScaling(Recipe):
     fp4_format: Format = Format.E2M1
     fp8_format: Format = Format.E4M3  # of the block scales
 
-    def validate(self) -> None:
-        super().validate()
-        refuse(
-            "NVFP4BlockScaling",
-            row_scaled_activation=(self.row_scaled_activation, False),
-            nvfp4_4over6=(self.nvfp4_4over6, "none"),
-        )
-        check_bool("disable_rht", self.disable_rht)
-        check_bool("disable_stochastic_rounding", self.disable_stochastic_rounding)
-        check_bool("disable_2d_quantization", self.disable_2d_quantization)
-        _check_format("fp4_format", self.fp4_format, Format.E2M1)
-        _check_format("fp8_format", self.fp8_format, Format.E4M3)
+    _CHECKS = Recipe._CHECKS | {
+        "disable_rht": check_bool,
+        "disable_stochastic_rounding": check_bool,
+        "disable_2d_quantization": check_bool,
+        "row_scaled_activation": _only(False),
+        "nvfp4_4over6": _only("none"),
+        "fp4_format": _one_of(Format.E2M1),
+        "fp8_format": _one_of(Format.E4M3),
+    }

@@ -55,12 +55,13 @@ class autocast:
         _graph: bool = False,
     ) -> None:
         check_bool("enabled", enabled)
-        refuse(
-            "autocast",
-            calibrating=(calibrating, False),
-            amax_reduction_group=(amax_reduction_group, None),
-            _graph=(_graph, False),
-        )
+        if calibrating or amax_reduction_group is not None or _graph:
+            refuse(
+                "autocast",
+                calibrating=(calibrating, False),
+                amax_reduction_group=(amax_reduction_group, None),
+                _graph=(_graph, False),
+            )
         self._enabled = enabled
         self._recipe = get_default_fp8_recipe() if recipe is None else recipe
         self._outer: list[Setting] = []

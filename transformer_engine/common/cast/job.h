@@ -56,8 +56,8 @@ TE_HOST_DEVICE void store_codes(const Copy& copy, uint32_t row, uint32_t index,
   }
 }
 
-// The tensor amaxes or line scales, which the first pass raises, have been reset.
+void reset_maxima(const CastJob& job, const Queue& queue);
 void quantize_on_host(const CastJob& job);
-void quantize_on_gpu(const CastJob& job, NVTEStream stream);
+void quantize_on_gpu(const CastJob& job, const Queue& queue);
 
 }  // namespace te

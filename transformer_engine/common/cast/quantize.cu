@@ -1,7 +1,7 @@
 // nvte_quantize: checks the request and hands it to the host loops or the CUDA kernels.
 #include <transformer_engine/cast.h>
 
-#include "cast/folded.h"
+#include "cast/formats.h"
 #include "runtime/for_each.h"
 
 namespace te {
@@ -41,28 +41,13 @@ CastJob make_job(const NVTETensor* input, const NVTETensor* output,
   return job;
 }
 
-struct ResetMaxima {
-  float* maxima[2];
-  int64_t counts[2];
-  float start;
-
-  TE_HOST_DEVICE void operator()(int64_t copy, int64_t i) const {
-    if (i < counts[copy]) maxima[copy][i] = start;
-  }
-};
+}  // namespace
 
 void reset_maxima(const CastJob& job, const Queue& queue) {
-  const bool folded = job.row.layout == kNVTELayoutFolded;
-  ResetMaxima reset{{}, {}, folded ? folded_scale(0) : 0.f};
-  for (const bool columnwise : {false, true}) {
-    const Copy& copy = job.copy(columnwise);
-    reset.maxima[columnwise] = folded ? copy.line_scales() : copy.amax;
-    if (reset.maxima[columnwise]) reset.counts[columnwise] = folded ? copy.stored_rows : 1;
-  }
-  for_each(queue, 2, std::max(reset.counts[0], reset.counts[1]), reset);
+  const ResetMaxima reset(job);
+  for_each(queue, 2, reset.longest(), reset);
 }
 
-}  // namespace
 }  // namespace te
 
 using namespace te;
@@ -73,11 +58,10 @@ NVTEStatus nvte_quantize_v2(const NVTETensor* input, const NVTETensor* output,
     const CastJob job = make_job(input, output, config ? *config : NVTEQuantizationConfig{});
     const Queue queue{input->device, stream};
     const DeviceScope scope(queue.device);
-    reset_maxima(job, queue);
-    if (job.input.rows * job.input.cols == 0) return;
+    if (job.input.rows * job.input.cols == 0) return reset_maxima(job, queue);
     if (queue.on_host()) return quantize_on_host(job);
 #ifdef __CUDACC__
-    quantize_on_gpu(job, stream);
+    quantize_on_gpu(job, queue);
 #endif
   });
 }

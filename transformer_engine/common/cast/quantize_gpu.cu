@@ -1,41 +1,48 @@
 // Launches the cast kernels.
 #include "cast/quantize_kernel.cuh"
-#include "cast/reduce_kernels.cuh"
 
 namespace te {
 namespace {
 
-template <class T>
-void launch_tiles(void (*kernel)(CastJob), const char* name, const CastJob& job,
-                  NVTEStream stream) {
-  constexpr int kBytes = Tile<T>::kBytes;
-  if (kBytes + sizeof(TileScales) > 48 * 1024) {
-    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
-  }
-  // The limits on a tensor's size keep this below 2^27.
-  const auto tiles = static_cast<unsigned>(job.tiles_down() * job.tiles_across());
-  kernel<<<tiles, kTileThreads, kBytes, static_cast<cudaStream_t>(stream)>>>(job);
-  check_launch(name);
-}
-
 template <class Format, class T>
-void launch(const CastJob& job, NVTEStream stream) {
-  if constexpr (Format::kReduce == Reduce::kTensorAmax) {
-    launch_tiles<T>(tensor_amax_kernel<T>, "tensor_amax_kernel", job, stream);
+void launch(CastJob job, const Queue& queue) {
+  constexpr int kBytes = Tile<T>::kBytes;
+  const auto allow_tile = [](auto kernel) {
+    if (kBytes > 32 * 1024) {
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
+    }
+    return kernel;
+  };
+  const auto cast = allow_tile(quantize_kernel<Format, T>);
+  const auto stream = static_cast<cudaStream_t>(queue.stream);
+  // The limits on a tensor's size keep this below 2^27.
+  const auto tiles = static_cast<int>(job.tiles_down() * job.tiles_across());
+
+  if constexpr (Format::kReduce != Reduce::kNothing) {
+    // A small cast costs what its launches cost, so it takes one in place of three.
+    bool cooperative = true;
+    void* arguments[] = {&job, &cooperative};
+    if (tiles <= card(queue.device).cooperative_blocks) {
+      const cudaError_t status =
+          cudaLaunchCooperativeKernel(cast, tiles, kTileThreads, arguments, kBytes, stream);
+      if (status != cudaErrorCooperativeLaunchTooLarge) return check_launch("quantize_kernel");
+      cudaGetLastError();  // this process has only a share of the card
+    }
+    reset_maxima(job, queue);
+    const auto reduce = allow_tile(reduce_kernel<Format, T>);
+    reduce<<<tiles, kTileThreads, kBytes, stream>>>(job);
+    check_launch("reduce_kernel");
   }
-  if constexpr (Format::kReduce == Reduce::kLineScales) {
-    launch_tiles<T>(line_scales_kernel<Format, T>, "line_scales_kernel", job, stream);
-  }
-  launch_tiles<T>(quantize_kernel<Format, T>, "quantize_kernel", job, stream);
+  cast<<<tiles, kTileThreads, kBytes, stream>>>(job, false);
+  check_launch("quantize_kernel");
 }
 
 }  // namespace
 
-void quantize_on_gpu(const CastJob& job, NVTEStream stream) {
+void quantize_on_gpu(const CastJob& job, const Queue& queue) {
   with_format(job, [&](auto tag) {
     using Format = typename decltype(tag)::type;
-    with_wide_type(job.input.dtype,
-                   [&](auto zero) { launch<Format, decltype(zero)>(job, stream); });
+    with_wide_type(job.input.dtype, [&](auto zero) { launch<Format, decltype(zero)>(job, queue); });
   });
 }
 

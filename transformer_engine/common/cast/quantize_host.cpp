@@ -1,6 +1,5 @@
 // The casts on the host: one task per 128x128 tile, widened to FP32 and laid out line by line.
 #include <algorithm>
-#include <memory>
 #include <mutex>
 
 #include "cast/formats.h"
@@ -188,6 +187,7 @@ TE_VECTORIZED void quantize_lines(const CastJob& job, bool columnwise, Lines& li
 }  // namespace
 
 void quantize_on_host(const CastJob& job) {
+  reset_maxima(job, {kNVTEHost, nullptr});
   with_format(job, [&](auto tag) {
     using Format = typename decltype(tag)::type;
     if constexpr (Format::kReduce == Reduce::kTensorAmax) find_tensor_amax(job);

@@ -2,11 +2,12 @@
 //
 // Codes go from registers to global memory. Block scales are gathered in shared memory and leave as
 // whole words; a tile covers whole 128x4 scale tiles, so their padding is written too.
-// Shared memory: the tile (32 KB, or 64 KB for FP32) and 4 KB of scales.
+// Shared memory: the tile (32 KB, or 64 KB for FP32) and at most 5 KB of scales and maxima.
 #pragma once
 
-#include "cast/formats.h"
-#include "cast/tile.cuh"
+#include <cooperative_groups.h>
+
+#include "cast/reduce.cuh"
 
 namespace te {
 
@@ -123,19 +124,35 @@ struct CopyCaster {
 template <class T>
 __device__ __forceinline__ void load_line_multipliers(const CastJob& job, const Tile<T>& tile,
                                                       TileScales& scales) {
-  const bool columnwise = threadIdx.x >= kTile;
-  const Copy& copy = job.copy(columnwise);
-  const uint32_t line = tile.first_line(columnwise) + threadIdx.x % kTile;
-  scales.multipliers[columnwise][threadIdx.x % kTile] =
-      copy.present && line < copy.lines ? folded_multiplier(copy.line_scales()[line]) : 0.f;
+  const OwnLine own(job, tile);
+  scales.multipliers[own.columnwise][own.local] =
+      own.is_real() ? folded_multiplier(own.copy.line_scales()[own.line]) : 0.f;
+}
+
+// The whole first pass, for a cooperative launch in which every tile is on the GPU at once.
+template <class Format, class T>
+__device__ __forceinline__ void find_maxima_together(const CastJob& job, const Tile<T>& tile) {
+  const auto grid = cooperative_groups::this_grid();
+  const ResetMaxima reset(job);
+  for (uint32_t i = grid.thread_rank(); i < reset.longest(); i += grid.size()) {
+    reset(0, i);
+    reset(1, i);
+  }
+  tile.finish_loading();
+  grid.sync();
+  raise_maxima<Format>(job, tile);
+  grid.sync();
 }
 
 template <class Format, class T>
 __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 ? 4 : 3)
-    quantize_kernel(const __grid_constant__ CastJob job) {
+    quantize_kernel(const __grid_constant__ CastJob job, bool cooperative) {
   __shared__ TileScales scales;
   const Tile<T> tile(job.input, blockIdx.x);
   tile.start_loading(job.input);
+  if constexpr (Format::kReduce != Reduce::kNothing) {
+    if (cooperative) find_maxima_together<Format>(job, tile);
+  }
   const Format row_format(job, false), col_format(job, true);
   if constexpr (Format::kBlock == 0) load_line_multipliers(job, tile, scales);
   tile.finish_loading();

@@ -27,9 +27,11 @@ void require_device(int device) {
 Card inspect(int device) {
   const DeviceScope scope(device);
   const SetupScope setup(device);
-  int major = 0, minor = 0;
-  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device), "GPU query");
-  check(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device), "GPU query");
+  const auto query = [&](cudaDeviceAttr attribute) {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, attribute, device), "querying the GPU");
+    return value;
+  };
   cudaFuncAttributes attributes;
   const cudaError_t status = cudaFuncGetAttributes(&attributes, probe_kernel);
   const bool missing = status == cudaErrorNoKernelImageForDevice ||
@@ -37,7 +39,9 @@ Card inspect(int device) {
                        status == cudaErrorUnsupportedPtxVersion;
   cudaGetLastError();
   if (!missing) check(status, "loading the kernels");
-  return {major * 10 + minor, !missing};
+  return {query(cudaDevAttrComputeCapabilityMajor) * 10 + query(cudaDevAttrComputeCapabilityMinor),
+          !missing,
+          query(cudaDevAttrCooperativeLaunch) ? query(cudaDevAttrMultiProcessorCount) : 0};
 }
 
 }  // namespace

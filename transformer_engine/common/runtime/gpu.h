@@ -16,6 +16,7 @@ struct Queue {
 struct Card {
   int compute_capability;
   bool has_kernels;
+  int cooperative_blocks;  // one per multiprocessor, or 0 without cooperative launches
 };
 
 // Fails, naming the reason, if there is no such GPU.

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from transformer_engine.pytorch.backends import native
@@ -47,8 +48,14 @@ def run_sequence(
     if is_traced(first):
         return function(Kernels, *tensors, *settings)
 
-    forms = [(type(t), t.shape, t.stride(), t.dtype, t.is_neg()) for t in tensors if t is not None]
-    key = (function, settings, first.device, *forms, *[t is None for t in tensors])
+    # Bytes are those of an earlier cast, whose shapes follow from the other arguments.
+    forms = [
+        t
+        if t is None
+        else t.dtype is torch.uint8 or (type(t), t.shape, t.stride(), t.dtype, t.is_neg())
+        for t in tensors
+    ]
+    key = (function, settings, first.device, *forms)
     recording = _recordings.get(key)
     if recording is not None:
         return recording(tensors)

@@ -19,14 +19,10 @@ def uses_cublaslt(device: torch.device) -> bool:
     return device.type == "cuda" or facts_of(HOST).compute_capability != 0
 
 
-def scratch(size: int, device: torch.device) -> tuple[Tensor, int]:
-    """Memory to hold on to during a call, and an aligned address in it.
-
-    PyTorch's allocator keeps streams and captured graphs apart, so each gets its own.
-    """
-    memory = torch.empty(size + ALIGNMENT, dtype=torch.uint8, device=device)
+def aligned_address(memory: Tensor) -> int:
+    """Where the core may start in scratch memory that has ALIGNMENT bytes to spare."""
     address = memory.data_ptr()
-    return memory, address + -address % ALIGNMENT
+    return address + -address % ALIGNMENT
 
 
 def gemm(a: Operand, b: Operand, out: Tensor, precision: str, epilogue: Epilogue) -> None:
@@ -37,5 +33,6 @@ def gemm(a: Operand, b: Operand, out: Tensor, precision: str, epilogue: Epilogue
         return
     call = gemm_call(a, b, out, precision, epilogue, index)
     size = core.gemm_workspace_size(call)
-    _memory, workspace = scratch(size, device)
-    core.gemm(call, workspace, size, enter(index))
+    # PyTorch's allocator keeps streams and captured graphs apart, so each gets its own workspace.
+    memory = torch.empty(size + ALIGNMENT, dtype=torch.uint8, device=device)
+    core.gemm(call, aligned_address(memory), size, enter(index))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from transformer_engine.common.library import core
+from transformer_engine.common.library import HOST, core
 from transformer_engine.common.spec import CastSpec, round_up
 from transformer_engine.pytorch.backends.interface import (
     Epilogue,
@@ -25,7 +25,10 @@ from transformer_engine.pytorch.backends.native.fields import (
     index_of,
     quantize_call,
 )
-from transformer_engine.pytorch.backends.native.products import ALIGNMENT, scratch
+from transformer_engine.pytorch.backends.native.products import ALIGNMENT, aligned_address
+
+# What PyTorch's compiled code allocates with. It skips the dispatcher, and takes half the time.
+_empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 class _Placeholder:
@@ -35,7 +38,7 @@ class _Placeholder:
         self, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None
     ) -> None:
         self.shape, self.dtype = tuple(shape), dtype
-        self._strides = strides or (self.shape[-1], 1)
+        self._strides = strides or (max(self.shape[-1], 1), 1)[-len(self.shape) :]
         self._address = 0
 
     def place(self, buffer: int, offset: int = 0) -> None:
@@ -103,7 +106,7 @@ class Recording:
             None if t is None else _Placeholder(t.shape, t.dtype, t.stride()) for t in tensors
         ]
         outputs = function(recorder, *inputs)
-        self._outputs = [output and (output.shape, output.dtype) for output in outputs]
+        self._outputs = [o and (o.shape, o.stride(), o.dtype) for o in outputs]
         self._device, self._index, self._seeds = device, recorder.index, len(recorder.seeds)
 
         own_buffers = [p for p in (*inputs, *outputs, *recorder.seeds) if p is not None]
@@ -121,12 +124,18 @@ class Recording:
         self._workspace = max(sizes, default=0)
         self._program = core.Program([call for _, call in calls])
 
+    def _empty(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
+
     def __call__(self, tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
-        device = self._device
-        outputs = [o and torch.empty(*o[0], dtype=o[1], device=device) for o in self._outputs]
-        seeds = [draw_seed(device) for _ in range(self._seeds)]
-        _memory, address = scratch(self._temporaries + self._workspace, device)
+        index = self._index
+        on_current_gpu = index != HOST and index == torch._C._cuda_getDevice()
+        empty = _empty_on_current_gpu if on_current_gpu else self._empty
+        outputs = [output and empty(*output) for output in self._outputs]
+        seeds = [draw_seed(self._device) for _ in range(self._seeds)]
+        memory = empty((self._temporaries + self._workspace + ALIGNMENT,), (1,), torch.uint8)
+        address = aligned_address(memory)
         buffers = [t.data_ptr() for t in (*tensors, *outputs, *seeds) if t is not None]
         buffers.append(address)
-        self._program.run(buffers, address + self._temporaries, self._workspace, enter(self._index))
+        self._program.run(buffers, address + self._temporaries, self._workspace, enter(index))
         return outputs

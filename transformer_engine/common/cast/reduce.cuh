@@ -1,10 +1,8 @@
-// The first pass of the formats that need a maximum before they can cast. One tile per block.
-//
-// Tiles go last to first: the input's producer left its end in L2, and this pass leaves its
-// beginning there for the cast. Maxima merge by atomics, in an order that cannot matter.
+// The maxima that some formats need before they can cast: one tile's share of them.
+// Shares merge by atomics, in an order that cannot matter.
 #pragma once
 
-#include "cast/nvfp4.h"
+#include "cast/formats.h"
 #include "cast/tile.cuh"
 
 namespace te {
@@ -14,13 +12,8 @@ __device__ __forceinline__ void raise_to(float* maximum, uint32_t bits) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kTileThreads)
-    tensor_amax_kernel(const __grid_constant__ CastJob job) {
+__device__ __forceinline__ void raise_tensor_amax(const CastJob& job, const Tile<T>& tile) {
   __shared__ uint32_t warp_amax[2][kTileThreads / 32];
-  const Tile<T> tile(job.input, gridDim.x - 1 - blockIdx.x);
-  tile.start_loading(job.input);
-  tile.finish_loading();
-
   const bool transformed = job.col.present && job.col.hadamard;
   uint32_t plain = 0, rotated = 0;
   if (job.row.present || !transformed) {
@@ -60,25 +53,51 @@ __device__ __forceinline__ void find_line_amax(const Tile<T>& tile, float* line_
   });
 }
 
+// Each thread stands for one line of one copy.
+struct OwnLine {
+  static_assert(kTileThreads == 2 * kTile);
+
+  template <class T>
+  __device__ OwnLine(const CastJob& job, const Tile<T>& tile)
+      : columnwise(threadIdx.x >= kTile),
+        local(threadIdx.x % kTile),
+        line(tile.first_line(columnwise) + local),
+        copy(job.copy(columnwise)) {}
+
+  __device__ bool is_real() const { return copy.present && line < copy.lines; }
+
+  bool columnwise;
+  uint32_t local, line;
+  const Copy& copy;
+};
+
 template <class Format, class T>
-__global__ void __launch_bounds__(kTileThreads)
-    line_scales_kernel(const __grid_constant__ CastJob job) {
+__device__ __forceinline__ void raise_line_scales(const CastJob& job, const Tile<T>& tile) {
   __shared__ float line_amax[2][kTile];
-  const Tile<T> tile(job.input, gridDim.x - 1 - blockIdx.x);
-  tile.start_loading(job.input);
-  tile.finish_loading();
   if (job.row.present) find_line_amax<false>(tile, line_amax[0]);
   if (job.col.present) find_line_amax<true>(tile, line_amax[1]);
   __syncthreads();
 
-  static_assert(kTileThreads == 2 * kTile, "one thread per line of each copy");
-  const bool columnwise = threadIdx.x >= kTile;
-  const Copy& copy = job.copy(columnwise);
-  const uint32_t line = tile.first_line(columnwise) + threadIdx.x % kTile;
-  if (copy.present && line < copy.lines) {
-    const float scale = Format::line_scale(line_amax[columnwise][threadIdx.x % kTile]);
-    raise_to(copy.line_scales() + line, bits_of(scale));
-  }
+  const OwnLine own(job, tile);
+  if (!own.is_real()) return;
+  const float scale = Format::line_scale(line_amax[own.columnwise][own.local]);
+  raise_to(own.copy.line_scales() + own.line, bits_of(scale));
+}
+
+template <class Format, class T>
+__device__ __forceinline__ void raise_maxima(const CastJob& job, const Tile<T>& tile) {
+  if constexpr (Format::kReduce == Reduce::kTensorAmax) raise_tensor_amax(job, tile);
+  if constexpr (Format::kReduce == Reduce::kLineScales) raise_line_scales<Format>(job, tile);
+}
+
+// Tiles go last to first: the input's producer left its end in L2, and this pass leaves its
+// beginning there for the cast.
+template <class Format, class T>
+__global__ void __launch_bounds__(kTileThreads) reduce_kernel(const __grid_constant__ CastJob job) {
+  const Tile<T> tile(job.input, gridDim.x - 1 - blockIdx.x);
+  tile.start_loading(job.input);
+  tile.finish_loading();
+  raise_maxima<Format>(job, tile);
 }
 
 }  // namespace te
