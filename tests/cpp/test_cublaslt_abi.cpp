@@ -35,6 +35,9 @@ SAME(kVec32UE8M0, CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0);
 SAME(kOuterVector, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
 #endif
 SAME(kReduceInComputeType, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+SAME(kNoSplit, CUBLASLT_REDUCTION_SCHEME_NONE);
+SAME(kAlgoId, CUBLASLT_ALGO_CONFIG_ID);
+SAME(kSplitCount, CUBLASLT_ALGO_CONFIG_SPLITK_NUM);
 SAME(kPointerMode, CUBLASLT_MATMUL_DESC_POINTER_MODE);
 SAME(kTransA, CUBLASLT_MATMUL_DESC_TRANSA);
 SAME(kTransB, CUBLASLT_MATMUL_DESC_TRANSB);
@@ -89,6 +92,7 @@ STANDS_FOR(lt::DataType, cudaDataType_t);
 STANDS_FOR(lt::ComputeType, cublasComputeType_t);
 STANDS_FOR(lt::DescAttribute, cublasLtMatmulDescAttributes_t);
 STANDS_FOR(lt::PreferenceAttribute, cublasLtMatmulPreferenceAttributes_t);
+STANDS_FOR(lt::AlgoAttribute, cublasLtMatmulAlgoConfigAttributes_t);
 STANDS_FOR(lt::Handle*, cublasLtHandle_t);
 STANDS_FOR(lt::Desc*, cublasLtMatmulDesc_t);
 STANDS_FOR(lt::Layout*, cublasLtMatrixLayout_t);
@@ -138,7 +142,7 @@ TEST(RealCublasLt, DescriptorsRoundTrip) {
     matmul.bias = memory + 768;
     matmul.fast_accumulation = matmul.scalars_on_device = true;
     const Descriptors made(api, matmul);
-    const auto preference = make_preference(api, matmul);
+    const auto preference = make_preference(api, matmul, lt::kReduceInComputeType);
 
     EXPECT_EQ(DESC(int32_t, COMPUTE_TYPE), CUBLAS_COMPUTE_32F);
     EXPECT_EQ(DESC(int32_t, SCALE_TYPE), CUDA_R_32F);

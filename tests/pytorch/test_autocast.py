@@ -27,6 +27,17 @@ def test_nesting_and_exceptions(layer):
     assert_same(layer(x), plain)
 
 
+def test_overlapping_autocasts_leave_nothing_behind(layer):
+    """As when two threads enter and leave in turn."""
+    x = torch.randn(16, 64)
+    plain, nvfp4 = (train_step(layer, x, recipe)[0] for recipe in (None, NVFP4))
+    first, second = te.autocast(recipe=MXFP8), te.autocast(recipe=NVFP4)
+    first.__enter__(), second.__enter__(), first.__exit__()
+    assert_same(layer(x), nvfp4)
+    second.__exit__()
+    assert_same(layer(x), plain)
+
+
 def test_every_spelling(layer):
     x = torch.randn(16, 64)
     expected = train_step(layer, x, NVFP4)[0]

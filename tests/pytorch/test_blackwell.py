@@ -41,8 +41,11 @@ def test_training_is_native_and_matches_the_reference(emulate, monkeypatch, name
     double = emulate(capability)
     for got, known in zip(train(RECIPES[name], rows), expected, strict=True):
         assert relative_error(got, known.double()) < 1e-6
-    # Nine products of the layer, three of the check on first use, and nothing in BF16.
-    assert double.double_matmul_calls(*NATIVE[name]) == double.double_matmul_calls(ANY, ANY) == 12
+    # Nine products of the layer, those of the check on first use, and nothing in BF16.
+    total = 9 + (12 if name == "mxfp8" else 6)
+    assert double.double_matmul_calls(ANY, NATIVE[name][1]) == total
+    assert double.double_matmul_calls(ANY, ANY) == total
+    assert double.double_matmul_calls(*NATIVE[name]) >= 9
 
 
 @pytest.mark.parametrize(
@@ -106,6 +109,26 @@ def test_the_bias_is_added_afterwards_if_no_kernel_fuses_it(emulate, recipe):
     fused = train_step(layer, x, recipe)[0]
     emulate(120).double_refuse_bias(1)
     assert 0 < relative_error(train_step(layer, x, recipe)[0], fused.double()) < 4e-3
+
+
+def test_an_uneven_split_of_k_is_avoided(emulate):
+    emulate(100)
+    expected = train(RECIPES["mxfp8"], 27)
+    emulate(100).double_split_k(3)
+    assert_same(train(RECIPES["mxfp8"], 27), expected)
+
+
+@pytest.mark.parametrize(
+    ("version", "outputs", "is_native"),
+    [(130100, 96, False), (130100, 128, True), (130400, 96, True)],
+)
+def test_sm103_avoids_its_faulty_nvfp4_shapes(emulate, version, outputs, is_native):
+    double, layer = emulate(103, version), te.Linear(64, outputs, device="cpu")
+    with te.autocast(recipe=RECIPES["nvfp4"]):
+        layer(torch.ones(4, 64))  # the check on first use
+        before = double.double_matmul_calls(*NATIVE["nvfp4"])
+        layer(torch.ones(4, 64))
+    assert double.double_matmul_calls(*NATIVE["nvfp4"]) - before == is_native
 
 
 def test_the_heuristic_is_asked_once_per_problem(emulate):

@@ -1,6 +1,9 @@
 """Recipes under checkpointing, compilation, tracing and graph capture."""
 
 import functools
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -52,59 +55,138 @@ def test_checkpoints_change_no_bit(device, run, how):
         return run(inner, x)
 
     recipes = [None, MXFP8, MXFP8, STEADY_NVFP4, None]
-    if how == "nested" and run.func is checkpoint:
-        recipes = [MXFP8] * 3  # a change of recipe may be refused there
     assert_trains_alike(
         model, compiled(forward) if how == "compile-outside" else forward, recipes, device
     )
 
 
+def no_checkpoint(function, *args):
+    return function(*args)
+
+
+def ends_in_another_autocast(first, last, inner, x):
+    hidden = first(x)
+    with te.autocast(recipe=NVFP4BlockScaling(True, True, True)):
+        return last(hidden)
+
+
+def one_layer_under_two_settings(first, last, inner, x):
+    with te.autocast(enabled=False):
+        hidden = first(x)
+    return last(hidden + first(x))
+
+
+def a_layer_without_gradients(first, last, inner, x):
+    with torch.no_grad():
+        gate = first(x.detach())
+    return last(first(x).detach() * gate) * x + first(x).sum()
+
+
+def an_inner_checkpoint_comes_first(first, last, inner, x):
+    return last(inner(first, x))
+
+
+def an_autocast_between_checkpoints(first, last, inner, x):
+    with te.autocast(recipe=MXFP8):
+        hidden = inner(first, x.sin())
+    return last(hidden)
+
+
+REGIONS = [ends_in_another_autocast, one_layer_under_two_settings, a_layer_without_gradients]
+NESTED_REGIONS = [an_inner_checkpoint_comes_first, an_autocast_between_checkpoints]
+
+
 @each_checkpoint
-def test_an_autocast_inside_the_checkpoint(device, run):
-    model = mlp(device)
+@pytest.mark.parametrize("compile_first", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("region", REGIONS + NESTED_REGIONS)
+def test_unusual_regions(device, run, region, compile_first):
+    model, x = mlp(device), torch.randn(40, 48, device=device)
+    first = compiled(model[0]) if compile_first else model[0]
 
-    def mixed(x):
-        hidden = model[0](x)
-        with te.autocast(recipe=STEADY_NVFP4):
-            return model[2](hidden)
+    def step(outer, inner):
+        forward = functools.partial(outer, functools.partial(region, first, model[2], inner))
+        return train_step(model, x, STEADY_NVFP4, forward=forward)
 
-    x = torch.randn(40, 48, device=device)
-    for recipe in (None, MXFP8):
-        expected = train_step(model, x, recipe, forward=mixed)
-        assert_same(train_step(model, x, recipe, forward=lambda x: run(mixed, x)), expected)
+    expected = step(no_checkpoint, no_checkpoint)
+    for inner in CHECKPOINTS.values() if region in NESTED_REGIONS else [None]:
+        assert_same(step(run, inner), expected)
 
 
 @each_checkpoint
-def test_another_forward_before_backward_is_right_or_refused(device, run):
-    model, x = mlp(device), torch.randn(40, 48, device=device, requires_grad=True)
+def test_what_happens_before_backward_does_not_matter(any_target, run):
+    model, x = mlp(any_target), torch.randn(40, 48, device=any_target, requires_grad=True)
     expected = train_step(model, x, MXFP8)[1]
+    with te.autocast(recipe=MXFP8):
+        y = run(model, x)
+    te.set_matmul_precision("exact")
+    with te.autocast(recipe=STEADY_NVFP4), ThreadPoolExecutor(1) as other_thread:
+        run(model, x)
+        other_thread.submit(y.sum().backward).result()
+    assert_same(x.grad, expected)
 
-    def gradient_after(interruption):
-        x.grad = None
-        with te.autocast(recipe=MXFP8):
-            y = run(model, x)
-        with interruption:
-            model(x)
-        y.sum().backward()
-        return x.grad
 
-    assert_same(gradient_after(torch.no_grad()), expected)
-    if run.func is te.checkpoint:
-        assert_same(gradient_after(te.autocast(recipe=STEADY_NVFP4)), expected)
-    else:
-        with pytest.raises(RuntimeError, match=r"Use te\.checkpoint"):
-            gradient_after(te.autocast(recipe=STEADY_NVFP4))
+def test_somebody_elses_checkpoint():
+    class Recompute(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x)
+            return model(x)
+
+        @staticmethod
+        def backward(context, dy):
+            x = context.saved_tensors[0].detach().requires_grad_()
+            with torch.enable_grad():
+                model(x).backward(dy)
+            return x.grad
+
+    model = mlp("cpu")
+    assert_trains_alike(model, Recompute.apply, [STEADY_NVFP4], "cpu")
+
+
+@each_checkpoint
+def test_pinning_keeps_nothing_alive(run):
+    model, x = mlp("cpu"), torch.randn(40, 48, requires_grad=True) * 2
+    with te.autocast(recipe=MXFP8):
+        y = run(model, x)
+    alive = weakref.ref(x)
+    gc.disable()
+    try:
+        del x, y
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_te_checkpoint_takes_keywords_and_inputs_without_gradients(reentrant):
-    model, x = mlp("cpu"), torch.randn(40, 48)
+@pytest.mark.parametrize("input_gradient", [True, False])
+def test_te_checkpoint_takes_keywords_and_returns_containers(reentrant, input_gradient):
+    model, x = mlp("cpu"), torch.randn(40, 48, requires_grad=input_gradient)
     expected = train_step(model, x, MXFP8)[2:]
     model.zero_grad()
     with te.autocast(recipe=MXFP8):
-        y = te.checkpoint(lambda *, data: model(data), data=x, use_reentrant=reentrant)
+        y = te.checkpoint(lambda *, data: {"y": model(data)}, data=x, use_reentrant=reentrant)["y"]
     y.sum().backward()
     assert_same([p.grad for p in model.parameters()], expected)
+    assert not te.checkpoint(model.requires_grad_(False), x.detach()).requires_grad
+
+
+def test_a_hook_may_restride_what_is_saved(any_target):
+    model, x = te.Linear(48, 80, device=any_target), torch.randn(40, 48, device=any_target)
+    expected = [train_step(model, x, STEADY_NVFP4) for _ in range(3)][-1]
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.t().contiguous().t(), lambda t: t):
+        assert_same(train_step(model, x, STEADY_NVFP4)[:3], expected[:3])
+
+
+def test_transforms_that_would_skip_the_kernels_are_refused():
+    layer, x = te.Linear(8, 8, device="cpu"), torch.ones(2, 8)
+    with te.autocast(), torch.no_grad():
+        for attempt in (
+            torch.vmap(layer),
+            lambda x: torch.func.jvp(layer, (x,), (x,)),
+            lambda x: torch.jit.trace(layer, x),
+        ):
+            with pytest.raises(NotImplementedError, match="a quantized layer does not support"):
+                attempt(x)
 
 
 def test_compiled_code_follows_a_change_of_recipe(device):

@@ -74,6 +74,19 @@ def test_alpha_beta_and_bias(any_target, format, dtype, shape):
     assert out._version > version
 
 
+@pytest.mark.parametrize("shape", [(256, 16384, 128), (96, 50021, 500), (4100, 4096, 4104)])
+@pytest.mark.parametrize("precision", ["exact", "default"])
+@pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
+def test_long_sums_and_large_outputs(gpu, format, precision, shape):
+    """cuBLASLt splits K for the first two."""
+    te.set_matmul_precision(precision)
+    a, b = map(make_quantizer(format, True), factors("NT", shape, gpu))
+    exact, slack = expected_product(a, b, "NT", precision)
+    out = general_gemm(a, b, torch.bfloat16, layout="NT")[0]
+    assert relative_error(out, exact) < 1.8e-3 + slack  # one rounding to BF16
+    assert_same(general_gemm(a, b, torch.bfloat16, layout="NT")[0], out)
+
+
 @pytest.mark.parametrize("rows", [48, 37])
 def test_the_hadamard_transform_cancels(any_target, rows):
     x, dy = torch.randn(rows, 64, device=any_target), torch.randn(rows, 96, device=any_target)

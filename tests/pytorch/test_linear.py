@@ -172,6 +172,11 @@ def test_the_output_may_be_changed_in_place(device, recipe):
     assert (train_step(layer, x, recipe, forward=lambda x: layer(x).relu_())[0] >= 0).all()
 
 
+def test_a_gradient_that_is_known_to_be_zero(device):
+    layer, x = te.Linear(32, 32, device=device), torch.randn(8, 32, device=device)
+    assert not train_step(layer, x, RECIPES["mxfp8"], forward=lambda x: layer(x).sgn())[1].any()
+
+
 def test_outside_autocast_it_is_nn_linear(device):
     plain, layer = torch.nn.Linear(20, 30, device=device), te.Linear(20, 30, device=device)
     layer.load_state_dict(plain.state_dict(), strict=True)
@@ -182,6 +187,8 @@ def test_outside_autocast_it_is_nn_linear(device):
 def test_bias_options():
     bare = te.Linear(8, 4, bias=False, device="cpu")
     assert bare.bias.numel() == 0 and list(bare.state_dict()) == ["weight", "_extra_state"]
+    bare.bias = torch.nn.Parameter(torch.ones(4))
+    assert bare(torch.zeros(8)).tolist() == [1] * 4
     layer, x = te.Linear(8, 4, return_bias=True, device="cpu"), torch.randn(3, 8)
     layer.bias.data.fill_(2)
     y, bias = layer(x)

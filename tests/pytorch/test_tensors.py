@@ -89,7 +89,7 @@ def test_it_acts_as_its_values(device, quantizer):
     q = quantizer(torch.randn(4, 8, 64, device=device))
     values = q.dequantize()
     assert_same(q + 1, values + 1)
-    assert_same(q[1].T, values[1].T)
+    assert_same(q[1].T.clone(), values[1].T)
     assert_same(q.double(), values.double())
     for kept in (q.clone(), q.detach(), q.view(32, 64), q.to("cpu", copy=True), copy.deepcopy(q)):
         assert type(kept) is type(q)
@@ -100,10 +100,44 @@ def test_it_acts_as_its_values(device, quantizer):
     assert_same(q.dequantize(), values)
 
 
-def test_a_write_through_a_slice_is_not_lost(quantizer):
-    q = quantizer(torch.ones(32, 32))
-    q[3] = 0
-    assert not q.dequantize()[3].any() and q.dequantize()[4].all()
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda t: t.__setitem__(3, 0),
+        lambda t: t[0].zero_(),
+        lambda t: t.view(-1)[5:50].neg_(),
+        lambda t: t.t()[2].copy_(t[1] * 0),
+        lambda t: t.data[:4].mul_(0),
+        lambda t: t.fill_diagonal_(0),
+        lambda t: t.chunk(2)[1].zero_(),
+    ],
+)
+def test_a_write_through_a_view_is_not_lost(quantizer, write):
+    values = torch.full((32, 32), 6.0)
+    q = quantizer(values)
+    early = q[3]
+    write(q), write(values)
+    assert q.tolist() == values.tolist() and early.tolist() == values[3].tolist()
+
+
+def test_as_a_parameter(quantizer):
+    layer = te.Linear(32, 16, device="cpu")
+    layer.weight = torch.nn.Parameter(quantizer(torch.randn(16, 32)))
+    for source in (torch.full((16, 32), 3.0), quantizer(torch.full((16, 32), 6.0))):
+        layer.weight.data = source
+        assert layer.weight.tolist() == source.tolist()
+    layer.half().share_memory()
+    for twin in (layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+        assert isinstance(twin.weight, torch.nn.Parameter) and type(twin.weight) is type(source)
+        assert twin(torch.ones(32).half()).tolist() == [192] * 16
+
+
+def test_inside_a_compiled_function(quantizer):
+    def function(x):
+        return quantizer(x * 2).dequantize() + 1
+
+    x = torch.randn(8, 32)
+    assert_same(torch.compile(function, backend="aot_eager")(x), function(x))
 
 
 def test_gradients_pass_straight_through(quantizer):
@@ -136,11 +170,15 @@ def test_stored_tensors_open():
 
 
 def test_a_damaged_or_newer_file_is_refused(quantizer):
-    rebuild, (version, *description, held, grad) = quantizer(torch.ones(4, 32)).__reduce_ex__(2)
+    rebuild, (version, *description, held, grad, role) = quantizer(torch.ones(4, 32)).__reduce_ex__(
+        2
+    )
     with pytest.raises(ValueError, match="format version 99"):
-        rebuild(99, *description, held, grad)
+        rebuild(99, *description, held, grad, role)
     with pytest.raises(ValueError, match="rowwise_data is"):
-        rebuild(version, *description, held | {"_rowwise_data": held["_rowwise_data"][:2]}, grad)
+        rebuild(
+            version, *description, held | {"_rowwise_data": held["_rowwise_data"][:2]}, grad, role
+        )
 
 
 @pytest.mark.parametrize(

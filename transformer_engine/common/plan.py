@@ -20,10 +20,13 @@ class LinearPlan(NamedTuple):
     dy: CastSpec
     precision: str = "default"
 
-    def with_casts(self, **changes: str | bool) -> LinearPlan:
-        """The same plan with these fields changed in every cast."""
-        x, w, dy = (spec._replace(**changes) for spec in (self.x, self.w, self.dy))  # type: ignore[arg-type]
-        return self._replace(x=x, w=w, dy=dy)
+    def with_layout(self, layout: str) -> LinearPlan:
+        x, w, dy = (
+            self.x.with_layout(layout),
+            self.w.with_layout(layout),
+            self.dy.with_layout(layout),
+        )
+        return LinearPlan(x, w, dy, self.precision)
 
 
 def _mxfp8_plan(hybrid: bool, square: bool) -> LinearPlan:
@@ -40,9 +43,9 @@ def _nvfp4_plan(no_hadamard: bool, no_stochastic: bool, no_square: bool) -> Line
 
 def _tabulate(make: Callable[..., LinearPlan], switches: int) -> dict[tuple[bool, ...], LinearPlan]:
     """Every plan of a recipe, since making one takes longer than a small layer's kernels."""
+    # Loss scalers and loss checks must see a NaN or an infinity, which a cast would hide.
     return {
-        # Loss scalers and loss checks must see a NaN or an infinity, which a cast would hide.
-        setting: make(*setting).with_casts(keep_nonfinite=True)
+        setting: LinearPlan(*(spec._replace(keep_nonfinite=True) for spec in make(*setting)[:3]))  # type: ignore[arg-type]
         for setting in itertools.product((False, True), repeat=switches)
     }
 

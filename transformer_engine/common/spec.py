@@ -41,6 +41,11 @@ class CastSpec(NamedTuple):
             )
         return _FORMATS[pair][0]
 
+    def with_layout(self, layout: str) -> CastSpec:
+        # torch.compile cannot trace `_replace`, or a slice, before PyTorch 2.9.
+        element, block, scale, _, *options = self
+        return CastSpec(element, block, scale, layout, *options)  # type: ignore[arg-type]
+
     def validate(self) -> None:
         name = self.format
         _, elements, layouts = _FORMATS[self.block, self.scale]

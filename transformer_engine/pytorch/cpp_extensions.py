@@ -10,12 +10,13 @@ from torch import Tensor
 from transformer_engine.common.arguments import check_choice, refuse
 from transformer_engine.pytorch import kernels
 from transformer_engine.pytorch.kernels import Epilogue, Operand
-from transformer_engine.pytorch.state.current import STATE
+from transformer_engine.pytorch.quantization import get_matmul_precision
 from transformer_engine.pytorch.tensor.storage import (
     QuantizedTensorStorage,
     as_matrix_shape,
     check_wide_dtype,
 )
+from transformer_engine.pytorch.tensor.values import StandIn
 
 
 class _Side(NamedTuple):
@@ -68,7 +69,7 @@ def _check_pair(a: _Side, b: _Side, layout: str) -> None:
 
 
 def _check_plain(name: str, tensor: object, shape: tuple[int, ...], device: torch.device) -> None:
-    if not isinstance(tensor, Tensor) or isinstance(tensor, QuantizedTensorStorage):
+    if not isinstance(tensor, Tensor) or isinstance(tensor, StandIn):
         raise TypeError(f"{name} must be a plain tensor, not {type(tensor).__name__}")
     check_wide_dtype(f"the dtype of {name}", tensor.dtype)
     if as_matrix_shape(tensor.shape) != as_matrix_shape(shape) or tensor.device != device:
@@ -132,12 +133,12 @@ def general_gemm(
         raise ValueError(f"out must be contiguous and have out_dtype {out_dtype or out.dtype}")
     if bias is not None:
         _check_plain("bias", bias, (a.extent,), a.device)
-        bias = bias.to(out.dtype).contiguous().view(a.extent)
+        bias = bias.new_empty(a.extent, dtype=out.dtype).copy_(bias.view(-1))  # may alias out
 
     epilogue = Epilogue(bias, float(alpha), float(accumulate if beta is None else beta))
-    precision = (
-        "default" if use_split_accumulator and STATE.precision == "fast" else STATE.precision
-    )
+    precision = get_matmul_precision()
+    if use_split_accumulator and precision == "fast":
+        precision = "default"
     target = out.view(b.extent, a.extent)
     if isinstance(a.lines, Operand) and isinstance(b.lines, Operand):
         kernels.gemm_into(b.lines, a.lines, target, precision, epilogue)

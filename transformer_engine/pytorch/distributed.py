@@ -1,4 +1,4 @@
-"""Activation checkpointing that recomputes under the autocast of the first pass."""
+"""Activation checkpointing with Transformer Engine's signature."""
 
 from __future__ import annotations
 
@@ -7,11 +7,29 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from transformer_engine.common.arguments import refuse
-from transformer_engine.pytorch.state.current import STATE, running_backward
 
-_CHECKPOINT_OPTIONS = ("context_fn", "determinism_check", "debug", "preserve_rng_state")
+_OPTIONS = ("context_fn", "determinism_check", "debug", "preserve_rng_state", "early_stop")
+
+
+def _reentrant(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], **options: Any
+) -> Any:
+    """PyTorch's follows only tensors that are positional arguments and top-level results."""
+    count, names, structure = len(args), list(kwargs), None
+
+    def flat(*values: Any) -> tuple[Any, ...]:
+        nonlocal structure
+        result = function(*values[:count], **dict(zip(names, values[count:], strict=True)))
+        leaves, structure = tree_flatten(result)
+        return tuple(leaves)
+
+    values = (*args, *kwargs.values())
+    leaves = torch.utils.checkpoint.checkpoint(flat, *values, use_reentrant=True, **options)
+    assert structure is not None
+    return tree_unflatten(leaves, structure)
 
 
 def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -29,29 +47,13 @@ def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         tp_group=(kwargs.pop("tp_group", None), None),
     )
     reentrant = kwargs.pop("use_reentrant", True)
-    options = {name: kwargs.pop(name) for name in _CHECKPOINT_OPTIONS if name in kwargs}
-    if torch.compiler.is_compiling():
-        # The compiler recomputes from the traced graph, in which the plan is fixed.
-        return torch.utils.checkpoint.checkpoint(
-            function, *args, use_reentrant=False, **options, **kwargs
-        )
-    if not torch.is_grad_enabled():
-        return function(*args, **kwargs)
-
-    setting, precision = STATE.setting, STATE.precision
-    count, names = len(args), list(kwargs)
-
-    def run(_anchor: torch.Tensor, *values: Any) -> Any:
-        outer = STATE.setting, STATE.precision
-        STATE.change(setting._replace(entered_in=running_backward()), precision)
-        try:
-            return function(*values[:count], **dict(zip(names, values[count:], strict=True)))
-        finally:
-            STATE.change(*outer)
-
-    # A reentrant checkpoint follows only positional tensors, and skips its backward, parameters'
-    # gradients included, unless one of them needs a gradient.
-    anchor = torch.empty(0, device="cpu", requires_grad=True)
+    options = {name: kwargs.pop(name) for name in _OPTIONS if name in kwargs}
+    # Without an input that needs a gradient, the reentrant kind would drop those of parameters.
+    # The compiler treats both kinds alike.
+    if reentrant and not torch.compiler.is_compiling():
+        values = (*args, *kwargs.values())
+        if any(isinstance(value, torch.Tensor) and value.requires_grad for value in values):
+            return _reentrant(function, args, kwargs, **options)
     return torch.utils.checkpoint.checkpoint(
-        run, anchor, *args, *kwargs.values(), use_reentrant=reentrant, **options
+        function, *args, use_reentrant=False, **options, **kwargs
     )

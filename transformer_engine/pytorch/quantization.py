@@ -13,7 +13,8 @@ from transformer_engine.common.library import NotSupportedError
 from transformer_engine.common.plan import PRECISIONS, plan_for
 from transformer_engine.common.recipe import MXFP8BlockScaling, Recipe
 from transformer_engine.pytorch.kernels import route_for
-from transformer_engine.pytorch.state.current import COMPILED, STATE, Setting, running_backward
+from transformer_engine.pytorch.state.checkpoints import pin_checkpoints
+from transformer_engine.pytorch.state.current import STATE, Scope
 
 __all__ = [
     "autocast",
@@ -64,17 +65,15 @@ class autocast:
             )
         self._enabled = enabled
         self._recipe = get_default_fp8_recipe() if recipe is None else recipe
-        self._outer: list[Setting] = []
+        self._scopes: list[Scope] = []
 
     def __enter__(self) -> None:
         plan = plan_for(self._recipe)
-        entered_in = COMPILED if torch.compiler.is_compiling() else running_backward()
-        self._outer.append(STATE.setting)
-        setting = Setting(self._recipe, plan if self._enabled else None, entered_in)
-        STATE.change(setting, STATE.precision)
+        pin_checkpoints()
+        self._scopes.append(STATE.enter(plan if self._enabled else None))
 
     def __exit__(self, *exception: object) -> None:
-        STATE.change(self._outer.pop(), STATE.precision)
+        STATE.leave(self._scopes.pop())
 
     def __call__(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         @functools.wraps(function)
@@ -105,11 +104,11 @@ def fp8_autocast(
 def set_matmul_precision(precision: str) -> None:
     """Chooses "exact", "default" or "fast" products for the forward passes from now on."""
     check_choice("precision", precision, PRECISIONS)
-    STATE.change(STATE.setting, precision)
+    STATE.precision = precision
 
 
 def get_matmul_precision() -> str:
-    return STATE.precision
+    return STATE.current_precision()
 
 
 def default_device() -> torch.device:

@@ -57,6 +57,7 @@ struct Scenario {
   Platform platform;
   bool refuse_bias = false;
   bool refuse_all = false;
+  int32_t split_k = 1;
   bool refuse_with_zero_count = false;
   std::string last_refusal;
   int64_t heuristic_calls = 0;
@@ -116,6 +117,10 @@ const Plan& plan_of(const State& s, const Algo& algo) {
 Problem gather(State& s, DescHandle desc, LayoutHandle a, LayoutHandle b, LayoutHandle c,
                LayoutHandle d) {
   return {s.descs.at(desc), s.layouts.at(a), s.layouts.at(b), s.layouts.at(c), s.layouts.at(d)};
+}
+
+int32_t splits_of(const Scenario& scenario, const Plan& plan) {
+  return plan.preference.reduction_scheme_mask == 0 ? 1 : scenario.split_k;
 }
 
 void check_options(const Scenario& scenario, const Problem& problem) {
@@ -232,6 +237,17 @@ Status cublasLtMatmulAlgoGetHeuristic(Handle handle, DescHandle desc, LayoutHand
   return status == kNotSupported && zero_count ? kSuccess : status;
 }
 
+Status cublasLtMatmulAlgoConfigGetAttribute(const Algo* algo, int32_t attribute, void* buffer,
+                                            size_t size, size_t* written) {
+  return guarded([&](State& s) {
+    require_valid(algo && buffer && written && size == sizeof(int32_t), "a bad algo or buffer");
+    require_valid(attribute == 0 || attribute == 2, "algo attribute ", attribute,
+                  " is not modelled");
+    *static_cast<int32_t*>(buffer) = attribute == 0 ? 66 : splits_of(s.scenario, plan_of(s, *algo));
+    *written = size;
+  });
+}
+
 Status cublasLtMatmul(Handle handle, DescHandle desc, const void* alpha, const void* a,
                       LayoutHandle a_layout, const void* b, LayoutHandle b_layout, const void* beta,
                       const void* c, LayoutHandle c_layout, void* d, LayoutHandle d_layout,
@@ -244,6 +260,8 @@ Status cublasLtMatmul(Handle handle, DescHandle desc, const void* alpha, const v
     check_buffers(problem, buffers);
     if (algo) {
       check_plan(plan_of(s, *algo), problem, buffers);
+      require_valid(problem.a.k() % splits_of(s.scenario, plan_of(s, *algo)) == 0,
+                    "uneven split of K");
     } else {
       check_options(s.scenario, problem);  // Without an algo, cuBLASLt asks the heuristic itself.
     }
@@ -262,6 +280,10 @@ void double_reset(int compute_capability, size_t version) {
 
 void double_refuse_bias(int refuse) {
   locked([&](State& s) { s.scenario.refuse_bias = refuse != 0; });
+}
+
+void double_split_k(int splits) {
+  locked([&](State& s) { s.scenario.split_k = splits; });
 }
 
 void double_refuse_all(int refuse) {

@@ -102,6 +102,10 @@ Status cublasLtMatmulAlgoGetHeuristic(Handle handle, DescHandle desc, LayoutHand
                                       int requested_count, HeuristicResult results[],
                                       int* returned_count);
 
+// Knows ALGO_CONFIG_ID (0), which is always 66, and ALGO_CONFIG_SPLITK_NUM (2).
+Status cublasLtMatmulAlgoConfigGetAttribute(const Algo* algo, int32_t attribute, void* buffer,
+                                            size_t size, size_t* written);
+
 // Finishes before it returns; the stream is ignored.
 Status cublasLtMatmul(Handle handle, DescHandle desc, const void* alpha, const void* a,
                       LayoutHandle a_layout, const void* b, LayoutHandle b_layout, const void* beta,
@@ -115,6 +119,9 @@ void double_reset(int compute_capability, size_t version);
 
 // The heuristic finds no kernel with a bias epilogue.
 void double_refuse_bias(int refuse);
+// Algos that may split K do so this many times, and a product whose splits are uneven is refused,
+// standing in for the real library's wrong sums.
+void double_split_k(int splits);
 // The heuristic finds no kernel at all.
 void double_refuse_all(int refuse);
 // The heuristic reports "no kernel" as success with a count of 0 instead of kNotSupported.

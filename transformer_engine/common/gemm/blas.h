@@ -21,13 +21,22 @@ class Blas {
   bool run(const Matmul& matmul, void* workspace, NVTEStream stream);
 
  private:
-  std::optional<lt::Algo> choose(const Matmul& matmul, const Descriptors& descriptors);
+  struct Choice {
+    Descriptors descriptors;
+    std::optional<lt::Algo> algo;
+  };
+
+  // The mutex must be held for as long as the result is used.
+  Choice& choice_for(const Matmul& matmul);
+  std::optional<lt::Algo> ask_heuristic(const Matmul& matmul, const Descriptors& descriptors,
+                                        lt::ReductionScheme schemes) const;
+  bool is_trusted(const lt::Algo& algo, int64_t k) const;
 
   const lt::Api api_;
   const int device_;
   lt::Handle* handle_ = nullptr;  // kept until exit, when CUDA may already be gone
   std::mutex mutex_;
-  std::map<Matmul::Key, std::optional<lt::Algo>> algorithms_;
+  std::map<Matmul::Key, Choice> choices_;
 };
 
 }  // namespace te

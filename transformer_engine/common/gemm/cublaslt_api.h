@@ -14,7 +14,8 @@ enum Operation : int32_t { kOpN = 0, kOpT = 1 };
 enum PointerMode : int32_t { kPointersOnHost = 0, kPointersOnDevice = 1 };
 enum Epilogue : int32_t { kEpilogueDefault = 1, kEpilogueBias = 4 };
 enum ScaleMode : int32_t { kScalar = 0, kVec16UE4M3 = 1, kVec32UE8M0 = 2, kOuterVector = 3 };
-enum ReductionScheme : uint32_t { kReduceInComputeType = 2 };
+enum ReductionScheme : uint32_t { kNoSplit = 0, kReduceInComputeType = 2 };
+enum AlgoAttribute : int32_t { kAlgoId = 0, kSplitCount = 2 };
 
 enum DescAttribute : int32_t {
   kPointerMode = 2,
@@ -73,6 +74,7 @@ struct HeuristicResult {
   X(MatmulAlgoGetHeuristic, Status,                                                                \
     (Handle*, Desc*, Layout*, Layout*, Layout*, Layout*, Preference*, int, HeuristicResult*,       \
      int*))                                                                                        \
+  X(MatmulAlgoConfigGetAttribute, Status, (const Algo*, AlgoAttribute, void*, size_t, size_t*))    \
   X(Matmul, Status,                                                                                \
     (Handle*, Desc*, const void*, const void*, Layout*, const void*, Layout*, const void*,         \
      const void*, Layout*, void*, Layout*, const Algo*, void*, size_t, Stream*))

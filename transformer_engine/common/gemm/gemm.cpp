@@ -11,8 +11,12 @@ namespace {
 
 NVTEGemmPath path_of(const GemmRequest& request) {
   const Copy &a = request.a, &b = request.b;
-  const NVTEGemmPath path =
-      choose_path(facts_of(request.device), a.scaling, request.config.precision).path;
+  const NVTEDeviceFacts facts = facts_of(request.device);
+  const NVTEGemmPath path = choose_path(facts, a.scaling, request.config.precision).path;
+  // Before CUDA 13.2, cuBLASLt's NVFP4 on SM103 is wrong unless m is a multiple of 64. The decoded
+  // product has the same operands.
+  const bool faulty = facts.compute_capability == 103 && facts.cublaslt_version < 130400;
+  if (faulty && a.is_fp4() && round_up(a.lines, kGemmPadding) % 64 != 0) return kNVTEPathDecoded;
   // Tensor cores have no E5M2 x E5M2, and block-scaled ones cannot read a scale per row.
   const bool both_e5m2 = a.dtype == kNVTEFloat8E5M2 && b.dtype == kNVTEFloat8E5M2;
   const bool folded = a.layout == kNVTELayoutFolded || b.layout == kNVTELayoutFolded;

@@ -82,7 +82,7 @@ Blas& blas_of(int device) {
          "cuBLASLt cannot multiply host memory; pass the results of nvte_decode to a host BLAS");
   }
   static std::mutex mutex;
-  static std::map<int, Blas> devices;
+  static auto& devices = *new std::map<int, Blas>;  // at exit the library may go first
   const std::lock_guard lock(mutex);
   if (const auto known = devices.find(device); known != devices.end()) return known->second;
   const lt::Api* api = cublaslt();

@@ -12,14 +12,17 @@ uint32_t alignment_of(const void* pointer) {
   return static_cast<uint32_t>(bits & ~(bits - 1));
 }
 
+template <class T>
+void set_attribute(const lt::Api& api, lt::Desc* desc, lt::DescAttribute attribute, T value) {
+  check(api, api.MatmulDescSetAttribute(desc, attribute, &value, sizeof(value)),
+        "setting an attribute");
+}
+
 Owned<lt::Desc> make_operation(const lt::Api& api, const Matmul& matmul) {
   lt::Desc* made = nullptr;
   check(api, api.MatmulDescCreate(&made, lt::kCompute32F, lt::kF32), "creating a descriptor");
   Owned<lt::Desc> desc(made, api.MatmulDescDestroy);
-  const auto set = [&](lt::DescAttribute attribute, auto value) {
-    check(api, api.MatmulDescSetAttribute(made, attribute, &value, sizeof(value)),
-          "setting an attribute");
-  };
+  const auto set = [&](auto attribute, auto value) { set_attribute(api, made, attribute, value); };
   set(lt::kTransA, matmul.a.transposed ? lt::kOpT : lt::kOpN);
   set(lt::kTransB, matmul.b.transposed ? lt::kOpT : lt::kOpN);
   if (matmul.scalars_on_device) set(lt::kPointerMode, lt::kPointersOnDevice);
@@ -28,11 +31,8 @@ Owned<lt::Desc> make_operation(const lt::Api& api, const Matmul& matmul) {
     set(lt::kAScaleMode, matmul.scale_mode);
     set(lt::kBScaleMode, matmul.scale_mode);
   }
-  if (matmul.a.scales) set(lt::kAScalePointer, matmul.a.scales);
-  if (matmul.b.scales) set(lt::kBScalePointer, matmul.b.scales);
   if (matmul.bias) {
     set(lt::kEpilogue, lt::kEpilogueBias);
-    set(lt::kBiasPointer, matmul.bias);
     set(lt::kBiasDataType, matmul.d_type);
   }
   return desc;
@@ -70,9 +70,18 @@ Descriptors::Descriptors(const lt::Api& api, const Matmul& matmul)
       a(make_layout(api, matmul.a, matmul.m, matmul.k)),
       b(make_layout(api, matmul.b, matmul.k, matmul.n)),
       c(make_layout(api, matmul.d_type, matmul.m, matmul.n, matmul.ldc)),
-      d(make_layout(api, matmul.d_type, matmul.m, matmul.n, matmul.ldd)) {}
+      d(make_layout(api, matmul.d_type, matmul.m, matmul.n, matmul.ldd)) {
+  point_at(api, matmul);
+}
 
-Owned<lt::Preference> make_preference(const lt::Api& api, const Matmul& matmul) {
+void Descriptors::point_at(const lt::Api& api, const Matmul& matmul) {
+  if (matmul.a.scales) set_attribute(api, operation.get(), lt::kAScalePointer, matmul.a.scales);
+  if (matmul.b.scales) set_attribute(api, operation.get(), lt::kBScalePointer, matmul.b.scales);
+  if (matmul.bias) set_attribute(api, operation.get(), lt::kBiasPointer, matmul.bias);
+}
+
+Owned<lt::Preference> make_preference(const lt::Api& api, const Matmul& matmul,
+                                      lt::ReductionScheme schemes) {
   lt::Preference* made = nullptr;
   check(api, api.MatmulPreferenceCreate(&made), "creating a preference");
   Owned<lt::Preference> preference(made, api.MatmulPreferenceDestroy);
@@ -81,8 +90,7 @@ Owned<lt::Preference> make_preference(const lt::Api& api, const Matmul& matmul) 
           "setting a preference");
   };
   set(lt::kMaxWorkspaceBytes, uint64_t{kCublasWorkspaceBytes});
-  // The other schemes round the partial sums of a split K to the output type.
-  set(lt::kReductionSchemeMask, lt::kReduceInComputeType);
+  set(lt::kReductionSchemeMask, schemes);
   set(lt::kMinAlignmentA, alignment_of(matmul.a.data));
   set(lt::kMinAlignmentB, alignment_of(matmul.b.data));
   set(lt::kMinAlignmentC, alignment_of(matmul.c));

@@ -37,17 +37,21 @@ struct Matmul {
   Key key() const;
 };
 
-// The descriptors of one call. They are cheap to make, and threads must not share them.
+// The descriptors of the calls with one key. Threads must not use them at the same time.
 struct Descriptors {
   template <class T>
   using Owned = std::unique_ptr<T, lt::Status (*)(T*)>;
 
   Descriptors(const lt::Api& api, const Matmul& matmul);
 
+  // Sets what may differ between such calls.
+  void point_at(const lt::Api& api, const Matmul& matmul);
+
   Owned<lt::Desc> operation;
   Owned<lt::Layout> a, b, c, d;
 };
 
-Descriptors::Owned<lt::Preference> make_preference(const lt::Api& api, const Matmul& matmul);
+Descriptors::Owned<lt::Preference> make_preference(const lt::Api& api, const Matmul& matmul,
+                                                   lt::ReductionScheme schemes);
 
 }  // namespace te

@@ -1,4 +1,7 @@
-"""A quantized linear layer: three casts and three products."""
+"""A quantized linear layer: three casts and three products.
+
+x is [M, K], w is [N, K], and y and dy are [M, N].
+"""
 
 from __future__ import annotations
 
@@ -10,8 +13,9 @@ from torch import Tensor
 from transformer_engine.common.plan import LinearPlan
 from transformer_engine.pytorch.kernels import Kernels, Operand, place, run_sequence
 
-# x is [M, K], w is [N, K], and y and dy are [M, N].
-_NOTHING = (None, None, None)
+
+def _tensors(copy: Operand | None) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    return (None, None, None) if copy is None else (copy.data, copy.scale, copy.amax)
 
 
 def _forward(
@@ -29,7 +33,7 @@ def _forward(
     w_row, w_col = kernels.quantize(w, plan.w, col=need_dx)
     assert x_row is not None and w_row is not None
     y = kernels.gemm(x_row, w_row, dtype, plan.precision, bias)
-    return y, *(x_col or _NOTHING)[:3], *(w_col or _NOTHING)[:3]
+    return y, *_tensors(x_col), *_tensors(w_col)
 
 
 def _backward(
@@ -78,7 +82,11 @@ class _Linear(torch.autograd.Function):
                 "create_graph=True needs a second derivative, which a quantized layer does not "
                 "have; run the layer under autocast(enabled=False)"
             )
-        dx, dw = run_sequence(_backward, (dy, *ctx.saved_tensors), ctx.settings)
+        if not torch.compiler.is_compiling() and dy._is_zerotensor():
+            dy = torch.zeros(dy.shape, dtype=dy.dtype, device=dy.device)  # that kind has no memory
+        # A saved-tensor hook need not give back the same strides.
+        kept = [tensor if tensor is None else tensor.contiguous() for tensor in ctx.saved_tensors]
+        dx, dw = run_sequence(_backward, (dy, *kept), ctx.settings)
         dbias = dy.sum(0, dtype=ctx.bias_dtype) if ctx.needs_input_grad[2] else None
         return dx, dw, dbias, None, None
 
@@ -99,12 +107,27 @@ def _check_operands(x: Tensor, w: Tensor, bias: Tensor | None) -> None:
         raise TypeError(f"inp is {x.layout} and weight is {w.layout}; both must be dense")
 
 
+def _refuse_transforms() -> None:
+    """These would pass over the kernels, and some without a word."""
+    if (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+    ):
+        raise NotImplementedError(
+            "a quantized layer does not support torch.func, forward-mode gradients or "
+            "torch.jit.trace; run it under autocast(enabled=False)"
+        )
+
+
 def linear(
     x: Tensor, w: Tensor, bias: Tensor | None, plan: LinearPlan | None, dtype: torch.dtype
 ) -> Tensor:
     """x w^T + bias over x's last axis, in `dtype`. Without a plan nothing is quantized."""
     if plan is None:
         return torch.nn.functional.linear(x, w, bias)
+    if not torch.compiler.is_compiling():
+        _refuse_transforms()
     _check_operands(x, w, bias)
     if x.dim() != 2:
         leading = x.shape[:-1]

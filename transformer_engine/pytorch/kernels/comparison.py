@@ -63,7 +63,7 @@ def compare_layer(
 ) -> Iterator[Finding]:
     """Forward and backward of an (M, K, N) layer, on data that uses no global generator."""
     route = route_for(device, plan.x.format, plan.precision)
-    plan = plan.with_casts(layout=route.layout)
+    plan = plan.with_layout(route.layout)
     generator = torch.Generator().manual_seed(0)
 
     def draw(*size: int) -> Tensor:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 
 import torch
 
 from transformer_engine.common.library import facts_of
 from transformer_engine.common.plan import plan_for
-from transformer_engine.common.recipe import MXFP8BlockScaling, NVFP4BlockScaling, Recipe
+from transformer_engine.common.recipe import Format, MXFP8BlockScaling, NVFP4BlockScaling, Recipe
 from transformer_engine.common.spec import CastSpec
 from transformer_engine.pytorch.backends import native
 from transformer_engine.pytorch.backends.interface import Backend
@@ -17,11 +18,12 @@ from transformer_engine.pytorch.kernels.comparison import compare_layer
 from transformer_engine.pytorch.kernels.routes import Route, route_for
 
 _RUN_BY_US = (0, 90)  # the host and Hopper
-_RECIPES: dict[str, Recipe] = {
-    "mxfp8": MXFP8BlockScaling(),
-    "nvfp4": NVFP4BlockScaling(False, False, False),
+_RECIPES: dict[str, list[Recipe]] = {
+    "mxfp8": [MXFP8BlockScaling(), MXFP8BlockScaling(fp8_format=Format.HYBRID)],
+    "nvfp4": [NVFP4BlockScaling(False, False, False)],
 }
-_SHAPE = (200, 160, 288)  # more than one scale tile each way, and ragged
+# More than one scale tile each way, straight into the output; and ragged, through scratch memory.
+_LAYERS = (((200, 160, 288), torch.bfloat16), ((75, 100, 37), torch.float32))
 
 
 @functools.cache
@@ -38,12 +40,14 @@ def _check(device: torch.device, format: str, precision: str) -> Route:
             "which cannot be captured; run one step before capturing a CUDA graph"
         )
 
-    plan = plan_for(_RECIPES[format])._replace(precision=precision)
+    failed = []
     with torch.device("cpu"):
-        failed = [f for f in compare_layer(plan, device, _SHAPE, torch.bfloat16) if not f.passed]
+        for recipe, (shape, dtype) in itertools.product(_RECIPES[format], _LAYERS):
+            plan = plan_for(recipe)._replace(precision=precision)
+            failed += [f.what for f in compare_layer(plan, device, shape, dtype) if not f.passed]
     if not failed:
         return route
-    only_products = not failed[0].what.startswith("cast")
+    only_products = not any(what.startswith("cast") for what in failed)
     way_out = (
         "NVTE_DISABLE_NATIVE_BLOCK_SCALING=1 for the decoded product"
         if only_products and route.path == "native"
@@ -51,7 +55,7 @@ def _check(device: torch.device, format: str, precision: str) -> Route:
     )
     raise RuntimeError(
         f"the {route.path} {format} path on SM{capability} disagrees with the reference in: "
-        f"{', '.join(finding.what for finding in failed)}. Set {way_out}, which has the same "
+        f"{', '.join(dict.fromkeys(failed))}. Set {way_out}, which has the same "
         "numerics, and please report the output of `python -m transformer_engine info --json`."
     )
 

@@ -70,7 +70,7 @@ def _layout_for(device: torch.device, format: str, precision: str) -> str:
 
 
 def _place(plan: LinearPlan, device: torch.device) -> LinearPlan:
-    return plan.with_casts(layout=_layout_for(device, plan.x.format, plan.precision))
+    return plan.with_layout(_layout_for(device, plan.x.format, plan.precision))
 
 
 _cached_place = functools.cache(_place)

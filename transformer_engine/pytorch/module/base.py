@@ -10,8 +10,8 @@ from torch import Tensor
 from transformer_engine.common.plan import LinearPlan
 from transformer_engine.pytorch.kernels import WIDE_DTYPES
 from transformer_engine.pytorch.quantization import default_device
-from transformer_engine.pytorch.state import recompute
-from transformer_engine.pytorch.state.current import COMPILED, STATE
+from transformer_engine.pytorch.state.checkpoints import pin_checkpoints
+from transformer_engine.pytorch.state.current import STATE
 
 
 def resolve_device(device: torch.device | str | int | None) -> torch.device:
@@ -63,18 +63,11 @@ class TransformerEngineBaseModule(torch.nn.Module):
     def __init__(self, name: str | None = None) -> None:
         super().__init__()
         self.name = name
-        self._plan_memory = recompute.PlanMemory()
 
     def current_plan(self) -> LinearPlan | None:
         """The plan for the forward pass that is starting, or None for high precision."""
-        if not torch.compiler.is_compiling():
-            return self._plan_memory.plan()
-        if STATE.setting.entered_in == COMPILED:
-            return STATE.plan()
-        plan = recompute.compiled_plan
-        if isinstance(plan, str):
-            raise RuntimeError(plan)
-        return plan
+        pin_checkpoints()
+        return STATE.plan()
 
     def get_extra_state(self) -> Tensor:
         """Empty: block scaling carries nothing from one step to the next."""

@@ -136,11 +136,15 @@ class Linear(TransformerEngineBaseModule):
             )
         plan = self.current_plan()
         dtype = output_dtype(inp, weight, plan is not None)
-        bias = self.bias if self.use_bias and not self.return_bias else None
         if isinstance(inp, QuantizedTensor):
             inp = inp.dequantize()
-        y = linear(inp, weight, bias, plan, dtype)
-        return (y, self.bias.to(y.device, y.dtype)) if self.return_bias else y
+        bias: Tensor | None = self.bias
+        if bias is not None and not self.use_bias and bias.numel() == 0:
+            bias = None
+        if not self.return_bias:
+            return linear(inp, weight, bias, plan, dtype)
+        y = linear(inp, weight, None, plan, dtype)
+        return y, y.new_empty(0) if bias is None else bias.to(y.dtype)
 
     def extra_repr(self) -> str:
         return (

@@ -1,1 +1,1 @@
-"""The autocast state, and which plan a forward pass that is run again during backward gets."""
+"""The autocast state, and how it follows a checkpoint into its recomputation."""

@@ -2,55 +2,46 @@
 
 from __future__ import annotations
 
-from collections import deque
-from typing import NamedTuple
-
-import torch
-
 from transformer_engine.common.arguments import env_choice
 from transformer_engine.common.plan import PRECISIONS, LinearPlan
-from transformer_engine.common.recipe import Recipe
-
-NO_BACKWARD = -1
-COMPILED = -2
 
 
-class Setting(NamedTuple):
-    """What an autocast asks for. The plan is None if it is disabled."""
+class Scope:
+    """One entry into an autocast. The plan is None if it is disabled."""
 
-    recipe: Recipe | None = None
-    plan: LinearPlan | None = None
-    # The backward pass during which it was entered, NO_BACKWARD, or COMPILED if in compiled code.
-    entered_in: int = NO_BACKWARD
+    def __init__(self, plan: LinearPlan | None, precision: str | None, outer: Scope | None) -> None:
+        self.plan = plan
+        self.precision = precision  # takes the place of the global one, in a recomputation
+        self.outer = outer
+        self.left = False
 
 
 class State:
     def __init__(self) -> None:
-        self.setting = Setting()
+        self.scope = Scope(None, None, None)
         self.precision = env_choice("NVTE_MATMUL_PRECISION", PRECISIONS, "default")
-        # (number of the next autograd node, plan from then on) for the latest forward passes.
-        self.timeline: deque[tuple[int, LinearPlan | None]] = deque([(0, None)], maxlen=4096)
+
+    def current_precision(self) -> str:
+        return self.scope.precision or self.precision
 
     def plan(self) -> LinearPlan | None:
-        plan = self.setting.plan
-        if plan is None or plan.precision == self.precision:
+        plan, precision = self.scope.plan, self.current_precision()
+        if plan is None or plan.precision == precision:
             return plan
-        return plan._replace(precision=self.precision)
+        return LinearPlan(plan.x, plan.w, plan.dy, precision)
 
-    def change(self, setting: Setting, precision: str) -> None:
-        self.setting, self.precision = setting, precision
-        if not torch.compiler.is_compiling() and running_backward() == NO_BACKWARD:
-            self.timeline.append((next_node_number(), self.plan()))
+    def enter(self, plan: LinearPlan | None, precision: str | None = None) -> Scope:
+        scope = Scope(plan, precision or self.scope.precision, self.scope)
+        self.scope = scope
+        return scope
 
-
-def running_backward() -> int:
-    """The number of the backward pass that this thread is in, or NO_BACKWARD."""
-    return torch._C._current_graph_task_id()
-
-
-def next_node_number() -> int:
-    """Autograd numbers its nodes as it makes them, which gives forward passes a clock."""
-    return int(torch._C._autograd._get_sequence_nr())
+    def leave(self, scope: Scope) -> None:
+        """Threads may leave in any order, so the innermost scope that is still open takes over."""
+        scope.left = True
+        current = self.scope
+        while current.left and current.outer is not None:
+            current = current.outer
+        self.scope = current
 
 
 STATE = State()

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_map_only
 
 from transformer_engine.common.spec import CastSpec
 from transformer_engine.pytorch.kernels import WIDE_DTYPES, Operand, Quantized, check_operand
@@ -16,7 +15,9 @@ from transformer_engine.pytorch.tensor.storage import (
     FIELDS,
     QuantizedTensorStorage,
     as_matrix_shape,
+    check_wide_dtype,
 )
+from transformer_engine.pytorch.tensor.values import StandIn
 
 aten = torch.ops.aten
 PICKLE_VERSION = 1
@@ -34,14 +35,13 @@ class StraightThrough(torch.autograd.Function):
         return grad, None
 
 
-class QuantizedTensor(QuantizedTensorStorage, Tensor):  # type: ignore[misc]
+class QuantizedTensor(QuantizedTensorStorage, StandIn):  # type: ignore[misc]
     """Cloning, detaching, moving and reshaping the leading dimensions keep the bytes.
 
-    In-place operations and `t[index] = value` cast their result back. Every other operation,
-    slicing included, works on a dequantized copy and returns a plain tensor.
+    Every other operation works on dequantized values. One that writes, to the tensor or to a view
+    of it, casts the whole tensor again.
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     size = Tensor.size  # type: ignore[assignment]
 
     @classmethod
@@ -61,23 +61,39 @@ class QuantizedTensor(QuantizedTensorStorage, Tensor):  # type: ignore[misc]
             self.copy_(tensor)
         return self
 
-    def __setitem__(self, index: Any, value: Any) -> None:
-        values = _plain(self)
-        values[index] = value
-        self.copy_(values)
+    def _whole(self) -> QuantizedTensor:
+        return self
+
+    def _read(self) -> Tensor:
+        return QuantizedTensorStorage.dequantize(self)
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self._map(lambda tensor: tensor)
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        """Takes the shape, dtype, device and values of `new`, in this tensor's format."""
+        if not (isinstance(new, QuantizedTensor) and type(new) is type(self)):
+            values = _plain(new.detach())
+            check_wide_dtype("the dtype of data", values.dtype)
+            new = self.from_copies(self._cast_alike(values), values.shape, values.dtype)
+        assert isinstance(new, QuantizedTensor)
+        Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
+        self._spec, self._shape, self._dtype = new._spec, new._shape, new._dtype
+        self._hold(new.copies())
 
     def _map(
         self,
         change: Callable[[Tensor], Tensor],
         shape: Sequence[int] | None = None,
-        dtype: torch.dtype | None = None,
     ) -> QuantizedTensor:
         """A tensor of the same class around change(t) for each stored tensor t."""
         rows, cols = as_matrix_shape(self._shape)
         held = {name: change(tensor) for name, tensor in self._held().items()}
         copies = _copies_from(held, self._spec, rows, cols)
         made: QuantizedTensor = self.from_copies(
-            copies, self._shape if shape is None else shape, dtype or self.dtype
+            copies, self._shape if shape is None else shape, self.dtype
         )
         return made
 
@@ -125,7 +141,7 @@ class QuantizedTensor(QuantizedTensorStorage, Tensor):  # type: ignore[misc]
             kept = args[0]._keep_quantized(func, args, kwargs)
             if kept is not None:
                 return return_and_correct_aliasing(func, args, kwargs, kept)
-        return _run_dequantized(func, args, kwargs)
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[type, CastSpec, torch.dtype]]:
         return list(self._held()), (type(self), self._spec, self.dtype)
@@ -139,42 +155,22 @@ class QuantizedTensor(QuantizedTensorStorage, Tensor):  # type: ignore[misc]
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         description = (type(self), self._spec._asdict(), list(self._shape), self.dtype)
-        return rebuild, (PICKLE_VERSION, *description, self._held(), self.requires_grad)
+        role = (self.requires_grad, isinstance(self, torch.nn.Parameter))
+        return rebuild, (PICKLE_VERSION, *description, self._held(), *role)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
-        return self._map(Tensor.clone).requires_grad_(self.requires_grad)
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return _in_role(self._map(Tensor.clone), self.requires_grad, is_parameter)
+
+
+def _in_role(tensor: Tensor, requires_grad: bool, is_parameter: bool) -> Tensor:
+    if is_parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_(requires_grad)
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, QuantizedTensor):
-        return QuantizedTensorStorage.dequantize(tensor)
-    return tensor
-
-
-def _run_dequantized(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Runs an operation on plain values, and casts back the arguments that it wrote to."""
-    if torch.Tag.inplace_view in func.tags:
-        raise NotImplementedError(f"{func} would reshape a quantized tensor; dequantize it first")
-    values: dict[int, Tensor] = {}
-
-    def unwrap(tensor: QuantizedTensor) -> Tensor:
-        if id(tensor) not in values:
-            values[id(tensor)] = _plain(tensor)
-        return values[id(tensor)]
-
-    plain_args, plain_kwargs = tree_map_only(QuantizedTensor, unwrap, (args, kwargs))
-    result = func(*plain_args, **plain_kwargs)
-
-    written: dict[int, Tensor] = {}
-    for position, parameter in enumerate(func._schema.arguments):
-        if parameter.alias_info is None or not parameter.alias_info.is_write:
-            continue
-        given = args[position] if position < len(args) else kwargs.get(parameter.name)
-        for tensor in given if isinstance(given, list | tuple) else [given]:
-            if isinstance(tensor, QuantizedTensor):
-                tensor._assign(values[id(tensor)])
-                written[id(values[id(tensor)])] = tensor
-    return tree_map_only(Tensor, lambda tensor: written.get(id(tensor), tensor), result)
+    return tensor._plain() if isinstance(tensor, StandIn) else tensor
 
 
 def _copies_from(held: dict[str, Any], spec: CastSpec, rows: int, cols: int) -> Quantized:
@@ -195,6 +191,7 @@ def rebuild(
     dtype: torch.dtype,
     held: dict[str, Tensor],
     requires_grad: bool,
+    is_parameter: bool,
 ) -> Any:
     """Unpickles a quantized tensor. Files refer to this function by its module and name."""
     if version != PICKLE_VERSION:
@@ -209,4 +206,4 @@ def rebuild(
         raise ValueError("a saved quantized tensor has neither rowwise_data nor columnwise_data")
     for copy in filter(None, copies):
         check_operand(copy)
-    return cls.from_copies(copies, shape, dtype).requires_grad_(requires_grad)
+    return _in_role(cls.from_copies(copies, shape, dtype), requires_grad, is_parameter)

@@ -68,7 +68,7 @@ class Quantizer(abc.ABC):
     @property
     def spec(self) -> CastSpec:
         spec = self._plain_spec()
-        return spec._replace(layout="gemm") if self.optimize_for_gemm else spec
+        return spec.with_layout("gemm") if self.optimize_for_gemm else spec
 
     def set_usage(self, *, rowwise: bool | None = None, columnwise: bool | None = None) -> None:
         if rowwise is not None:
@@ -79,6 +79,7 @@ class Quantizer(abc.ABC):
     def copy(self) -> Quantizer:
         return copy.copy(self)
 
+    @torch.compiler.disable  # it cannot trace the making of these tensors
     def _cast(self, values: Tensor, dtype: torch.dtype) -> Any:
         check_wide_dtype("dtype", dtype)
         if not (self.rowwise_usage or self.columnwise_usage):

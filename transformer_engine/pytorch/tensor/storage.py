@@ -115,12 +115,14 @@ class QuantizedTensorStorage:
         # Not a view, which autograd would forbid its callers to write to.
         return matrix.view(self._shape).detach()
 
+    def _cast_alike(self, values: Tensor) -> Quantized:
+        """`values` in this format, with the copies that are held."""
+        matrix = values.reshape(as_matrix_shape(values.shape))
+        return kernels.quantize(matrix, self._spec, *self.get_usages().values())
+
     def _overwrite(self, values: Tensor) -> None:
         """Casts `values`, of this shape and device, into the copies that are held."""
-        held = self.copies()
-        matrix = values.reshape(as_matrix_shape(self._shape))
-        fresh = kernels.quantize(matrix, self._spec, held.row is not None, held.col is not None)
-        for old, new in zip(held, fresh, strict=True):
+        for old, new in zip(self.copies(), self._cast_alike(values), strict=True):
             for target, source in zip((old or ())[:3], (new or ())[:3], strict=True):
                 if isinstance(target, Tensor) and isinstance(source, Tensor):
                     target.copy_(source)

@@ -1,0 +1,109 @@
+"""Makes checkpoints recompute under the autocast that they were entered in.
+
+PyTorch's checkpoint restores its own autocast but knows nothing of ours. Left alone, the second
+pass would run in high precision and the gradients would belong to another function. PyTorch has no
+hook for this, so a layer or an autocast first finds the checkpoints around it and pins the current
+setting to each that has none. Being the first event inside, it sees the setting at their entry.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch._C import _autograd
+from torch.autograd.function import BackwardCFunction
+
+from transformer_engine.pytorch.state.current import STATE
+
+
+class Pinned:
+    """A function that always runs under the setting of the moment when this was made."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._plan, self._precision = STATE.scope.plan, STATE.current_precision()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        scope = STATE.enter(self._plan, self._precision)
+        try:
+            return self._function(*args, **kwargs)
+        finally:
+            STATE.leave(scope)
+
+
+def _pin_backward(node: Any) -> None:
+    weak_node, apply = weakref.ref(node), type(node).apply  # the node must not own itself
+    node.apply = Pinned(lambda *gradients: apply(weak_node(), *gradients))
+
+
+def _pin_reentrant() -> None:
+    """Such a checkpoint, PyTorch's or not, is an autograd function whose forward is running."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
+            node = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(node, BackwardCFunction):
+                if isinstance(node.apply, Pinned):
+                    return
+                _pin_backward(node)
+        frame = frame.f_back
+
+
+def _checkpoint_behind(pack_hook: Any) -> Any:
+    for cell in getattr(pack_hook, "__closure__", None) or ():
+        try:
+            if type(cell.cell_contents).__name__ == "_CheckpointFrame":
+                return cell.cell_contents
+        except ValueError:  # an empty cell, in somebody else's hook
+            continue
+    return None
+
+
+def _pin_non_reentrant() -> None:
+    """Such a checkpoint is a pair of saved-tensor hooks, on a stack that shows only its top."""
+    lifted = []
+    try:
+        while (hooks := _autograd._top_saved_tensors_default_hooks(True)) is not None:
+            checkpoint = _checkpoint_behind(hooks[0])
+            if checkpoint is not None:
+                if isinstance(checkpoint.recompute_fn, Pinned):
+                    return
+                checkpoint.recompute_fn = Pinned(checkpoint.recompute_fn)
+            _autograd._pop_saved_tensors_default_hooks()
+            lifted.append(hooks)
+    finally:
+        for hooks in reversed(lifted):
+            _autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def _pin() -> bool:
+    # Unlike torch.no_grad, an autograd function's forward also turns off forward-mode gradients.
+    if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+        _pin_reentrant()
+    if _autograd._top_saved_tensors_default_hooks(True) is not None:
+        _pin_non_reentrant()
+    return True
+
+
+def __getattr__(name: str) -> bool:
+    if name == "_pinned_by_guard":
+        return _pin()
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+_THIS_MODULE = sys.modules[__name__]
+
+
+def pin_checkpoints() -> None:
+    """Call this before reading or changing the setting."""
+    if not torch.compiler.is_compiling():
+        _pin()
+    # Compiled code runs no Python of ours, but its guards read this attribute before every call.
+    elif not _THIS_MODULE._pinned_by_guard:
+        raise AssertionError
