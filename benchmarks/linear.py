@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+import transformer_engine.pytorch as te
 from benchmarks import peers
 from transformer_engine.cli.bench import LinearCase
 from transformer_engine.cli.common import recipes, table
@@ -49,13 +50,25 @@ def sweep(device: torch.device) -> str:
 
 
 def latency(device: torch.device) -> str:
-    """A layer so small that the host's work is all that counts."""
-    steps = _steps(LinearCase((128, 256, 256), device), ("default",))
-    seconds = median_seconds(steps, device, rounds=41)
-    rows = [
-        (name, f"{t * 1e6:.0f}", f"{t / seconds[BASELINE]:.2f}x") for name, t in seconds.items()
-    ]
-    return table(("128 x 256 -> 256", "µs", "time"), rows)
+    """A layer so small that the host's work is all that counts.
+
+    A model enters its autocast once for all its layers, so that is timed both ways.
+    """
+    case = LinearCase((128, 256, 256), device)
+    layer = te.Linear(case.k, case.n, params_dtype=case.dtype, device=device)
+    rows = []
+    for name, recipe in recipes().items():
+        steps = {
+            BASELINE: case.plain_step(),
+            "layer": case.step(layer, layer),
+            "entry": case.quantized_step(recipe),
+        }
+        with te.autocast(recipe=recipe):
+            seconds = median_seconds(steps, device, rounds=41)
+        baseline = seconds.pop(BASELINE)
+        ours = [f"{t * 1e6:.0f} ({t / baseline:.2f}x)" for t in seconds.values()]
+        rows.append((name, f"{baseline * 1e6:.0f}", *ours))
+    return table(("128 x 256 -> 256, µs", BASELINE, "te.Linear", "with entering autocast"), rows)
 
 
 def _saved_bytes(step: Step) -> int:

@@ -260,7 +260,7 @@ Status cublasLtMatmul(Handle handle, DescHandle desc, const void* alpha, const v
     check_buffers(problem, buffers);
     if (algo) {
       check_plan(plan_of(s, *algo), problem, buffers);
-      require_valid(problem.a.k() % splits_of(s.scenario, plan_of(s, *algo)) == 0,
+      require_valid(problem.operand_a().k() % splits_of(s.scenario, plan_of(s, *algo)) == 0,
                     "uneven split of K");
     } else {
       check_options(s.scenario, problem);  // Without an algo, cuBLASLt asks the heuristic itself.

@@ -91,6 +91,10 @@ class _Linear(torch.autograd.Function):
         return dx, dw, dbias, None, None
 
 
+# `apply` without its Python wrapper, which only serves transforms that are refused below.
+_apply_eagerly = super(torch.autograd.Function, _Linear).apply  # type: ignore[misc]
+
+
 def _as(bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     if bias is None or (bias.dtype == dtype and bias.is_contiguous()):
         return bias
@@ -126,7 +130,8 @@ def linear(
     """x w^T + bias over x's last axis, in `dtype`. Without a plan nothing is quantized."""
     if plan is None:
         return torch.nn.functional.linear(x, w, bias)
-    if not torch.compiler.is_compiling():
+    compiling = torch.compiler.is_compiling()
+    if not compiling:
         _refuse_transforms()
     _check_operands(x, w, bias)
     if x.dim() != 2:
@@ -136,7 +141,7 @@ def linear(
 
     plan = place(plan, x.device)
     if torch.is_grad_enabled():
-        y = _Linear.apply(x, w, bias, plan, dtype)
+        y = (_Linear.apply if compiling else _apply_eagerly)(x, w, bias, plan, dtype)
     else:
         y = run_sequence(_forward, (x, w, _as(bias, dtype)), (plan, dtype, False, False))[0]
     return y
