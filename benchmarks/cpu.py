@@ -31,7 +31,7 @@ def scaling(device: torch.device) -> str:
         case = LinearCase((count, 1024, 1024), device)
         steps = {BASELINE: case.plain_step()}
         steps |= {name: case.quantized_step(recipe) for name, recipe in recipes().items()}
-        seconds = median_seconds(steps, device, rounds=5)
+        seconds = median_seconds(steps, device, rounds=7)
         for name, time in seconds.items():
             ratio, peak = time / seconds[BASELINE], _peak_bytes(steps[name]) / 2**20
             rows.append((count, name, f"{time * 1e3:.0f}", f"{ratio:.2f}x", f"{peak:.0f}"))

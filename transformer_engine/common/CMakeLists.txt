@@ -50,6 +50,7 @@ target_compile_options(transformer_engine PRIVATE $<$<COMPILE_LANGUAGE:CXX>:${ho
 if(NVTE_CUDA_ARCHS)
   target_sources(transformer_engine PRIVATE ${gpu_sources})
   list(TRANSFORM host_flags PREPEND "-Xcompiler=" OUTPUT_VARIABLE cuda_flags)
+  list(APPEND cuda_flags -diag-suppress=1675)  # about a pragma that is meant for the host compiler
   foreach(arch IN LISTS NVTE_CUDA_ARCHS)
     if(arch MATCHES "^(.*)-ptx$")
       list(APPEND cuda_flags -gencode=arch=compute_${CMAKE_MATCH_1},code=compute_${CMAKE_MATCH_1})

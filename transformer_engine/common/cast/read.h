@@ -57,10 +57,10 @@ TE_HOST_DEVICE void read_elements(const Copy& copy, uint32_t line, uint32_t firs
   }
   const auto codes = bit_cast<Pack<uint8_t, N>>(read_codes<N>(copy, line, first));
   if (copy.dtype == kNVTEFloat8E4M3) {
-    TE_UNROLL
+    TE_EACH_LANE
     for (int i = 0; i < N; ++i) values[i] = widen(E4M3{codes.at[i]});
   } else {
-    TE_UNROLL
+    TE_EACH_LANE
     for (int i = 0; i < N; ++i) values[i] = widen(E5M2{codes.at[i]});
   }
 }

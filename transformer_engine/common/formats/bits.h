@@ -64,6 +64,7 @@ TE_HOST_DEVICE float amax_of(const float (&values)[N]) {
 #else
   // Magnitudes order as their bits do, and compilers vectorize an integer maximum.
   int32_t amax = 0;
+  TE_EACH_LANE
   for (int i = 0; i < N; ++i) {
     int32_t magnitude = bits_of(values[i]) & kMagnitudeMask;
     if (magnitude > static_cast<int32_t>(kInfinityBits)) magnitude = kKeepNan ? kNanBits : 0;

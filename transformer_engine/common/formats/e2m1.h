@@ -7,6 +7,8 @@
 // twice the rate of minima and of integer operations.
 #pragma once
 
+#include <algorithm>
+
 #include "formats/wide.h"
 
 namespace te {
@@ -39,6 +41,7 @@ TE_HOST_DEVICE uint32_t e2m1_signs(const float* values) {
   TE_UNROLL
   for (int i = 7; i >= 0; --i) signs = __funnelshift_l(bits_of(values[i]), signs, 4);
 #else
+  TE_EACH_LANE
   for (int i = 0; i < 8; ++i) {
     signs |= (values[i] != values[i] ? 0 : bits_of(values[i]) >> 28) << 4 * i;
   }
@@ -52,8 +55,8 @@ TE_HOST_DEVICE uint32_t encode_e2m1(const float* values) {
   return ptx::to_e2m1x8(values);
 #else
   constexpr float kAnchor = 0x1p23f + 4.f;  // even, for ties; beside it, FP32's last place is 1
-  uint32_t word = 0, anchors = 0;
-  TE_UNROLL
+  uint32_t word = 0;
+  TE_EACH_LANE
   for (int i = 0; i < 8; ++i) {
     // The upper ramps count down, so that NaN ends at the top. The last is a step after 5.
     const float a = fabsf(values[i]);
@@ -61,9 +64,8 @@ TE_HOST_DEVICE uint32_t encode_e2m1(const float* values) {
     sum = twice_plus(-saturate(2.f - a * 0.5f), sum);
     sum -= saturate((5.f * 0x1p21f + 1.f) - a * 0x1p21f);
     word += bits_of(sum) << 4 * i;
-    anchors += bits_of(kAnchor - 3.f) << 4 * i;
   }
-  return (word - anchors) | e2m1_signs(values);
+  return (word - bits_of(kAnchor - 3.f) * 0x11111111u) | e2m1_signs(values);
 #endif
 }
 
@@ -88,12 +90,13 @@ TE_HOST_DEVICE uint32_t encode_e2m1_stochastic(const float* values, const uint32
   };
   const uint32_t word = second_bytes(0) + 16 * second_bytes(1);
 #else
-  uint8_t bytes[8];
-  memcpy(bytes, random, sizeof(bytes));
+  int32_t bytes[8];
+  for (int i = 0; i < 8; ++i) bytes[i] = reinterpret_cast<const uint8_t*>(random)[i];
   uint32_t word = 0;
+  TE_EACH_LANE
   for (int i = 0; i < 8; ++i) {
     const int32_t fixed = static_cast<int32_t>(at_most(fabsf(values[i]), kE2M1Max) * 512.f);
-    const int32_t code = fixed < 1024 ? fixed : fixed < 2048 ? fixed / 2 + 512 : fixed / 4 + 1024;
+    const int32_t code = std::min(fixed, std::min((fixed >> 1) + 512, (fixed >> 2) + 1024));
     word |= static_cast<uint32_t>(code + bytes[i]) >> 8 << 4 * i;
   }
 #endif

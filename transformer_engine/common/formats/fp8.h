@@ -46,7 +46,7 @@ TE_HOST_DEVICE Pack<uint32_t, N / 4> encode_fp8(const float (&values)[N]) {
   return words;
 #else
   Pack<uint8_t, N> codes;
-  TE_UNROLL
+  TE_EACH_LANE
   for (int i = 0; i < N; ++i) codes.at[i] = encode_fp8<E>(values[i]);
   return bit_cast<Pack<uint32_t, N / 4> >(codes);
 #endif

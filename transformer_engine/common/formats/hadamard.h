@@ -13,23 +13,27 @@ TE_HOST_DEVICE void apply_signs_and_scale(float (&v)[16]) {
   for (int i = 0; i < 16; ++i) v[i] = multiply(v[i], kNegative >> i & 1 ? -0.25f : 0.25f);
 }
 
-template <int kSpan>
+// Sums and differences of neighbours. Four of these are the butterflies of spans 1, 2, 4 and 8, and
+// leave the results in order; each is the same shuffle, which vectorizes.
 TE_HOST_DEVICE void butterfly(float (&v)[16]) {
-  TE_UNROLL
-  for (int pair = 0; pair < 8; ++pair) {
-    const int i = pair / kSpan * 2 * kSpan + pair % kSpan;
-    const float a = v[i], b = v[i + kSpan];
-    v[i] = a + b;
-    v[i + kSpan] = a - b;
+  float next[16];
+  TE_EACH_LANE
+  for (int i = 0; i < 8; ++i) {
+    next[i] = v[2 * i] + v[2 * i + 1];
+    next[i + 8] = v[2 * i] - v[2 * i + 1];
   }
+  TE_UNROLL
+  for (int i = 0; i < 16; ++i) v[i] = next[i];
 }
 
 TE_HOST_DEVICE void butterflies(float (&v)[16]) {
+#ifdef __CUDA_ARCH__
   v[0] += 0.f;  // every sum starts from v[0], so none can end as -0
-  butterfly<1>(v);
-  butterfly<2>(v);
-  butterfly<4>(v);
-  butterfly<8>(v);
+#else
+  for (float& value : v) value += 0.f;  // the same, without a scalar store among the vectors
+#endif
+  TE_UNROLL
+  for (int stage = 0; stage < 4; ++stage) butterfly(v);
 }
 
 }  // namespace hadamard_detail

@@ -64,7 +64,7 @@ TE_HOST_DEVICE T narrow(float value) {
 // The values of T in a run of words.
 template <class T, int kWords>
 TE_HOST_DEVICE void widen_words(const Pack<uint32_t, kWords>& words, float* values) {
-  TE_UNROLL
+  TE_EACH_LANE
   for (int i = 0; i < kWords; ++i) {
     const uint32_t word = words.at[i];
     if constexpr (std::is_same_v<T, float>) {
@@ -96,7 +96,7 @@ TE_HOST_DEVICE Pack<uint32_t, N * sizeof(T) / 4> narrow_words(const float (&valu
 #endif
   {
     Pack<T, N> narrowed;
-    TE_UNROLL
+    TE_EACH_LANE
     for (int i = 0; i < N; ++i) narrowed.at[i] = narrow<T>(values[i]);
     return bit_cast<Words>(narrowed);
   }

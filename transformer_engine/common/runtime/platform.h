@@ -10,10 +10,17 @@
 #define TE_HOST_DEVICE inline
 #endif
 
-#ifdef __CUDA_ARCH__
+// TE_EACH_LANE marks a loop with independent steps. A GPU thread unrolls it to keep its array in
+// registers; GCC vectorizes it only if it does not unroll it first.
+#if defined(__CUDA_ARCH__)
 #define TE_UNROLL _Pragma("unroll")
+#define TE_EACH_LANE _Pragma("unroll")
+#elif defined(__GNUC__)
+#define TE_UNROLL
+#define TE_EACH_LANE _Pragma("GCC unroll 1")
 #else
 #define TE_UNROLL
+#define TE_EACH_LANE
 #endif
 
 // Builds a host loop twice and picks by CPU at load time, so that one binary serves every x86-64.
