@@ -92,7 +92,7 @@ class _Linear(torch.autograd.Function):
 
 
 # `apply` without its Python wrapper, which only serves transforms that are refused below.
-_apply_eagerly = super(torch.autograd.Function, _Linear).apply  # type: ignore[misc]
+_apply_eagerly = super(torch.autograd.Function, _Linear).apply
 
 
 def _as(bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:

@@ -67,7 +67,7 @@ class QuantizedTensor(QuantizedTensorStorage, StandIn):  # type: ignore[misc]
     def _read(self) -> Tensor:
         return QuantizedTensorStorage.dequantize(self)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self._map(lambda tensor: tensor)
 
