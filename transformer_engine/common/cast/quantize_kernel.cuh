@@ -19,6 +19,14 @@ struct TileScales {
 
 static_assert(Tile<float>::kBytes + sizeof(TileScales) <= 99 * 1024, "SM89 and SM120 offer 99 KB");
 
+// Four blocks leave 64 registers a thread, which spills before SM90. Four FP32 tiles do not fit.
+template <class T>
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+constexpr int kResidentBlocks = 3;
+#else
+constexpr int kResidentBlocks = sizeof(T) == 2 ? 4 : 3;
+#endif
+
 // One copy of one tile.
 template <class Format, class T, bool kColumnwise>
 struct CopyCaster {
@@ -145,7 +153,7 @@ __device__ __forceinline__ void find_maxima_together(const CastJob& job, const T
 }
 
 template <class Format, class T>
-__global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 ? 4 : 3)
+__global__ void __launch_bounds__(kTileThreads, kResidentBlocks<T>)
     quantize_kernel(const __grid_constant__ CastJob job, bool cooperative) {
   __shared__ TileScales scales;
   const Tile<T> tile(job.input, blockIdx.x);
