@@ -1,0 +1,137 @@
+"""Attention by its formula, in FP32 or FP64, a block of queries at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from transformer_engine.pytorch.backends.attention import (
+    Gradients,
+    Inputs,
+    Problem,
+    empty_lse,
+    empty_rows,
+)
+from transformer_engine.pytorch.backends.visibility import Block, Visibility, alibi
+
+NAME = "reference"
+_BLOCK_SCORES = {"cpu": 2**21, "cuda": 2**26}  # a GPU needs large blocks to hide its launches
+_FEWEST_QUERIES = 16
+
+
+def why_not(problem: Problem) -> str | None:
+    return None
+
+
+def _scramble(x: Tensor) -> Tensor:
+    """MurmurHash3's finalizer, on int32."""
+    x = (x ^ ((x >> 16) & 0xFFFF)) * -0x7A143595
+    x = (x ^ ((x >> 13) & 0x7FFFF)) * -0x3D4D51CB
+    return x ^ ((x >> 16) & 0xFFFF)
+
+
+class _Scores:
+    """What both passes compute alike. Tensors are [b, h, s, d] here."""
+
+    def __init__(self, problem: Problem, inputs: Inputs) -> None:
+        self.problem, self.inputs = problem, inputs
+        self.dtype = torch.promote_types(problem.dtype, torch.float32)
+        self.seen = seen = Visibility(problem, inputs)
+        self.q = seen.clean(inputs.q, seen.q).to(self.dtype)
+        self.k = seen.clean(inputs.k, seen.kv).to(self.dtype).contiguous()
+        self.v = seen.clean(inputs.v, seen.kv).to(self.dtype).contiguous()
+
+    def blocks(self) -> Iterator[Block]:
+        per_query = self.q.shape[0] * self.q.shape[1] * self.k.shape[2]
+        budget = _BLOCK_SCORES.get(self.problem.device.type, _BLOCK_SCORES["cpu"])
+        return self.seen.blocks(max(budget // per_query, _FEWEST_QUERIES))
+
+    def grouped(self, x: Tensor) -> Tensor:
+        """The heads that share a KV head, stacked along the rows."""
+        return x.reshape(x.shape[0], self.problem.kv_heads, -1, x.shape[-1])
+
+    def times(self, x: Tensor, kv: Tensor) -> Tensor:
+        return (self.grouped(x) @ kv).view(*x.shape[:3], -1)
+
+    def of(self, block: Block) -> tuple[Tensor, Tensor | None]:
+        """The masked scores, and the slope of the soft cap if there is one."""
+        problem, inputs, slope = self.problem, self.inputs, None
+        s = self.times(self.q[:, :, block.queries], self.k[:, :, block.keys].mT).mul_(problem.scale)
+        if problem.softcap:
+            capped = torch.tanh(s / problem.softcap)
+            s, slope = capped * problem.softcap, 1 - capped.square()
+        if inputs.bias is not None:
+            s += block.of(inputs.bias)
+        if inputs.alibi_slopes is not None:
+            s += alibi(inputs.alibi_slopes.to(self.dtype), block, self.seen.q)
+        return s.masked_fill_(block.hidden, -torch.inf), slope
+
+    def dropout(self, block: Block) -> Tensor:
+        """0 or 1 / (1 - p) for each score: a hash of its place, so both passes get the same."""
+        assert self.inputs.rng is not None
+        seeds, chance = self.inputs.rng.int(), self.problem.dropout
+        b, h, sq, _ = self.q.shape
+        rows = torch.arange(b * h * sq, device=seeds.device).view(b, h, sq, 1).int()
+        keys = torch.arange(block.keys.start, block.keys.stop, device=seeds.device).int()
+        bits = _scramble(
+            _scramble(rows[:, :, block.queries] ^ seeds[0]) + _scramble(keys ^ seeds[1])
+        )
+        return (bits >= int(chance * 2**32) - 2**31).to(self.dtype) / (1 - chance)
+
+
+def _probabilities(s: Tensor, lse: Tensor) -> Tensor:
+    return s.sub_(lse.masked_fill(lse == -torch.inf, 0)[..., None]).exp_()
+
+
+def _as_rows(x: Tensor, like: Tensor) -> Tensor:
+    rows = empty_rows(like, x.shape[-1])
+    return rows.copy_(x.transpose(1, 2).view(rows.shape))
+
+
+def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    if inputs.rng is not None:
+        inputs.rng.random_()
+    scores = _Scores(problem, inputs)
+    out = scores.q.new_zeros(*scores.q.shape[:3], problem.head_dim_v)
+    result = empty_lse(inputs.q).fill_(-torch.inf)
+    lse = result.view(out.shape[:3])
+    with torch.autocast(problem.device.type, enabled=False):
+        for block in scores.blocks():
+            s, _ = scores.of(block)
+            lse[:, :, block.queries] = s.logsumexp(-1)
+            p = _probabilities(s, lse[:, :, block.queries])
+            if problem.dropout:
+                p *= scores.dropout(block)
+            out[:, :, block.queries] = scores.times(p, scores.v[:, :, block.keys])
+    return _as_rows(out, inputs.q), result
+
+
+def backward(problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
+    scores = _Scores(problem, inputs)
+    q, k, v, grouped = scores.q, scores.k, scores.v, scores.grouped
+    out, dout = (scores.seen.clean(x, scores.seen.q).to(scores.dtype) for x in (out, dout))
+    lse, delta = lse.view(q.shape[:3]), (out * dout).sum(-1, keepdim=True)
+    dq, dk, dv = torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
+    bias = inputs.bias if "bias_grad" in problem.extras else None
+    dbias = None if bias is None else q.new_zeros(bias.shape)
+    with torch.autocast(problem.device.type, enabled=False):
+        for block in scores.blocks():
+            rows, keys = (..., block.queries, slice(None)), (..., block.keys, slice(None))
+            s, slope = scores.of(block)
+            p = dropped = _probabilities(s, lse[:, :, block.queries])
+            dp = scores.times(dout[rows], v[keys].mT)
+            if problem.dropout:
+                factor = scores.dropout(block)
+                dropped, dp = p * factor, dp * factor
+            dv[keys] += grouped(dropped).mT @ grouped(dout[rows])
+            ds = dp.sub_(delta[rows]).mul_(p)
+            if dbias is not None:
+                block.of(dbias).add_(ds.sum_to_size(block.of(dbias).shape))
+            ds *= problem.scale if slope is None else slope * problem.scale
+            dq[rows] = scores.times(ds, k[keys])
+            dk[keys] += grouped(ds).mT @ grouped(q[rows])
+    if bias is not None and dbias is not None:
+        dbias = dbias.to(bias.dtype)
+    return Gradients(_as_rows(dq, inputs.q), _as_rows(dk, inputs.k), _as_rows(dv, inputs.v), dbias)

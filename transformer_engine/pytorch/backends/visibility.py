@@ -1,0 +1,118 @@
+"""Which keys each query sees, in blocks of queries whose scores take bounded memory.
+
+Packed sequences count as one batch entry here, so every mask is a range of keys for each row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from transformer_engine.pytorch.backends.attention import UNBOUNDED, Inputs, Problem
+
+
+class Rows(NamedTuple):
+    """The sequences on one side, and for each row [1 or b, rows] its place in them."""
+
+    starts: Tensor  # [b]
+    lengths: Tensor  # [b]
+    sequence: Tensor
+    offset: Tensor
+    counts: Tensor  # whether the row is inside its sequence
+
+
+class Block(NamedTuple):
+    """Some queries, and a range of keys that holds all that they see."""
+
+    queries: slice
+    keys: slice
+    hidden: Tensor  # [1 or b, 1 or h, queries, keys]
+    position: Tensor  # [1 or b, 1, queries, 1], on the axis of the keys
+
+    def of(self, scores: Tensor) -> Tensor:
+        """This block's part of what broadcasts to [b, h, sq, skv]."""
+        return _part(scores, self.queries, self.keys)
+
+
+def _part(scores: Tensor, queries: slice, keys: slice) -> Tensor:
+    scores = scores if scores.shape[2] == 1 else scores[:, :, queries]
+    return scores if scores.shape[3] == 1 else scores[..., keys]
+
+
+def _rows(
+    x: Tensor, batch: int, longest: int, cu_seqlens: Tensor | None, lengths: Tensor | None
+) -> Rows:
+    count = x.shape[-3]
+    index = torch.arange(count, device=x.device)[None]
+    if cu_seqlens is None:
+        starts = index.new_zeros(batch)
+        room = starts + count
+        sequence = torch.arange(batch, device=x.device)[:, None]
+    else:
+        edges = cu_seqlens.long().clamp(0, count)
+        starts, room = edges[:-1], edges.diff().clamp(0, longest)
+        sequence = torch.bucketize(index, edges[1:-1], right=True)
+    used = room if lengths is None else room.minimum(lengths.clamp(min=0))
+    offset = index - starts[sequence]
+    return Rows(starts, used, sequence, offset, (offset >= 0) & (offset < used[sequence]))
+
+
+class Visibility:
+    def __init__(self, problem: Problem, inputs: Inputs) -> None:
+        batch = problem.batch
+        self.q = q = _rows(inputs.q, batch, problem.max_q, inputs.cu_seqlens_q, inputs.lengths_q)
+        self.kv = _rows(inputs.k, batch, problem.max_kv, inputs.cu_seqlens_kv, inputs.lengths_kv)
+        self._ragged, self._mask = problem.packed or problem.padded, inputs.mask
+
+        first = self.kv.starts[q.sequence].expand_as(q.offset)
+        end = first + self.kv.lengths[q.sequence]
+        self._position = q.offset + (end - q.lengths[q.sequence] if problem.bottom_right else first)
+        if problem.left != UNBOUNDED:
+            first = first.maximum(self._position - problem.left)
+        if problem.right != UNBOUNDED:
+            end = end.minimum(self._position + problem.right + 1)
+        self.sees = q.counts & (first < end)
+        self._key_count = inputs.k.shape[-3]
+        self._first = first.where(self.sees, self._key_count)
+        self._end = end.where(self.sees, 0)
+
+    def clean(self, x: Tensor, rows: Rows) -> Tensor:
+        """x as [b, h, s, d], with zeros in the rows that do not count."""
+        x = x[None] if x.dim() == 3 else x
+        if self._ragged:
+            x = x.where(rows.counts[:, :, None, None], 0)
+        return x.transpose(1, 2)
+
+    def blocks(self, size: int) -> Iterator[Block]:
+        """Blocks of `size` queries, without those that see nothing."""
+        device, count = self._first.device, self._first.shape[1]
+        ranges = None
+        # Reading the ranges waits for the GPU. A graph cannot, and visits every key.
+        if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
+            ranges = torch.stack([self._first.amin(0), self._end.amax(0)]).cpu()
+        for start in range(0, count, size):
+            queries, keys = slice(start, min(start + size, count)), slice(0, self._key_count)
+            if ranges is not None:
+                keys = slice(int(ranges[0, queries].min()), int(ranges[1, queries].max()))
+            if keys.start >= keys.stop:
+                continue
+            index = torch.arange(keys.start, keys.stop, device=device)
+            column = (slice(None), None, queries, None)
+            hidden = (index < self._first[column]) | (index >= self._end[column])
+            if self._mask is not None:
+                hidden = hidden | _part(self._mask, queries, keys)
+            yield Block(queries, keys, hidden, self._position[column])
+
+
+def alibi(slopes: Tensor, block: Block, rows: Rows) -> Tensor:
+    """The block's ALiBi bias, [b, h, queries, keys]."""
+    if slopes.shape[0] == 1:
+        slopes = slopes[:, :, None, None]
+    else:
+        sequence = rows.sequence.expand_as(rows.offset)[:, block.queries]
+        slopes = slopes[sequence].transpose(1, 2)[..., None]
+    index = torch.arange(block.keys.start, block.keys.stop, device=slopes.device)
+    return slopes * -(block.position - index).abs()
