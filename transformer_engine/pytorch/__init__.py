@@ -1,7 +1,7 @@
 """The PyTorch front end."""
 
 from transformer_engine.common.library import DType
-from transformer_engine.pytorch import cpp_extensions, distributed, fp8, quantized_tensor
+from transformer_engine.pytorch import cpp_extensions, distributed, fp8, ops, quantized_tensor
 from transformer_engine.pytorch.distributed import checkpoint
 from transformer_engine.pytorch.module import Linear
 from transformer_engine.pytorch.quantization import (
@@ -49,6 +49,7 @@ __all__ = [
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "is_nvfp4_available",
+    "ops",
     "quantized_tensor",
     "set_matmul_precision",
 ]
