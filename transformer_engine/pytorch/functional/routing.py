@@ -1,0 +1,94 @@
+"""Moves rows between tokens and experts.
+
+There are T tokens with K choices each, and R rows. `slots[t, k]` is the row that holds token t's
+k-th copy, or -1, and no row is named twice. Spreading and merging are each other's gradient, so no
+pass adds atomically and every run gives the same bits. No shape depends on a value.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_SPARE_BAGS = 64
+
+
+def _take(x: Tensor, index: Tensor) -> Tensor:
+    """x[index], with zeros where the index is negative."""
+    if x.shape[0] == 0:
+        return x.sum(0).expand(index.shape[0], -1).clone()  # zeros that stay in the graph
+    return x.index_select(0, index.clamp(min=0)).masked_fill_(index[:, None] < 0, 0)
+
+
+def _owners(slots: Tensor, rows: int) -> Tensor:
+    """For each row, its position in the flattened slots, or -1."""
+    flat = slots.flatten().long()
+    target = torch.where((flat >= 0) & (flat < rows), flat, rows)
+    positions = torch.arange(flat.shape[0], device=flat.device)
+    return flat.new_full((rows + 1,), -1).scatter(0, target, positions)[:rows]
+
+
+def _spread(x: Tensor, slots: Tensor, rows: int) -> Tensor:
+    return _take(x, _owners(slots, rows) // slots.shape[1])
+
+
+def _merge(y: Tensor, slots: Tensor) -> Tensor:
+    """One bag of rows per token: this reads each row once, however many experts there are."""
+    (tokens, choices), (rows, width) = slots.shape, y.shape
+    if tokens == 0 or y.numel() == 0:
+        return y.new_zeros(tokens, width)
+    flat = slots.flatten().long()
+    seen = ((flat >= 0) & (flat < rows)).cumsum(0)
+    positions = torch.searchsorted(seen, torch.arange(1, rows + 1, device=y.device))
+    members = flat[positions.clamp(max=flat.shape[0] - 1)].clamp(0, rows - 1)
+    ends = seen[choices - 1 :: choices].clamp(max=rows)
+    # The members that stand for unused rows go to spare bags: several, as a bag is summed serially.
+    shares = torch.arange(1, _SPARE_BAGS, device=y.device) * (rows - ends[-1:]) // _SPARE_BAGS
+    starts = torch.cat([ends.new_zeros(1), ends, ends[-1:] + shares])
+    # The CPU's BF16 kernel rounds ties away from zero.
+    table = y.to(torch.promote_types(y.dtype, torch.float32)) if y.device.type == "cpu" else y
+    sums = torch.nn.functional.embedding_bag(members, table.contiguous(), starts, mode="sum")
+    # Autograd forbids writing to a view that a function returns.
+    return sums[:tokens].to(y.dtype).detach()
+
+
+class _Spread(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, slots: Tensor, rows: int) -> Tensor:
+        ctx.save_for_backward(slots)
+        return _spread(x, slots, rows)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        return merge(dy, *ctx.saved_tensors), None, None
+
+
+class _Merge(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, slots: Tensor) -> Tensor:
+        ctx.save_for_backward(slots)
+        ctx.rows = y.shape[0]
+        return _merge(y, slots)
+
+    @staticmethod
+    def backward(ctx: Any, dx: Tensor) -> tuple[Tensor, None]:
+        return spread(dx, ctx.saved_tensors[0], ctx.rows), None
+
+
+def spread(x: Tensor, slots: Tensor, rows: int) -> Tensor:
+    """[T, H] to [R, H]: each row is a copy of its token, or zeros if it has none."""
+    y: Tensor = _Spread.apply(x, slots, rows)
+    return y
+
+
+def merge(y: Tensor, slots: Tensor) -> Tensor:
+    """[R, H] to [T, H]: each token is the sum of its rows, taken in FP32 or wider."""
+    x: Tensor = _Merge.apply(y, slots)
+    return x
+
+
+def spread_choices(values: Tensor, slots: Tensor, rows: int) -> Tensor:
+    """[T, K] to [R]: each row gets the value of the choice that it holds."""
+    return _take(values.reshape(-1, 1), _owners(slots, rows)).squeeze(1)
