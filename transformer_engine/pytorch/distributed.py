@@ -1,8 +1,9 @@
-"""Activation checkpointing with Transformer Engine's signature."""
+"""Activation checkpointing with Transformer Engine's signatures."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,8 +11,68 @@ import torch.utils.checkpoint
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from transformer_engine.common.arguments import refuse
+from transformer_engine.pytorch.rng_tracker import CudaRNGStatesTracker, get_all_rng_states
+from transformer_engine.pytorch.state.current import STATE
+
+__all__ = [
+    "CudaRNGStatesTracker",
+    "activation_recompute_forward",
+    "checkpoint",
+    "get_all_rng_states",
+    "in_fp8_activation_recompute_phase",
+    "is_fp8_activation_recompute_enabled",
+]
 
 _OPTIONS = ("context_fn", "determinism_check", "debug", "preserve_rng_state", "early_stop")
+# (is a checkpoint's pass, is the second one) for each region that is open, outermost first.
+_regions = [(False, False)]
+
+
+@contextlib.contextmanager
+def activation_recompute_forward(
+    activation_recompute: bool = False, recompute_phase: bool = False
+) -> Iterator[None]:
+    """Marks the first or the second pass of a checkpoint, for the two queries below."""
+    _regions.append((activation_recompute, recompute_phase))
+    try:
+        yield
+    finally:
+        _regions.pop()
+
+
+def is_fp8_activation_recompute_enabled() -> bool:
+    """Whether a checkpoint's pass is running, under an enabled autocast."""
+    return _regions[-1][0] and STATE.plan() is not None
+
+
+def in_fp8_activation_recompute_phase() -> bool:
+    """Whether a checkpoint's second pass is running, quantized or not."""
+    return _regions[-1][1]
+
+
+def _frozen(states: dict[str, Any]) -> dict[str, Any]:
+    """Some trackers hand out live generators, which would move on."""
+    return {
+        name: state.clone_state() if isinstance(state, torch.Generator) else state
+        for name, state in states.items()
+    }
+
+
+class _Passes:
+    """Marks each call of a function, and rewinds a tracker's streams for all but the first."""
+
+    def __init__(self, function: Callable[..., Any], tracker: Any) -> None:
+        self._function, self._tracker, self._called = function, tracker, False
+        self._states = {} if tracker is None else _frozen(tracker.get_states())
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        again, self._called = self._called, True
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(activation_recompute_forward(True, again))
+            if again and self._tracker is not None:
+                stack.callback(self._tracker.set_states, self._tracker.get_states())
+                self._tracker.set_states(_frozen(self._states))
+            return self._function(*args, **kwargs)
 
 
 def _reentrant(
@@ -36,18 +97,29 @@ def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Calls `function`, keeping only its inputs, and runs it again during backward.
 
     Takes `use_reentrant` (default True) and the options of torch.utils.checkpoint.checkpoint.
-    Other keyword arguments go to `function`.
+    `get_rng_state_tracker` returns a tracker whose streams the second pass draws from again.
+    `tp_group` only serves `distribute_saved_activations`. Other keyword arguments go to `function`.
     """
     if not callable(function):
         raise TypeError(f"function must be callable, not {function!r}")
     refuse(
         "checkpoint",
         distribute_saved_activations=(kwargs.pop("distribute_saved_activations", False), False),
-        get_rng_state_tracker=(kwargs.pop("get_rng_state_tracker", None), None),
-        tp_group=(kwargs.pop("tp_group", None), None),
     )
+    kwargs.pop("tp_group", None)
+    get_tracker = kwargs.pop("get_rng_state_tracker", None)
+    if get_tracker is not None and not callable(get_tracker):
+        raise TypeError(f"get_rng_state_tracker must be callable, not {get_tracker!r}")
     reentrant = kwargs.pop("use_reentrant", True)
     options = {name: kwargs.pop(name) for name in _OPTIONS if name in kwargs}
+    rewinds = get_tracker is not None and options.get("preserve_rng_state", True)
+    if not torch.compiler.is_compiling():
+        function = _Passes(function, get_tracker() if rewinds else None)
+    elif rewinds:
+        # A compiled graph cannot switch streams.
+        eagerly = torch.compiler.disable(checkpoint)
+        options |= {"use_reentrant": reentrant, "get_rng_state_tracker": get_tracker}
+        return eagerly(function, *args, **options, **kwargs)
     # Without an input that needs a gradient, the reentrant kind would drop those of parameters.
     # The compiler treats both kinds alike.
     if reentrant and not torch.compiler.is_compiling():
