@@ -1,0 +1,66 @@
+"""Moves values between parameters and the FP32 tensors that an optimizer computes with."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from transformer_engine.pytorch.tensor import QuantizedTensor
+
+
+def first_master(param: Tensor) -> Tensor:
+    """A new FP32 copy of a parameter, from its preserved initial value if that still holds."""
+    if not isinstance(param, QuantizedTensor):
+        return param.detach().to(torch.float32, copy=True).contiguous()
+    values = param.dequantize(dtype=torch.float32).detach()
+    initial: Tensor | None = getattr(param, "get_high_precision_init_val", lambda: None)()
+    if initial is None or initial.shape != param.shape:
+        return values
+    # Starting from it after a checkpoint was loaded would throw the loaded weights away.
+    initial = initial.to(param.device, torch.float32, copy=True)
+    recast = param.detach().clone().quantize_(initial)  # type: ignore[attr-defined]
+    return initial if torch.equal(recast.dequantize(dtype=torch.float32), values) else values
+
+
+def write(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copies each source to its target, unless they are one, with a launch per pair of dtypes."""
+    lists: dict[object, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
+    for target, source in zip(targets, sources, strict=True):
+        if isinstance(target, QuantizedTensor):
+            target.quantize_(source)
+        elif target is not source:
+            into, out_of = lists[target.dtype, source.dtype]
+            into.append(target)
+            out_of.append(source)
+    for into, out_of in lists.values():
+        torch._foreach_copy_(into, out_of)
+
+
+def widen(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Each tensor itself if it is contiguous FP32, else a copy that is."""
+    wide = [
+        tensor
+        if tensor.dtype == torch.float32 and tensor.is_contiguous()
+        else torch.empty_like(tensor, dtype=torch.float32, memory_format=torch.contiguous_format)
+        for tensor in tensors
+    ]
+    write(wide, tensors)
+    return wide
+
+
+def join_remainder(param: Tensor, remainder: Tensor) -> Tensor:
+    """The FP32 values whose bits are those of a BF16 parameter plus a signed 16-bit remainder."""
+    bits = param.detach().float().contiguous().view(torch.int32)
+    return bits.add_(remainder).view(torch.float32)
+
+
+def split_remainder(values: Tensor, param: Tensor, remainder: Tensor) -> None:
+    """The inverse. The parameter is rounded to nearest, and ties go away from zero."""
+    # A GPU's NaN has all its low bits set, and would round to zero.
+    bits = values.masked_fill(values.isnan(), math.nan).view(torch.int32)
+    remainder.copy_(bits)
+    param.copy_(bits.sub_(remainder).view(torch.float32))
