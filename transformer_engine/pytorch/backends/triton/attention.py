@@ -1,0 +1,180 @@
+"""The attention back end for AMD's MI300X and for NVIDIA GPUs from Ampere on."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from transformer_engine.pytorch.backends.attention import (
+    UNBOUNDED,
+    Gradients,
+    Inputs,
+    Problem,
+    empty_lse,
+    empty_rows,
+)
+from transformer_engine.pytorch.backends.triton.arguments import Axis, Band, Strided, Work
+from transformer_engine.pytorch.backends.triton.tiles import HEAD_DIMS, Tiles, tuning_for
+
+NAME = "triton"
+_OLDEST_TRITON = (3, 4)
+# Positions, and offsets inside a tile of up to 256 rows, have 32 bits. All other offsets have 64.
+_MAX_LENGTH = 2**28
+_MAX_ROW_STRIDE = 2**23
+_MAX_PROGRAMS = 2**23 - 1  # HIP counts a grid's threads in 32 bits
+
+
+class _Call(NamedTuple):
+    """What a problem decides about one kernel's launch."""
+
+    kernel: Any
+    tiles: Tiles
+    programs: int
+    last_arguments: tuple[object, ...]
+
+
+def _arch(device: torch.device) -> str | int:
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return str(properties.gcnArchName).partition(":")[0]
+    return int(properties.major * 10 + properties.minor)
+
+
+def _why_no_triton() -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    import triton
+
+    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+        return f"Triton {triton.__version__} is older than {'.'.join(map(str, _OLDEST_TRITON))}"
+    return None
+
+
+def why_not(problem: Problem) -> str | None:
+    if problem.device.type != "cuda":
+        return "it needs a GPU"
+    arch = _arch(problem.device)
+    if tuning_for(arch) is None:
+        return f"it needs gfx942, or compute capability 80 or more, not {arch}"
+    if problem.extras:
+        return f"it has no {', '.join(problem.extras)}"
+    if problem.dtype not in (torch.float16, torch.bfloat16):
+        return f"it takes FP16 and BF16, not {problem.dtype}"
+    if problem.head_dim not in HEAD_DIMS or problem.head_dim_v != problem.head_dim:
+        return (
+            f"it takes one head size of {HEAD_DIMS} for keys and values, "
+            f"not {problem.head_dim} and {problem.head_dim_v}"
+        )
+    if not problem.scale > 0:
+        return f"it takes a positive scale, not {problem.scale}"
+    programs = max(_programs(_plan(problem, name)[1]) for name in ("forward", "dq", "dkv"))
+    for what, size, limit in (
+        ("length", max(problem.max_q, problem.max_kv), _MAX_LENGTH),
+        ("heads * head_dim", problem.heads * problem.head_dim, _MAX_ROW_STRIDE),
+        ("batch * heads * tiles", programs, _MAX_PROGRAMS),
+    ):
+        if size > limit:
+            return f"{what} is {size}, above its {limit}"
+    return _why_no_triton()
+
+
+def _plan(problem: Problem, name: str) -> tuple[Tiles, Work]:
+    tuning = tuning_for(_arch(problem.device))
+    assert tuning is not None
+    tiles = tuning.tiles[name, problem.head_dim]
+    group = problem.heads // problem.kv_heads
+    two_rows = 4 * problem.head_dim  # bytes: a key and a value, or a query and its gradient
+    if name == "dkv":
+        heads, count = problem.kv_heads, -(-problem.max_kv // tiles.n)
+        together = tuning.cache_bytes // (two_rows * problem.max_q * group)
+    else:
+        heads, count = problem.heads, -(-problem.max_q // tiles.m)
+        together = tuning.cache_bytes // (two_rows * problem.max_kv) * group
+    return tiles, Work(problem.batch, heads, count, min(max(together, 1), problem.batch * heads))
+
+
+def _programs(work: Work) -> int:
+    return int(work.batch * work.heads * work.tiles)
+
+
+@functools.cache
+def _kernel(name: str, device: torch.device, dtype: torch.dtype, width: int, tiles: Tiles) -> Any:
+    """One for each device, because it is loaded where it first runs."""
+    from transformer_engine.pytorch.backends.triton.compiler import build
+
+    return build(name, _arch(device), dtype, width, tiles)
+
+
+@functools.lru_cache(maxsize=1024)
+def _call(problem: Problem, name: str) -> _Call:
+    tiles, work = _plan(problem, name)
+    left, right = (2 * _MAX_LENGTH if x == UNBOUNDED else x for x in (problem.left, problem.right))
+    band = Band(left, right, int(problem.bottom_right))
+    group = problem.heads // problem.kv_heads
+    last = (band, work, group, float(problem.scale), problem.head_dim, tiles.m, tiles.n)
+    kernel = _kernel(name, problem.device, problem.dtype, problem.head_dim, tiles)
+    return _Call(kernel, tiles, _programs(work), last)
+
+
+def _strided(x: Tensor) -> Strided:
+    strides = x.stride()
+    # A single row may have any stride, and the kernels take it to be aligned.
+    row_stride = strides[-3] if x.shape[-3] > 1 else 0
+    return Strided(x, strides[0] if len(strides) == 4 else 0, row_stride, strides[-2])
+
+
+def _strided_lse(lse: Tensor) -> Strided:
+    return Strided(lse, lse.stride(0) if lse.dim() == 3 else 0, 1, lse.stride(-2))
+
+
+def _empty_stats(problem: Problem, lse: Tensor) -> Strided:
+    """Two numbers for each query, with a spare tile after each sequence."""
+    spare, rows = _call(problem, "dq").tiles.m, lse.shape[-1]
+    step = spare if problem.packed else rows + spare
+    stats = lse.new_empty((problem.heads, problem.batch * step + rows * problem.packed, 2))
+    return Strided(stats, 2 * step, 2, stats.stride(0))
+
+
+def _within_reach(x: Tensor) -> Tensor:
+    return x.contiguous() if x.stride(-3) > _MAX_ROW_STRIDE else x
+
+
+def _result(problem: Problem, like: Tensor) -> Tensor:
+    """No program owns the packed rows that lie outside every sequence."""
+    rows = empty_rows(like, problem.head_dim)
+    return rows.zero_() if problem.packed else rows
+
+
+def _axis(rows: int, longest: int, starts: Tensor | None, lengths: Tensor | None) -> Axis:
+    return Axis(rows, longest, starts, lengths, int(starts is not None), int(lengths is not None))
+
+
+def _run(name: str, problem: Problem, inputs: Inputs, *tensors: Strided) -> None:
+    queries = _axis(inputs.q.shape[-3], problem.max_q, inputs.cu_seqlens_q, inputs.lengths_q)
+    keys = _axis(inputs.k.shape[-3], problem.max_kv, inputs.cu_seqlens_kv, inputs.lengths_kv)
+    call = _call(problem, name)
+    with torch.cuda.device(inputs.q.get_device()):
+        call.kernel[call.programs, 1, 1](*tensors, queries, keys, *call.last_arguments)
+
+
+def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    q, k, v = map(_within_reach, inputs[:3])
+    out, lse = _result(problem, q), empty_lse(q)
+    if problem.packed:
+        lse.fill_(-torch.inf)
+    _run("forward", problem, inputs, *map(_strided, (q, k, v, out)), _strided_lse(lse))
+    return out, lse
+
+
+def backward(problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
+    given = [_within_reach(x) for x in (inputs.q, inputs.k, inputs.v, out, dout)]
+    results = [_result(problem, x) for x in given[:3]]
+    q, k, v, o, do, dq, dk, dv = map(_strided, given + results)
+    stats = _empty_stats(problem, lse)
+    _run("dq", problem, inputs, q, k, v, o, do, _strided_lse(lse), stats, dq)
+    _run("dkv", problem, inputs, q, k, v, do, stats, dk, dv)
+    return Gradients(*results)

@@ -1,0 +1,56 @@
+"""Compiles the kernels from a fixed signature, not from the arguments of a call.
+
+So no new shape compiles again, a launch skips Triton's look at each argument, and a machine without
+a GPU can build the very binaries that users run.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from transformer_engine.pytorch.backends.triton.arguments import Axis, Band, Strided, Work
+from transformer_engine.pytorch.backends.triton.backward import attention_dkv, attention_dq
+from transformer_engine.pytorch.backends.triton.forward import attention_forward
+from transformer_engine.pytorch.backends.triton.tiles import Tiles
+
+KERNELS = {"forward": attention_forward, "dq": attention_dq, "dkv": attention_dkv}
+_POINTERS = {torch.float16: "*fp16", torch.bfloat16: "*bf16"}
+_AXIS = Axis("i32", "i32", "*i32", "*i32", "i32", "i32")
+_PLAIN = {
+    "queries": _AXIS,
+    "keys": _AXIS,
+    "band": Band("i32", "i32", "i32"),
+    "work": Work("i32", "i32", "i32", "i32"),
+    "group": "i32",
+    "scale": "fp32",
+}
+_FP32_WIDTHS = {"lse": 1, "stats": 2}
+
+
+def build(name: str, arch: str | int, dtype: torch.dtype, head_dim: int, tiles: Tiles) -> Any:
+    """Triton's compiled kernel. This needs no GPU."""
+    kernel = KERNELS[name]
+    constants = {"D": head_dim, "M": tiles.m, "N": tiles.n}
+    types = _PLAIN | dict.fromkeys(constants, "constexpr")
+    hints = {}
+    for index, argument in enumerate(kernel.arg_names):
+        if argument in types:
+            continue
+        pointer = "*fp32" if argument in _FP32_WIDTHS else _POINTERS[dtype]
+        types[argument] = Strided(pointer, "i64", "i32", "i64")
+        # The address in bytes, and strides in elements. Without these, each load is one element.
+        width = _FP32_WIDTHS.get(argument, 8)
+        for field, multiple in enumerate((16 if width > 1 else 4, width, width, width)):
+            hints[index, field] = [["tt.divisibility", multiple]]
+    signature = {argument: types[argument] for argument in kernel.arg_names}
+    options = {"num_warps": tiles.warps, "num_stages": tiles.stages, "enable_fp_fusion": True}
+    return triton.compile(
+        ASTSource(kernel, signature, constants, hints),
+        target=GPUTarget("hip", arch, 64) if isinstance(arch, str) else GPUTarget("cuda", arch, 32),
+        options=options | dict(tiles.options),
+    )

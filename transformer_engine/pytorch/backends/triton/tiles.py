@@ -1,0 +1,71 @@
+"""The tile sizes of each kernel, for each target. Nothing is tuned at run time."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+HEAD_DIMS = (64, 128)
+
+
+class Tiles(NamedTuple):
+    m: int  # queries
+    n: int  # keys
+    warps: int
+    stages: int
+    options: tuple[tuple[str, int], ...] = ()  # for Triton's compiler
+
+
+class Tuning(NamedTuple):
+    cache_bytes: int  # what the heads that run together may take of the L2 cache
+    tiles: dict[tuple[str, int], Tiles]  # by kernel and head size; dq's m is a multiple of dkv's
+
+
+_TWO_WAVES = (("waves_per_eu", 2),)
+_SMALL_MFMA = (("matrix_instr_nonkdim", 16),)
+
+# Chosen by resources, not timed: two waves on each SIMD (256 registers), no spills, 64 KB of LDS.
+_MI300X = Tuning(
+    cache_bytes=8 << 20,
+    tiles={
+        ("forward", 64): Tiles(128, 64, 4, 2, _TWO_WAVES),
+        ("forward", 128): Tiles(128, 32, 4, 2, _TWO_WAVES),
+        ("dq", 64): Tiles(128, 32, 4, 2, _TWO_WAVES),
+        ("dq", 128): Tiles(128, 32, 8, 2, _SMALL_MFMA),
+        ("dkv", 64): Tiles(32, 128, 4, 1, _TWO_WAVES),
+        ("dkv", 128): Tiles(32, 128, 8, 1, _SMALL_MFMA),
+    },
+)
+
+# Chosen likewise: no spills, and Ada's 99 KB of shared memory.
+_AMPERE = Tuning(
+    cache_bytes=4 << 20,
+    tiles={
+        ("forward", 64): Tiles(128, 64, 4, 2),
+        ("forward", 128): Tiles(128, 64, 8, 2),
+        ("dq", 64): Tiles(128, 32, 4, 3),
+        ("dq", 128): Tiles(64, 32, 4, 3),
+        ("dkv", 64): Tiles(32, 64, 4, 2),
+        ("dkv", 128): Tiles(32, 64, 4, 2),
+    },
+)
+
+_HOPPER = Tuning(
+    cache_bytes=16 << 20,
+    tiles={
+        ("forward", 64): Tiles(64, 64, 4, 3),
+        ("forward", 128): Tiles(128, 128, 8, 3),
+        ("dq", 64): Tiles(128, 64, 8, 3),
+        ("dq", 128): Tiles(128, 64, 8, 3),
+        ("dkv", 64): Tiles(64, 64, 4, 3),
+        ("dkv", 128): Tiles(32, 128, 8, 3),
+    },
+)
+
+
+def tuning_for(arch: str | int) -> Tuning | None:
+    """`arch` is AMD's name, or NVIDIA's compute capability times ten."""
+    if isinstance(arch, str):
+        return _MI300X if arch == "gfx942" else None
+    if arch < 80:
+        return None
+    return _HOPPER if arch == 90 else _AMPERE
