@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 import transformer_engine.pytorch as te
 from transformer_engine.common.library import core
 from transformer_engine.pytorch.backends import native, reference
+from transformer_engine.pytorch.kernels.attention_routes import forget_attention_routes
 from transformer_engine.pytorch.kernels.first_use import forget_checks
 from transformer_engine.pytorch.kernels.routes import forget_routes
 from transformer_engine.pytorch.kernels.sequences import forget_recordings
@@ -23,6 +24,7 @@ CUDA = pytest.param("cuda", marks=NEEDS_GPU)
 
 def forget_choices():
     forget_routes()
+    forget_attention_routes()
     forget_checks()
     forget_recordings()
 

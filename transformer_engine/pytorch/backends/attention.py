@@ -64,7 +64,7 @@ class Inputs(NamedTuple):
     bias: Tensor | None = None  # 4-D, broadcast to [b, h, sq, skv]; added after scale and soft cap
     mask: Tensor | None = None  # the same shape; True hides
     alibi_slopes: Tensor | None = None  # FP32 [1 or b, h]: adds -slope * |p - j|
-    rng: Tensor | None = None  # int64 [2]: forward writes its dropout state, backward reads it
+    rng: Tensor | None = None  # int64 [2]: dropout's seed, which forward may replace for backward
 
 
 class Gradients(NamedTuple):

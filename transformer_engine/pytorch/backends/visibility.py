@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from transformer_engine.pytorch.backends.attention import UNBOUNDED, Inputs, Problem
+from transformer_engine.pytorch.backends.attention import UNBOUNDED, Inputs, Problem, empty_rows
 
 
 class Rows(NamedTuple):
@@ -31,6 +31,15 @@ class Block(NamedTuple):
     keys: slice
     hidden: Tensor  # [1 or b, 1 or h, queries, keys]
     position: Tensor  # [1 or b, 1, queries, 1], on the axis of the keys
+
+    @property
+    def query_rows(self) -> tuple[slice, ...]:
+        """The index of its queries in a [b, h, s, ...] tensor."""
+        return slice(None), slice(None), self.queries
+
+    @property
+    def key_rows(self) -> tuple[slice, ...]:
+        return slice(None), slice(None), self.keys
 
     def of(self, scores: Tensor) -> Tensor:
         """This block's part of what broadcasts to [b, h, sq, skv]."""
@@ -52,19 +61,38 @@ def _rows(
         room = starts + count
         sequence = torch.arange(batch, device=x.device)[:, None]
     else:
-        edges = cu_seqlens.long().clamp(0, count)
-        starts, room = edges[:-1], edges.diff().clamp(0, longest)
+        edges = cu_seqlens.long().clamp(0, count).cummax(0).values
+        starts, room = edges[:-1], edges.diff().clamp(max=longest)
         sequence = torch.bucketize(index, edges[1:-1], right=True)
     used = room if lengths is None else room.minimum(lengths.clamp(min=0))
     offset = index - starts[sequence]
     return Rows(starts, used, sequence, offset, (offset >= 0) & (offset < used[sequence]))
 
 
+def rows_of(problem: Problem, inputs: Inputs) -> tuple[Rows, Rows]:
+    """The rows of the queries and of the keys, in bounds whatever the lengths say."""
+    q = _rows(inputs.q, problem.batch, problem.max_q, inputs.cu_seqlens_q, inputs.lengths_q)
+    if (
+        inputs.cu_seqlens_q is inputs.cu_seqlens_kv
+        and inputs.lengths_q is inputs.lengths_kv
+        and (problem.max_q, inputs.q.shape[-3]) == (problem.max_kv, inputs.k.shape[-3])
+    ):
+        return q, q
+    return q, _rows(
+        inputs.k, problem.batch, problem.max_kv, inputs.cu_seqlens_kv, inputs.lengths_kv
+    )
+
+
+def as_rows(x: Tensor, like: Tensor) -> Tensor:
+    """x, which is [b, h, s, d], in the form and dtype of an input."""
+    rows = empty_rows(like, x.shape[-1])
+    return rows.copy_(x.transpose(1, 2).view(rows.shape))
+
+
 class Visibility:
     def __init__(self, problem: Problem, inputs: Inputs) -> None:
-        batch = problem.batch
-        self.q = q = _rows(inputs.q, batch, problem.max_q, inputs.cu_seqlens_q, inputs.lengths_q)
-        self.kv = _rows(inputs.k, batch, problem.max_kv, inputs.cu_seqlens_kv, inputs.lengths_kv)
+        self.q, self.kv = rows_of(problem, inputs)
+        q = self.q
         self._ragged, self._mask = problem.packed or problem.padded, inputs.mask
 
         first = self.kv.starts[q.sequence].expand_as(q.offset)
@@ -74,10 +102,10 @@ class Visibility:
             first = first.maximum(self._position - problem.left)
         if problem.right != UNBOUNDED:
             end = end.minimum(self._position + problem.right + 1)
-        self.sees = q.counts & (first < end)
+        sees = q.counts & (first < end)
         self._key_count = inputs.k.shape[-3]
-        self._first = first.where(self.sees, self._key_count)
-        self._end = end.where(self.sees, 0)
+        self._first = first.where(sees, self._key_count)
+        self._end = end.where(sees, 0)
 
     def clean(self, x: Tensor, rows: Rows) -> Tensor:
         """x as [b, h, s, d], with zeros in the rows that do not count."""

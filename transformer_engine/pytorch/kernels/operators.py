@@ -32,10 +32,12 @@ def is_traced(tensor: Tensor) -> bool:
     )
 
 
-def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+def define(
+    schema: str, run: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag
+) -> Callable[..., Any]:
     """Registers an operator for every device, with the function that gives its output shapes."""
     # Kernels read operands through raw pointers, so the compiler must not restride them.
-    name = _LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides,))
+    name = _LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides, *tags))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"{_NAMESPACE}::{name}", fake, lib=_LIBRARY)
     operator: Callable[..., Any] = getattr(getattr(torch.ops, _NAMESPACE), name).default

@@ -32,7 +32,7 @@ class Route(NamedTuple):
         return "folded" if self.path == "folded" else "gemm"
 
 
-def _log(message: str) -> None:
+def log(message: str) -> None:
     # Warnings are the least that Python's logging prints without being set up.
     _LOG.log(logging.WARNING if env_flag("NVTE_DEBUG") else logging.DEBUG, message)
 
@@ -51,7 +51,7 @@ def backend_for(device: torch.device) -> Backend:
                 message = f"{device} takes the slow {backend.NAME} back end: {'; '.join(refusals)}"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
             return backend
-        _log(f"{device}: the {backend.NAME} back end refuses: {reason}")
+        log(f"{device}: the {backend.NAME} back end refuses: {reason}")
         refusals.append(reason)
     raise NotSupportedError(f"NVTE_BACKEND={wanted} cannot serve {device}: {'; '.join(refusals)}")
 
@@ -60,7 +60,7 @@ def backend_for(device: torch.device) -> Backend:
 def route_for(device: torch.device, format: str, precision: str) -> Route:
     backend = backend_for(device)
     path, reason = backend.path(device, format, precision)
-    _log(f"{device}: {format} at {precision} precision runs {path} ({backend.NAME}): {reason}")
+    log(f"{device}: {format} at {precision} precision runs {path} ({backend.NAME}): {reason}")
     return Route(backend, path, reason)
 
 

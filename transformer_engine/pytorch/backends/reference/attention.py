@@ -12,9 +12,8 @@ from transformer_engine.pytorch.backends.attention import (
     Inputs,
     Problem,
     empty_lse,
-    empty_rows,
 )
-from transformer_engine.pytorch.backends.visibility import Block, Visibility, alibi
+from transformer_engine.pytorch.backends.visibility import Block, Visibility, alibi, as_rows
 
 NAME = "reference"
 _BLOCK_SCORES = {"cpu": 2**21, "cuda": 2**26}  # a GPU needs large blocks to hide its launches
@@ -58,7 +57,7 @@ class _Scores:
     def of(self, block: Block) -> tuple[Tensor, Tensor | None]:
         """The masked scores, and the slope of the soft cap if there is one."""
         problem, inputs, slope = self.problem, self.inputs, None
-        s = self.times(self.q[:, :, block.queries], self.k[:, :, block.keys].mT).mul_(problem.scale)
+        s = self.times(self.q[block.query_rows], self.k[block.key_rows].mT).mul_(problem.scale)
         if problem.softcap:
             capped = torch.tanh(s / problem.softcap)
             s, slope = capped * problem.softcap, 1 - capped.square()
@@ -75,9 +74,7 @@ class _Scores:
         b, h, sq, _ = self.q.shape
         rows = torch.arange(b * h * sq, device=seeds.device).view(b, h, sq, 1).int()
         keys = torch.arange(block.keys.start, block.keys.stop, device=seeds.device).int()
-        bits = _scramble(
-            _scramble(rows[:, :, block.queries] ^ seeds[0]) + _scramble(keys ^ seeds[1])
-        )
+        bits = _scramble(_scramble(rows[block.query_rows] ^ seeds[0]) + _scramble(keys ^ seeds[1]))
         return (bits >= int(chance * 2**32) - 2**31).to(self.dtype) / (1 - chance)
 
 
@@ -85,14 +82,7 @@ def _probabilities(s: Tensor, lse: Tensor) -> Tensor:
     return s.sub_(lse.masked_fill(lse == -torch.inf, 0)[..., None]).exp_()
 
 
-def _as_rows(x: Tensor, like: Tensor) -> Tensor:
-    rows = empty_rows(like, x.shape[-1])
-    return rows.copy_(x.transpose(1, 2).view(rows.shape))
-
-
 def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
-    if inputs.rng is not None:
-        inputs.rng.random_()
     scores = _Scores(problem, inputs)
     out = scores.q.new_zeros(*scores.q.shape[:3], problem.head_dim_v)
     result = empty_lse(inputs.q).fill_(-torch.inf)
@@ -100,12 +90,12 @@ def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
     with torch.autocast(problem.device.type, enabled=False):
         for block in scores.blocks():
             s, _ = scores.of(block)
-            lse[:, :, block.queries] = s.logsumexp(-1)
-            p = _probabilities(s, lse[:, :, block.queries])
+            lse[block.query_rows] = s.logsumexp(-1)
+            p = _probabilities(s, lse[block.query_rows])
             if problem.dropout:
                 p *= scores.dropout(block)
-            out[:, :, block.queries] = scores.times(p, scores.v[:, :, block.keys])
-    return _as_rows(out, inputs.q), result
+            out[block.query_rows] = scores.times(p, scores.v[block.key_rows])
+    return as_rows(out, inputs.q), result
 
 
 def backward(problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
@@ -118,9 +108,9 @@ def backward(problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: T
     dbias = None if bias is None else q.new_zeros(bias.shape)
     with torch.autocast(problem.device.type, enabled=False):
         for block in scores.blocks():
-            rows, keys = (..., block.queries, slice(None)), (..., block.keys, slice(None))
+            rows, keys = block.query_rows, block.key_rows
             s, slope = scores.of(block)
-            p = dropped = _probabilities(s, lse[:, :, block.queries])
+            p = dropped = _probabilities(s, lse[block.query_rows])
             dp = scores.times(dout[rows], v[keys].mT)
             if problem.dropout:
                 factor = scores.dropout(block)
@@ -134,4 +124,4 @@ def backward(problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: T
             dk[keys] += grouped(ds).mT @ grouped(q[rows])
     if bias is not None and dbias is not None:
         dbias = dbias.to(bias.dtype)
-    return Gradients(_as_rows(dq, inputs.q), _as_rows(dk, inputs.k), _as_rows(dv, inputs.v), dbias)
+    return Gradients(as_rows(dq, inputs.q), as_rows(dk, inputs.k), as_rows(dv, inputs.v), dbias)

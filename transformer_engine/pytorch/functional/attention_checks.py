@@ -1,0 +1,100 @@
+"""What can be wrong with the arguments of attention, short of the values in a GPU's memory."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from transformer_engine.common.arguments import check_count
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_MOST_ROWS = 2**31 - 1  # lengths are int32
+
+
+def check_tensor(name: str, x: object) -> Tensor:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError(f"{name} must be a dense tensor")
+    return x
+
+
+def check_qkv(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> None:
+    if not q.dtype == k.dtype == v.dtype or q.dtype not in _DTYPES:
+        raise TypeError(
+            f"query, key and value have dtypes {q.dtype}, {k.dtype} and {v.dtype}; expected one "
+            "float type of 16 bits or more"
+        )
+    if not q.device == k.device == v.device:
+        raise ValueError(f"query, key and value are on {q.device}, {k.device} and {v.device}")
+    qs, ks, vs = q.shape, k.shape, v.shape
+    if not len(qs) == len(ks) == len(vs) == (3 if packed else 4):
+        fault = (
+            "with cu_seqlens each must be [tokens, heads, width]"
+            if packed
+            else "each must be [batch, length, heads, width], or come with cu_seqlens"
+        )
+    elif ks[-2] != vs[-2] or ks[-3] != vs[-3] or not (packed or qs[0] == ks[0] == vs[0]):
+        fault = "they must have one batch size, and key and value the same length and heads"
+    elif qs[-1] != ks[-1] or qs[-1] == 0 or vs[-1] == 0:
+        fault = "query and key must have the same head size, and none may be 0"
+    elif qs[-2] == 0 or ks[-2] == 0 or qs[-2] % ks[-2]:
+        fault = "the query's heads must be a positive multiple of the key's"
+    elif qs[-3] > _MOST_ROWS or ks[-3] > _MOST_ROWS:
+        fault = f"lengths above {_MOST_ROWS} are not supported"
+    else:
+        return
+    raise ValueError(f"query, key and value are {list(qs)}, {list(ks)} and {list(vs)}; {fault}")
+
+
+def check_indices(name: str, x: object, count: int | None, device: torch.device) -> Tensor:
+    """Lengths or their running sums, as int32 on the device or the host."""
+    x = check_tensor(name, x)
+    if x.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} has dtype {x.dtype}; expected int32 or int64")
+    if x.dim() != 1 or (x.shape[0] < 1 if count is None else x.shape[0] != count):
+        wanted = "batch + 1" if count is None else count
+        raise ValueError(f"{name} has shape {list(x.shape)}; expected [{wanted}]")
+    if x.device != device and x.device.type != "cpu":
+        raise ValueError(f"{name} is on {x.device}; expected {device} or the CPU")
+    # Saturating keeps a huge value from wrapping around to a valid one.
+    return x if x.dtype == torch.int32 else x.clamp(-1, _MOST_ROWS).int()
+
+
+def check_longest(name: str, value: Any, rows: int) -> int:
+    if value is None:
+        return rows
+    return min(value if isinstance(value, torch.SymInt) else check_count(name, value), rows)
+
+
+def check_window(name: str, window: Any) -> tuple[int, int]:
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise TypeError(f"{name} must be a pair (left, right), not {window!r}")
+    left, right = check_count(name, window[0], -1), check_count(name, window[1], -1)
+    return min(left, _MOST_ROWS), min(right, _MOST_ROWS)
+
+
+def check_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    """A finite number from `low` up to but not including `high`."""
+    if isinstance(value, bool | str | Tensor) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    number = float(value)
+    if not low <= number < high or number == -math.inf:
+        raise ValueError(f"{name} is {value}; expected a finite number in [{low}, {high})")
+    return number
+
+
+def check_extra(name: str, x: object, dtype: str, shape: tuple[int, ...], q: Tensor) -> Tensor:
+    """A "bool" or "float" tensor that broadcasts to `shape`, given as many axes as that."""
+    x = check_tensor(name, x)
+    if not (x.dtype == torch.bool if dtype == "bool" else x.dtype in _DTYPES):
+        raise TypeError(f"{name} has dtype {x.dtype}; expected {dtype}")
+    if x.device != q.device:
+        raise ValueError(f"{name} is on {x.device} but the query on {q.device}")
+    missing = len(shape) - x.dim()
+    if missing < 0 or any(n != 1 and n != m for n, m in zip(x.shape, shape[missing:], strict=True)):
+        raise ValueError(f"{name} is {list(x.shape)}, which does not broadcast to {list(shape)}")
+    return x[(None,) * missing] if missing else x

@@ -1,0 +1,258 @@
+"""The two passes of attention: from a caller's tensors to a back end's, and as operators."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import reprlib
+import typing
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from transformer_engine.common.arguments import env_flag
+from transformer_engine.pytorch.backends.attention import (
+    UNBOUNDED,
+    Gradients,
+    Inputs,
+    Problem,
+    empty_lse,
+    empty_rows,
+)
+from transformer_engine.pytorch.kernels.attention_routes import choose
+from transformer_engine.pytorch.kernels.operators import define
+
+_ALIGNMENT = 16
+
+
+class Options(NamedTuple):
+    """All of a call that its tensors do not say."""
+
+    max_q: int
+    max_kv: int
+    left: int
+    right: int
+    bottom_right: bool
+    scale: float
+    softcap: float
+    dropout: float
+    training: bool
+    bias_grad: bool
+    deterministic: bool
+    switches: str
+
+
+def _describe(inputs: Inputs, options: Options) -> Problem:
+    q, cu_seqlens = inputs.q, inputs.cu_seqlens_q
+    max_q, max_kv, left, right, bottom_right = options[:5]
+    packed = cu_seqlens is not None
+    padded = inputs.lengths_q is not None or inputs.lengths_kv is not None
+    if left >= (max_kv if bottom_right else max_q) - 1:
+        left = UNBOUNDED
+    if right >= (max_q if bottom_right else max_kv) - 1:
+        right = UNBOUNDED
+    square = max_q == max_kv and not packed and not padded
+    if square or (left == right == UNBOUNDED and inputs.alibi_slopes is None):
+        bottom_right = False
+    extras = (
+        ("bias",) * (inputs.bias is not None)
+        + ("bias_grad",) * options.bias_grad
+        + ("mask",) * (inputs.mask is not None)
+        + ("alibi",) * (inputs.alibi_slopes is not None)
+        + ("softcap",) * (options.softcap > 0)
+        + ("dropout",) * (options.dropout > 0)
+    )
+    q_shape, v_shape = q.shape, inputs.v.shape
+    return Problem(
+        device=q.device,
+        dtype=q.dtype,
+        batch=q_shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1,
+        heads=q_shape[-2],
+        kv_heads=v_shape[-2],
+        max_q=max_q,
+        max_kv=max_kv,
+        head_dim=q_shape[-1],
+        head_dim_v=v_shape[-1],
+        scale=options.scale,
+        left=left,
+        right=right,
+        bottom_right=bottom_right,
+        packed=packed,
+        padded=padded,
+        training=options.training,
+        deterministic=options.deterministic,
+        extras=extras,
+        softcap=options.softcap,
+        dropout=options.dropout,
+    )
+
+
+def _is_empty(problem: Problem) -> bool:
+    return not (problem.batch and problem.max_q and problem.max_kv)
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """x, or a copy if its strides or address are not what the back ends are promised."""
+    *strides, last = x.stride()
+    if last == 1:
+        size = x.element_size()
+        if math.gcd(x.data_ptr(), math.gcd(*strides) * size) % _ALIGNMENT == 0 and all(strides):
+            return x
+        if x.shape[-1] * size % _ALIGNMENT:
+            return x
+    return empty_rows(x, x.shape[-1]).copy_(x)
+
+
+def _prepared(problem: Problem, inputs: Inputs) -> Inputs:
+    rest = inputs[3:]
+    if problem.packed or problem.padded:
+        moved = [x if x is None else x.to(problem.device).contiguous() for x in inputs[3:7]]
+        rest = (*moved, *inputs[7:])
+    return Inputs(_aligned(inputs.q), _aligned(inputs.k), _aligned(inputs.v), *rest)
+
+
+def _readable(x: Tensor | None) -> list[int] | None:
+    """The values if they are on the host, or if NVTE_DEBUG=1 allows a wait for the GPU."""
+    if x is None:
+        return None
+    if x.is_cpu or (env_flag("NVTE_DEBUG") and not torch.cuda.is_current_stream_capturing()):
+        return x.tolist()
+    return None
+
+
+def _check_values(
+    side: str, x: Tensor, longest: int, cu_seqlens: Tensor | None, lengths: Tensor | None
+) -> None:
+    rooms = None
+    if (edges := _readable(cu_seqlens)) is not None:
+        rooms = [end - start for start, end in itertools.pairwise(edges)]
+        if edges[0] != 0 or min(rooms, default=0) < 0 or edges[-1] > x.shape[0]:
+            raise ValueError(
+                f"cu_seqlens_{side} is {reprlib.repr(edges)}; it must start at 0, never fall, and "
+                f"end within the {x.shape[0]} tokens"
+            )
+    if (used := _readable(lengths)) is not None:
+        limits = rooms or [x.shape[-3]] * len(used)
+        if not all(0 <= length <= limit for length, limit in zip(used, limits, strict=True)):
+            raise ValueError(
+                f"the {side} lengths are {reprlib.repr(used)}; each must be between 0 and its "
+                f"sequence's room, of {reprlib.repr(limits)}"
+            )
+    found = max((rooms if lengths is None else used) or [0])
+    if found > longest:
+        raise ValueError(f"max_seqlen_{side} is {longest}, but a sequence has {found} tokens")
+
+
+def _as_rows(per_row: Tensor) -> Tensor:
+    """[..., h, s] as [..., s, h, 1]."""
+    return per_row.mT[..., None]
+
+
+def forward(inputs: Inputs, sinks: Tensor | None, options: Options) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp. `inputs.rng` may be overwritten."""
+    problem = _describe(inputs, options)
+    if problem.packed or problem.padded:
+        _check_values("q", inputs.q, problem.max_q, inputs.cu_seqlens_q, inputs.lengths_q)
+        _check_values("kv", inputs.k, problem.max_kv, inputs.cu_seqlens_kv, inputs.lengths_kv)
+    if _is_empty(problem):
+        out = empty_rows(inputs.q, problem.head_dim_v).zero_()
+        lse = empty_lse(inputs.q).fill_(-torch.inf)
+    else:
+        out, lse = choose(problem, options.switches).forward(problem, _prepared(problem, inputs))
+    if sinks is not None:
+        # A sink is one more key, whose value is zero. With the corrected output and log-sum-exp,
+        # any back end's backward pass is right for the other keys.
+        total = torch.logaddexp(lse, sinks.to(lse.dtype)[:, None])
+        out, lse = out.mul_(_as_rows((lse - total).exp().where(lse != -torch.inf, 0))), total
+    return out, lse
+
+
+def backward(
+    inputs: Inputs, sinks: Tensor | None, out: Tensor, lse: Tensor, dout: Tensor, options: Options
+) -> tuple[Gradients, Tensor | None]:
+    """The gradients, and that of the sinks."""
+    problem = _describe(inputs, options)
+    if _is_empty(problem):
+        bias = inputs.bias
+        dbias = torch.zeros_like(bias) if bias is not None and options.bias_grad else None
+        zeros = [empty_rows(x, x.shape[-1]).zero_() for x in (inputs.q, inputs.k, inputs.v)]
+        gradients = Gradients(zeros[0], zeros[1], zeros[2], dbias)
+    else:
+        gradients = choose(problem, options.switches).backward(
+            problem, _prepared(problem, inputs), _aligned(out), lse.contiguous(), _aligned(dout)
+        )
+    if sinks is None:
+        return gradients, None
+    column = sinks.to(lse.dtype)[:, None]
+    delta = (out.to(lse.dtype) * dout).sum(-1).mT
+    shares = (-(column - lse).exp() * delta).where(lse != column, 0)
+    return gradients, shares.sum_to_size(column.shape).view(-1).to(sinks.dtype)
+
+
+# The operators take the inputs, the sinks and the options in a row. They promise their strides, and
+# an empty tensor stands for a result that is absent.
+
+_INPUTS = len(Inputs._fields)
+_ARGUMENTS = ", ".join(
+    [f"Tensor{'' if name in 'qkv' else '?'} {name}" for name in (*Inputs._fields, "sinks")]
+    + [
+        f"{kind.__name__.replace('int', 'SymInt')} {name}"
+        for name, kind in typing.get_type_hints(Options).items()
+    ]
+)
+
+
+def split_arguments(arguments: tuple[Any, ...]) -> tuple[Inputs, Tensor | None, Options]:
+    return Inputs(*arguments[:_INPUTS]), arguments[_INPUTS], Options(*arguments[_INPUTS + 1 :])
+
+
+def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    inputs = split_arguments(arguments)[0]
+    rng = inputs.q.new_empty(0 if inputs.rng is None else 2, dtype=torch.int64)
+    return empty_rows(inputs.q, inputs.v.shape[-1]), empty_lse(inputs.q), rng
+
+
+def _fake_backward(out: Tensor, lse: Tensor, dout: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    inputs, sinks, options = split_arguments(arguments)
+    others = (inputs.bias if options.bias_grad else None, sinks)
+    return (
+        *(empty_rows(x, x.shape[-1]) for x in (inputs.q, inputs.k, inputs.v)),
+        *(out.new_empty(0) if x is None else x.new_empty(x.shape) for x in others),
+    )
+
+
+def _conform(
+    results: tuple[Tensor | None, ...], promised: tuple[Tensor, ...]
+) -> tuple[Tensor, ...]:
+    return tuple(
+        empty if x is None else x if x.stride() == empty.stride() else empty.copy_(x)
+        for x, empty in zip(results, promised, strict=True)
+    )
+
+
+def _run_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    inputs, sinks, options = split_arguments(arguments)
+    if inputs.rng is not None:
+        inputs = inputs._replace(rng=inputs.rng.clone())
+    return _conform((*forward(inputs, sinks, options), inputs.rng), _fake_forward(*arguments))
+
+
+def _run_backward(out: Tensor, lse: Tensor, dout: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    inputs, sinks, options = split_arguments(arguments)
+    gradients, dsinks = backward(inputs, sinks, out, lse, dout, options)
+    return _conform((*gradients, dsinks), _fake_backward(out, lse, dout, *arguments))
+
+
+FORWARD = define(
+    f"attention({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
+    _run_forward,
+    _fake_forward,
+    torch.Tag.nondeterministic_seeded,  # PyTorch's kernel draws its own dropout
+)
+BACKWARD = define(
+    f"attention_backward(Tensor out, Tensor lse, Tensor dout, {_ARGUMENTS})"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _run_backward,
+    _fake_backward,
+)

@@ -1,0 +1,118 @@
+"""Holds an attention kernel against the reference, on cards that this project has never run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from transformer_engine.pytorch.backends.attention import AttentionBackend, Inputs, Problem
+from transformer_engine.pytorch.backends.reference import attention as reference
+from transformer_engine.pytorch.kernels.comparison import Finding, relative_error
+
+_RUN_BY_US = ("cpu", "sm90")
+# Relative Frobenius error, in units of the dtype's epsilon. Rounding the probabilities and the
+# result to 16 bits gives about 0.5; one wrong tile or mask edge gives far more.
+_TOLERANCE = 2.0
+_PASSED: set[tuple[str, Problem]] = set()
+
+
+def card_of(device: torch.device) -> str:
+    """Such as "cpu", "sm120" or "gfx942"."""
+    if device.type != "cuda":
+        return device.type
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip is not None:
+        return str(properties.gcnArchName).split(":")[0]
+    return f"sm{properties.major}{properties.minor}"
+
+
+def small_twin(problem: Problem) -> Problem:
+    """A problem of the same kind, with a few tiles each way and a ragged last one."""
+    return problem._replace(
+        batch=2,
+        heads=4,
+        kv_heads=4 if problem.kv_heads == problem.heads else 2,
+        max_q=300 if problem.max_q == problem.max_kv else 200,
+        max_kv=300,
+        scale=problem.head_dim**-0.5,
+        left=150 if problem.left > 0 else problem.left,
+        right=20 if problem.right > 0 else problem.right,
+    )
+
+
+def _draw(problem: Problem) -> tuple[Inputs, Tensor]:
+    """Inputs and an output gradient on the CPU, without the global generator."""
+    generator = torch.Generator().manual_seed(0)
+
+    def rows(length: int, heads: int, width: int) -> Tensor:
+        shape = (problem.batch, length, heads, width)
+        x = torch.randn(shape, generator=generator, dtype=torch.float32).to(problem.dtype)
+        return x.flatten(0, 1) if problem.packed else x
+
+    def ragged(length: int) -> tuple[Tensor | None, Tensor | None]:
+        steps = torch.arange(problem.batch + 1, dtype=torch.int32)
+        lengths = length // (steps[:-1] + 1)
+        return steps * length if problem.packed else None, lengths if problem.padded else None
+
+    q = rows(problem.max_q, problem.heads, problem.head_dim)
+    k = rows(problem.max_kv, problem.kv_heads, problem.head_dim)
+    v = rows(problem.max_kv, problem.kv_heads, problem.head_dim_v)
+    (cu_q, lengths_q), (cu_kv, lengths_kv) = ragged(problem.max_q), ragged(problem.max_kv)
+    dout = rows(problem.max_q, problem.heads, problem.head_dim_v)
+    return Inputs(q, k, v, cu_q, cu_kv, lengths_q, lengths_kv), dout
+
+
+def _results(
+    backend: AttentionBackend, problem: Problem, inputs: Inputs, dout: Tensor
+) -> dict[str, Tensor]:
+    inputs = Inputs._make(x if x is None else x.to(problem.device) for x in inputs)
+    out, lse = backend.forward(problem, inputs)
+    results = {"output": out, "log-sum-exp": lse.masked_fill(lse == -torch.inf, 0)}
+    if problem.training:
+        dq, dk, dv, _ = backend.backward(problem, inputs, out, lse, dout.to(problem.device))
+        results |= {"query gradient": dq, "key gradient": dk, "value gradient": dv}
+    return results
+
+
+def compare_attention(backend: AttentionBackend, problem: Problem) -> Iterator[Finding]:
+    """A problem without extras, on its device and by the reference on the CPU."""
+    with torch.device("cpu"):
+        inputs, dout = _draw(problem)
+        expected = _results(reference, problem._replace(device=dout.device), inputs, dout)
+    limit = _TOLERANCE * max(torch.finfo(problem.dtype).eps, torch.finfo(torch.float16).eps)
+    for what, got in _results(backend, problem, inputs, dout).items():
+        error = relative_error(got, expected[what].double())
+        yield Finding(what, error, error <= limit)
+
+
+def _kernel_of(name: str, problem: Problem) -> tuple[object, ...]:
+    return name, problem.device, problem.dtype, problem.head_dim
+
+
+def check_on_first_use(backend: AttentionBackend, problem: Problem) -> None:
+    """Raises for as long as the kernels for this kind of problem are wrong on this card."""
+    name, card, twin = backend.NAME, card_of(problem.device), small_twin(problem)
+    if card in _RUN_BY_US or (name, twin) in _PASSED:
+        return
+    if problem.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        # The step before a capture may differ in its mask, as with a KV cache.
+        if any(_kernel_of(*passed) == _kernel_of(name, twin) for passed in _PASSED):
+            return
+        raise RuntimeError(
+            f"the first {name} attention on {card} checks itself against the reference, which "
+            "cannot be captured; run one step before capturing a CUDA graph"
+        )
+    failed = [finding.what for finding in compare_attention(backend, twin) if not finding.passed]
+    if failed:
+        raise RuntimeError(
+            f"the {name} attention kernels on {card} disagree with the reference in: "
+            f"{', '.join(failed)}. Set NVTE_FUSED_ATTN=0 for PyTorch's kernels, and please report "
+            "the output of `python -m transformer_engine info --json`."
+        )
+    _PASSED.add((name, twin))
+
+
+def forget_attention_checks() -> None:
+    _PASSED.clear()
