@@ -2,6 +2,7 @@
 
 from transformer_engine.common.library import DType
 from transformer_engine.pytorch import (
+    attention,
     cpp_extensions,
     distributed,
     fp8,
@@ -9,6 +10,11 @@ from transformer_engine.pytorch import (
     permutation,
     quantized_tensor,
     router,
+)
+from transformer_engine.pytorch.attention import (
+    DotProductAttention,
+    InferenceParams,
+    RotaryPositionEmbedding,
 )
 from transformer_engine.pytorch.distributed import checkpoint
 from transformer_engine.pytorch.module import Linear
@@ -51,8 +57,10 @@ from transformer_engine.pytorch.tensor import (
 __all__ = [
     "CudaRNGStatesTracker",
     "DType",
+    "DotProductAttention",
     "Fp8Padding",
     "Fp8Unpadding",
+    "InferenceParams",
     "Linear",
     "MXFP8Quantizer",
     "MXFP8Tensor",
@@ -63,6 +71,8 @@ __all__ = [
     "QuantizedTensor",
     "QuantizedTensorStorage",
     "Quantizer",
+    "RotaryPositionEmbedding",
+    "attention",
     "autocast",
     "checkpoint",
     "cpp_extensions",

@@ -1,0 +1,30 @@
+"""Attention: Transformer Engine's modules and flash-attn's functions, over one function."""
+
+from transformer_engine.pytorch.attention.dot_product_attention import DotProductAttention
+from transformer_engine.pytorch.attention.flash import (
+    flash_attn_func,
+    flash_attn_varlen_func,
+    flash_attn_with_kvcache,
+)
+from transformer_engine.pytorch.attention.huggingface import register_huggingface_attention
+from transformer_engine.pytorch.attention.inference import InferenceParams
+from transformer_engine.pytorch.attention.rope import RotaryPositionEmbedding, apply_rotary_pos_emb
+from transformer_engine.pytorch.functional.attention import attention
+from transformer_engine.pytorch.kernels.attention_routes import (
+    attention_backend,
+    last_attention_backend,
+)
+
+__all__ = [
+    "DotProductAttention",
+    "InferenceParams",
+    "RotaryPositionEmbedding",
+    "apply_rotary_pos_emb",
+    "attention",
+    "attention_backend",
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "last_attention_backend",
+    "register_huggingface_attention",
+]

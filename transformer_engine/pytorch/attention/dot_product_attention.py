@@ -1,0 +1,331 @@
+"""te.DotProductAttention."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from transformer_engine.common.arguments import check_choice, check_count, refuse
+from transformer_engine.pytorch.attention.inference import InferenceParams
+from transformer_engine.pytorch.attention.options import (
+    BIAS_TYPES,
+    FORMATS,
+    MaskType,
+    default_alibi_slopes,
+    mask_type_of,
+)
+from transformer_engine.pytorch.attention.padding import padded_attention
+from transformer_engine.pytorch.functional.attention import attention, autocast_to
+from transformer_engine.pytorch.functional.attention_checks import (
+    check_indices,
+    check_number,
+    check_tensor,
+    check_window,
+)
+from transformer_engine.pytorch.module.base import TransformerEngineBaseModule, resolve_device
+
+_NAMES = ("query_layer", "key_layer", "value_layer")
+
+
+def _unbind(name: str, x: Tensor, dim: int, count: int) -> tuple[Tensor, ...]:
+    check_choice("qkv_interleave_dim", dim, (-3, -2))
+    if check_tensor(name, x).dim() < 4 or x.shape[dim] != count:
+        raise ValueError(f"{name} is {list(x.shape)}; its axis {dim} must have size {count}")
+    return x.unbind(dim)
+
+
+def _lengths(name: str, cu_seqlens: Tensor | None, q: Tensor) -> Tensor | None:
+    return None if cu_seqlens is None else check_indices(name, cu_seqlens, None, q.device).diff()
+
+
+def _ragged(
+    q: Tensor,
+    real: tuple[Tensor | None, Tensor | None],
+    padded: tuple[Tensor | None, Tensor | None],
+) -> dict[str, Tensor | None]:
+    """The attention function's starts and lengths, from running sums without and with padding."""
+    packed = q.dim() == 3
+    starts = [own if own is not None else other for own, other in zip(padded, real, strict=True)]
+    options = {"cu_seqlens_q": starts[0], "cu_seqlens_kv": starts[1]} if packed else {}
+    if not packed or padded[0] is not None or padded[1] is not None:
+        lengths = options["lengths_q"] = _lengths("cu_seqlens_q", real[0], q)
+        same = real[0] is real[1]
+        options["lengths_kv"] = lengths if same else _lengths("cu_seqlens_kv", real[1], q)
+    return options
+
+
+class DotProductAttention(TransformerEngineBaseModule):
+    """softmax(scale q k^T + bias) v, with the heads merged in the output.
+
+    Args:
+        kv_channels: the head size, or a pair for keys and values.
+        num_gqa_groups: the number of KV heads; one for each query head if None.
+        qkv_format, attn_mask_type, window_size, bottom_right_diagonal: the defaults of `forward`.
+        get_rng_state_tracker: dropout is drawn inside the tracker's `fork`.
+        layer_number: names this layer's part of a KV cache.
+        softmax_type: "off-by-one" adds 1 to each softmax's denominator, and "learnable" adds
+            exp(softmax_offset), a parameter for each head.
+
+    Parallelism and `return_max_logit` are refused.
+    """
+
+    def __init__(
+        self,
+        num_attention_heads: int,
+        kv_channels: int | tuple[int, int],
+        num_gqa_groups: int | None = None,
+        attention_dropout: float = 0.0,
+        qkv_format: str = "sbhd",
+        attn_mask_type: str = "causal",
+        window_size: tuple[int, int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        sequence_parallel: bool = False,
+        tp_size: int = 1,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        tp_group: Any = None,
+        layer_number: int | None = None,
+        attention_type: str = "self",
+        cp_group: Any = None,
+        cp_global_ranks: list[int] | None = None,
+        cp_stream: object = None,
+        cp_comm_type: str = "p2p",
+        softmax_scale: float | None = None,
+        softmax_type: str = "vanilla",
+        return_max_logit: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name)
+        refuse(
+            "DotProductAttention",
+            sequence_parallel=(sequence_parallel, False),
+            tp_size=(tp_size, 1),
+            tp_group=(None if tp_group is not None and tp_group.size() == 1 else tp_group, None),
+            return_max_logit=(return_max_logit, False),
+        )
+        self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
+        check_choice("qkv_format", qkv_format, FORMATS)
+        check_choice("attention_type", attention_type, ("self", "cross"))
+        check_choice("softmax_type", softmax_type, ("vanilla", "off-by-one", "learnable"))
+        mask_type_of("attn_mask_type", attn_mask_type)
+
+        heads = self.num_attention_heads = check_count(
+            "num_attention_heads", num_attention_heads, 1
+        )
+        groups = heads if num_gqa_groups is None else num_gqa_groups
+        self.num_gqa_groups = check_count("num_gqa_groups", groups, 1)
+        if heads % groups:
+            raise ValueError(
+                f"num_attention_heads={heads} is no multiple of num_gqa_groups={groups}"
+            )
+        is_pair = isinstance(kv_channels, tuple | list) and len(kv_channels) == 2
+        widths: Any = kv_channels if is_pair else (kv_channels, kv_channels)
+        self.head_dim_k, self.head_dim_v = (check_count("kv_channels", n, 1) for n in widths)
+        scale = self.head_dim_k**-0.5 if softmax_scale is None else softmax_scale
+        self.softmax_scale = check_number("softmax_scale", scale)
+        self.attention_dropout = check_number("attention_dropout", attention_dropout, 0, 1)
+        self.window_size = check_window(
+            "window_size", (-1, -1) if window_size is None else window_size
+        )
+        self.qkv_format, self.attn_mask_type = qkv_format, attn_mask_type
+        self.bottom_right_diagonal, self.attention_type = bottom_right_diagonal, attention_type
+        self.get_rng_state_tracker, self.layer_number = get_rng_state_tracker, layer_number
+        self.softmax_type = softmax_type
+        self.softmax_offset: Tensor | None = None
+        if softmax_type == "learnable":
+            self.softmax_offset = torch.nn.Parameter(
+                torch.zeros(heads, device=resolve_device(None))
+            )
+
+    def reset_parameters(self) -> None:
+        if self.softmax_offset is not None:
+            torch.nn.init.zeros_(self.softmax_offset)
+
+    def set_context_parallel_group(
+        self, cp_group: Any, cp_global_ranks: object, cp_stream: object, cp_comm_type: str = "p2p"
+    ) -> None:
+        """Takes only None. Without a group the other arguments mean nothing."""
+        refuse("DotProductAttention", cp_group=(cp_group, None))
+
+    def _batch_first(self, tensors: tuple[Tensor | None, ...], qkv_format: str) -> list[Tensor]:
+        heads, groups = self.num_attention_heads, self.num_gqa_groups
+        ends = (heads, self.head_dim_k), (groups, self.head_dim_k), (groups, self.head_dim_v)
+        views = []
+        for name, given, end in zip(_NAMES, tensors, ends, strict=True):
+            x = check_tensor(name, given)
+            if x.dim() != len(qkv_format) or x.shape[-2:] != end:
+                raise ValueError(
+                    f"{name} is {list(x.shape)}; expected {qkv_format} with {end[0]} heads of "
+                    f"size {end[1]}"
+                )
+            views.append(x.transpose(0, 1) if qkv_format == "sbhd" else x)
+        return views
+
+    def _score_options(
+        self, q: Tensor, bias_type: str, bias: Tensor | None, slopes: Tensor | None
+    ) -> dict[str, Any]:
+        check_choice("core_attention_bias_type", bias_type, BIAS_TYPES)
+        if bias_type.endswith("scale_bias"):
+            bias = check_tensor("core_attention_bias", bias)
+        elif bias is not None:
+            raise ValueError(f"core_attention_bias is given, but its type is {bias_type!r}")
+        if bias_type == "alibi" and slopes is None:
+            slopes = default_alibi_slopes(self.num_attention_heads, q.device)
+        elif bias_type != "alibi" and slopes is not None:
+            raise ValueError("alibi_slopes needs core_attention_bias_type='alibi'")
+        if bias is not None and bias_type == "pre_scale_bias":
+            bias = bias.to(torch.promote_types(bias.dtype, torch.float32)) * self.softmax_scale
+        off_by_one = self.softmax_type == "off-by-one"
+        return {
+            "scale": self.softmax_scale,
+            "bias": bias,
+            "alibi_slopes": slopes,
+            "sinks": q.new_zeros(q.shape[-2]) if off_by_one else self.softmax_offset,
+            "dropout": self.attention_dropout if self.training else 0.0,
+        }
+
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, kind: MaskType, mask: Any, options: dict[str, Any]
+    ) -> Tensor:
+        if kind.arbitrary:
+            return attention(q, k, v, mask=check_tensor("attention_mask", mask), **options)[0]
+        if not kind.padding or "cu_seqlens_q" in options or "lengths_q" in options:
+            return attention(q, k, v, **options)[0]
+        if mask is None:
+            raise ValueError(
+                "a padding attn_mask_type needs attention_mask or cu_seqlens_q and _kv"
+            )
+        if not isinstance(mask, tuple | list):
+            covers_queries = self.attention_type == "self" and q.shape[1] == k.shape[1]
+            mask = mask if covers_queries else None, mask
+        if len(mask) != 2:
+            raise ValueError("attention_mask must be a tensor, or a pair for queries and keys")
+        return padded_attention(autocast_to(q), autocast_to(k), autocast_to(v), *mask, **options)
+
+    def forward(
+        self,
+        query_layer: Tensor | None = None,
+        key_layer: Tensor | None = None,
+        value_layer: Tensor | None = None,
+        attention_mask: Tensor | tuple[Tensor, Tensor] | None = None,
+        qkv_format: str | None = None,
+        cu_seqlens_q: Tensor | None = None,
+        cu_seqlens_kv: Tensor | None = None,
+        cu_seqlens_q_padded: Tensor | None = None,
+        cu_seqlens_kv_padded: Tensor | None = None,
+        max_seqlen_q: int | None = None,
+        max_seqlen_kv: int | None = None,
+        attn_mask_type: str | None = None,
+        window_size: tuple[int, int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        checkpoint_core_attention: bool = False,
+        core_attention_bias_type: str = "no_bias",
+        core_attention_bias: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+        fast_zero_fill: bool = True,
+        inference_params: InferenceParams | None = None,
+        pad_between_seqs: bool | None = None,
+        fp8_output: bool = False,
+        bf16_backward: bool = False,
+        num_splits: int = 1,
+        score_mod: object = None,
+        score_mod_bprop: object = None,
+        score_mod_tensors: object = None,
+        score_mod_bprop_tensors: object = None,
+        qkv_layer: Tensor | None = None,
+        kv_layer: Tensor | None = None,
+        qkv_interleave_dim: int = -3,
+    ) -> Tensor:
+        """Returns [s, b, h * d], [b, s, h * d] or [tokens, h * d], as the format has it.
+
+        Args:
+            attention_mask: True hides. Read only by the padding types, as [b, 1, 1, s] or a pair of
+                those for queries and keys, and by "arbitrary", broadcast to [b, h, sq, skv].
+            cu_seqlens_q, cu_seqlens_kv: running sums of the lengths, [b + 1]. They take the place
+                of a padding mask. The `_padded` ones say where "thd" sequences start.
+            bottom_right_diagonal: aligns a window or ALiBi where the mask type is not causal;
+                True if None.
+            qkv_layer, kv_layer: those tensors in one, stacked along `qkv_interleave_dim`.
+
+        The scores are never kept, so `checkpoint_core_attention` changes nothing. Nor do
+        `fast_zero_fill` and `pad_between_seqs`.
+        """
+        refuse(
+            "DotProductAttention",
+            fp8_output=(fp8_output, False),
+            bf16_backward=(bf16_backward, False),
+            num_splits=(num_splits, 1),
+            score_mod=(score_mod, None),
+            score_mod_bprop=(score_mod_bprop, None),
+            score_mod_tensors=(score_mod_tensors, None),
+            score_mod_bprop_tensors=(score_mod_bprop_tensors, None),
+        )
+        qkv_format = self.qkv_format if qkv_format is None else qkv_format
+        check_choice("qkv_format", qkv_format, FORMATS)
+        tensors: tuple[Tensor | None, ...] = query_layer, key_layer, value_layer
+        if qkv_layer is not None or kv_layer is not None:
+            tensors = _unstack(tensors, qkv_layer, kv_layer, qkv_interleave_dim)
+        q, k, v = self._batch_first(tensors, qkv_format)
+
+        mask_type = self.attn_mask_type if attn_mask_type is None else attn_mask_type
+        kind = mask_type_of("attn_mask_type", mask_type)
+        if bottom_right_diagonal is None:
+            bottom_right_diagonal = self.bottom_right_diagonal is not False
+        window = (
+            self.window_size if window_size is None else check_window("window_size", window_size)
+        )
+        options = self._score_options(
+            q, core_attention_bias_type, core_attention_bias, alibi_slopes
+        )
+        options["causal"], options["window"] = kind.causal, window
+
+        with self._dropout_state(options["dropout"]):
+            if inference_params is not None:
+                _check_cached(inference_params, kind, attention_mask, core_attention_bias)
+                layer = id(self) if self.layer_number is None else self.layer_number
+                packed = qkv_format == "thd"
+                out = inference_params.attend(layer, q, k, v, packed, bottom_right=True, **options)
+            else:
+                options["bottom_right"] = (
+                    kind.bottom_right if kind.causal else bottom_right_diagonal
+                )
+                if qkv_format == "thd" or cu_seqlens_q is not None or cu_seqlens_kv is not None:
+                    padded = cu_seqlens_q_padded, cu_seqlens_kv_padded
+                    options |= _ragged(q, (cu_seqlens_q, cu_seqlens_kv), padded)
+                    options["max_seqlen_q"], options["max_seqlen_kv"] = max_seqlen_q, max_seqlen_kv
+                out = self._attend(q, k, v, kind, attention_mask, options)
+        return (out.transpose(0, 1) if qkv_format == "sbhd" else out).flatten(-2).contiguous()
+
+    def _dropout_state(self, dropout: float) -> Any:
+        if dropout and self.get_rng_state_tracker is not None:
+            return self.get_rng_state_tracker().fork()
+        return contextlib.nullcontext()
+
+    def extra_repr(self) -> str:
+        return (
+            f"num_attention_heads={self.num_attention_heads}, "
+            f"num_gqa_groups={self.num_gqa_groups}, attn_mask_type={self.attn_mask_type}"
+        )
+
+
+def _unstack(
+    separate: tuple[Tensor | None, ...], qkv: Tensor | None, kv: Tensor | None, dim: int
+) -> tuple[Tensor | None, ...]:
+    if qkv is not None and kv is None and all(x is None for x in separate):
+        return _unbind("qkv_layer", qkv, dim, 3)
+    if kv is not None and qkv is None and all(x is None for x in separate[1:]):
+        return separate[0], *_unbind("kv_layer", kv, dim, 2)
+    raise ValueError("give qkv_layer alone, or query_layer and kv_layer, or three separate tensors")
+
+
+def _check_cached(cache: object, kind: MaskType, mask: object, bias: object) -> None:
+    if not isinstance(cache, InferenceParams):
+        raise TypeError(f"inference_params must be an InferenceParams, not {type(cache).__name__}")
+    if kind.arbitrary or (kind.padding and mask is not None) or bias is not None:
+        raise NotImplementedError(
+            "inference_params takes no attention_mask or core_attention_bias; pad at the end, and "
+            "give the lengths to pre_step"
+        )

@@ -1,0 +1,257 @@
+"""The functions of flash-attn 2.8. Their masks align bottom right."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from transformer_engine.common.arguments import check_count, refuse
+from transformer_engine.pytorch.attention.options import check_range
+from transformer_engine.pytorch.attention.rope import rotate, widen
+from transformer_engine.pytorch.functional.attention import attention
+from transformer_engine.pytorch.functional.attention_checks import (
+    check_indices,
+    check_number,
+    check_qkv,
+    check_tensor,
+    check_window,
+)
+
+_Result = Tensor | tuple[Tensor, Tensor, None]
+
+
+def _options(
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: tuple[int, int],
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> dict[str, Any]:
+    if check_number("dropout_p", dropout_p, 0, 1):
+        refuse("attention with dropout", return_attn_probs=(return_attn_probs, False))
+    return {
+        "dropout": dropout_p,
+        "scale": softmax_scale,
+        "causal": causal,
+        "window": check_window("window_size", window_size),
+        "bottom_right": True,
+        "softcap": softcap,
+        "alibi_slopes": alibi_slopes,
+        "deterministic": deterministic,
+    }
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> _Result:
+    """[b, s, h, d] in and out. `return_attn_probs` gives (output, log-sum-exp, None)."""
+    tail = causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    out, lse = attention(q, k, v, **_options(dropout_p, softmax_scale, *tail))
+    return (out, lse, None) if return_attn_probs else out
+
+
+def _check_table(block_table: object, batch: int, k: Tensor, v: Tensor) -> Tensor:
+
+    table = check_tensor("block_table", block_table)
+    if table.dim() != 2 or table.shape[0] != batch:
+        raise ValueError(f"block_table is {list(table.shape)}; expected [{batch}, pages]")
+    check_indices("block_table", table.reshape(-1), table.numel(), k.device)
+    if k.dim() != 4 or k.shape[:3] != v.shape[:3]:
+        raise ValueError(
+            f"with block_table, keys and values must be [pages, page size, heads, width], not "
+            f"{list(k.shape)} and {list(v.shape)}"
+        )
+    return table.to(k.device).long()
+
+
+def _gather_pages(pages: Tensor, table: Tensor, lengths: Tensor) -> Tensor:
+    """[b, room, h, d]. The entries past a sequence's end may hold anything."""
+    first_tokens = torch.arange(table.shape[1], device=table.device) * pages.shape[1]
+    table = table.where(first_tokens < lengths.to(table.device)[:, None], 0)
+    check_range("the pages of block_table", table, pages.shape[0])
+    return pages[table].flatten(1, 2)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> _Result:
+    """[tokens, h, d] in and out. With `block_table`, k and v are pages, which are copied."""
+    tail = causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    options = _options(dropout_p, softmax_scale, *tail)
+    check_tensor("cu_seqlens_k", cu_seqlens_k)
+    if block_table is not None:
+        k, v = check_tensor("k", k), check_tensor("v", v)
+        lengths = check_indices("cu_seqlens_k", cu_seqlens_k, None, k.device).diff()
+        table = _check_table(block_table, lengths.shape[0], k, v)
+        k, v = (_gather_pages(x, table, lengths) for x in (k, v))
+        cu_seqlens_k = torch.arange(k.shape[0] + 1, device=k.device) * k.shape[1]
+        k, v, options["lengths_kv"] = k.flatten(0, 1), v.flatten(0, 1), lengths
+    out, lse = attention(
+        q,
+        k,
+        v,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_kv=cu_seqlens_k,
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_kv=max_seqlen_k,
+        **options,
+    )
+    return (out, lse, None) if return_attn_probs else out
+
+
+def _rotated(x: Tensor, cos: Any, sin: Any, positions: Tensor, interleaved: bool) -> Tensor:
+    cos, sin = check_tensor("rotary_cos", cos), check_tensor("rotary_sin", sin)
+    if cos.dim() != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > x.shape[-1]:
+        raise ValueError(
+            f"rotary_cos and rotary_sin are {list(cos.shape)} and {list(sin.shape)}; expected "
+            f"[positions, at most {x.shape[-1] // 2}]"
+        )
+    check_range("the positions to look up in rotary_cos", positions, cos.shape[0])
+    cos, sin = (widen(table[positions], interleaved)[:, :, None] for table in (cos, sin))
+    return rotate(x, cos, sin, interleaved)
+
+
+class _Cache:
+    """Where the tokens of a batch are: in pages, in chosen rows, or row by row."""
+
+    def __init__(self, k: Tensor, v: Tensor, batch: int, rows: object, table: object) -> None:
+        self.k, self.v, self.batch = check_tensor("k_cache", k), check_tensor("v_cache", v), batch
+        self.table: Tensor | None = None
+        if table is not None:
+            refuse("a paged cache", cache_batch_idx=(rows, None))
+        elif rows is not None:  # a row is a single page
+            rows = check_indices("cache_batch_idx", rows, batch, k.device)
+            check_range("the rows of cache_batch_idx", rows, k.shape[0])
+            table = rows[:, None]
+        if table is not None:
+            self.table = _check_table(table, batch, k, v)
+        elif k.dim() != 4 or k.shape[0] < batch:
+            raise ValueError(f"k_cache is {list(k.shape)}; expected [{batch}, room, heads, width]")
+        self.room = k.shape[1] * (1 if self.table is None else self.table.shape[1])
+
+    def append(self, k: Tensor, v: Tensor, positions: Tensor) -> None:
+        if (k.shape[2:], v.shape[2:], k.dtype) != (
+            self.k.shape[2:],
+            self.v.shape[2:],
+            self.k.dtype,
+        ):
+            raise ValueError(
+                f"k and v are {k.dtype} {list(k.shape)} and {list(v.shape)}, which do not fit "
+                f"caches of {self.k.dtype} {list(self.k.shape)} and {list(self.v.shape)}"
+            )
+        check_range("the places that cache_seqlens gives to k and v", positions, self.room)
+        if self.table is None:
+            place = torch.arange(self.batch, device=k.device)[:, None], positions
+        else:
+            size = self.k.shape[1]
+            place = self.table.gather(1, positions // size), positions % size
+            check_range("the pages of block_table", place[0], self.k.shape[0])
+        self.k[place], self.v[place] = k, v
+
+    def read(self, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        if self.table is None:
+            return self.k[: self.batch], self.v[: self.batch]
+        return _gather_pages(self.k, self.table, lengths), _gather_pages(
+            self.v, self.table, lengths
+        )
+
+
+@torch.no_grad()
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Appends k and v to the caches in place, at `cache_seqlens`, and attends. It has no backward.
+
+    `cache_batch_idx`, `cache_leftpad` and `block_table` each cost a copy of the batch's cache.
+    Rotary embeddings turn k and q; without a causal or local mask all of q stands at one position.
+    """
+    refuse("flash_attn_with_kvcache", num_splits=(num_splits, 0))
+    options = _options(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    if check_tensor("q", q).dim() != 4:
+        raise ValueError(f"q is {list(q.shape)}; expected [batch, length, heads, width]")
+    batch, device = q.shape[0], q.device
+    cache = _Cache(k_cache, v_cache, batch, cache_batch_idx, block_table)
+    end = None  # the length of every sequence, if the host knows it
+    if isinstance(cache_seqlens, Tensor):
+        lengths = check_indices("cache_seqlens", cache_seqlens, batch, device)
+        check_range("the lengths of cache_seqlens", lengths, cache.room + 1)
+        lengths = lengths.to(device)
+    else:
+        end = cache.room if cache_seqlens is None else check_count("cache_seqlens", cache_seqlens)
+        lengths = torch.full((batch,), min(end, cache.room), dtype=torch.int32, device=device)
+        end += check_tensor("k", k).shape[1] if k is not None else 0
+        if end > cache.room:
+            raise ValueError(f"cache_seqlens and k need {end} places, of a cache's {cache.room}")
+
+    rotary = rotary_cos is not None or rotary_sin is not None
+    if k is not None or v is not None or rotary:
+        k, v = check_tensor("k", k), check_tensor("v", v)
+        check_qkv(q, k, v, packed=False)
+        positions = lengths[:, None] + torch.arange(k.shape[1], device=device)
+        if rotary:
+            moves = causal or options["window"] != (-1, -1)
+            of_q = lengths[:, None] + torch.arange(q.shape[1] if moves else 1, device=device)
+            q = _rotated(q, rotary_cos, rotary_sin, of_q, rotary_interleaved)
+            k = _rotated(k, rotary_cos, rotary_sin, positions, rotary_interleaved)
+        cache.append(k, v, positions)
+        lengths = lengths + k.shape[1]
+
+    keys, values = cache.read(lengths)
+    if cache_leftpad is not None:
+        skipped = check_indices("cache_leftpad", cache_leftpad, batch, device).to(device)
+        check_range("the counts of cache_leftpad", skipped, cache.room + 1)
+        shifted = (skipped[:, None] + torch.arange(cache.room, device=device)) % cache.room
+        keys, values = (x.take_along_dim(shifted[:, :, None, None], 1) for x in (keys, values))
+        options["lengths_kv"] = lengths - skipped
+    elif end is None:
+        options["lengths_kv"] = lengths
+    out, lse = attention(q, keys[:, :end], values[:, :end], **options)
+    return (out, lse) if return_softmax_lse else out

@@ -1,0 +1,76 @@
+"""Attention for the models of Hugging Face's transformers."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from transformer_engine.common.arguments import refuse
+from transformer_engine.pytorch.functional.attention import attention
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    position_bias: Tensor | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes [b, h, s, d] and the masks of the "sdpa" implementation; gives [b, s, h, d]."""
+    refuse(
+        "this attention implementation",
+        output_attentions=(bool(others.get("output_attentions")), False),
+        head_mask=(others.get("head_mask"), None),
+    )
+    batch = max(query.shape[0], key.shape[0])
+    q, k, v = (x.transpose(1, 2).expand(batch, -1, -1, -1) for x in (query, key, value))
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    options: dict[str, Any] = {
+        "scale": scaling,
+        "dropout": dropout,
+        "softcap": softcap or 0.0,
+        "sinks": s_aux,
+        "bias": position_bias,
+    }
+    if others.get("cu_seq_lens_q") is not None and batch == 1:  # documents, packed into one row
+        reach = (others.get("sliding_window") or 0) - 1
+        out, _ = attention(
+            *(q[0], k[0], v[0]),
+            causal=causal,
+            window=(reach, reach),
+            bottom_right=True,
+            cu_seqlens_q=others["cu_seq_lens_q"],
+            cu_seqlens_kv=others.get("cu_seq_lens_k"),
+            max_seqlen_q=others.get("max_length_q"),
+            max_seqlen_kv=others.get("max_length_k"),
+            **options,
+        )
+        return out[None].contiguous(), None
+
+    if attention_mask is None:
+        options["causal"] = causal and q.shape[1] > 1  # a lone query is the newest token
+    elif attention_mask.dtype == torch.bool:
+        options["mask"] = ~attention_mask[..., : k.shape[1]]
+    else:
+        added = attention_mask[..., : k.shape[1]]
+        options["bias"] = added if position_bias is None else added + position_bias
+    return attention(q, k, v, **options)[0].contiguous(), None
+
+
+def register_huggingface_attention(name: str = "transformer_engine") -> str:
+    """Lets transformers' models take `attn_implementation=name`, and returns the name."""
+    transformers = importlib.import_module("transformers")
+    masks = importlib.import_module("transformers.masking_utils")
+    transformers.AttentionInterface.register(name, _attention)
+    masks.AttentionMaskInterface.register(name, masks.sdpa_mask)
+    return name

@@ -1,0 +1,61 @@
+"""Attention under padding masks, which may hide tokens anywhere in a sequence."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from transformer_engine.pytorch.functional.attention import attention
+from transformer_engine.pytorch.functional.attention_checks import (
+    check_extra,
+    check_qkv,
+    check_tensor,
+)
+
+
+def _real_first(mask: object, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The order [b, s] that moves each sequence's padding to its end, and the real lengths."""
+    batch, length = x.shape[:2]
+    mask = check_tensor("attention_mask", mask)
+    if mask.dim() != 4 or mask.shape[-1] != length:
+        raise ValueError(
+            f"attention_mask is {list(mask.shape)}; a padding mask is [{batch}, 1, 1, {length}]"
+        )
+    hidden = check_extra("attention_mask", mask, "bool", (batch, 1, 1, length), x)
+    hidden = hidden[:, 0, 0].expand(batch, -1)
+    order = hidden.to(torch.uint8).argsort(dim=1, stable=True)
+    return order, (~hidden).sum(1, dtype=torch.int32)
+
+
+def _reordered(x: Tensor, order: Tensor) -> Tensor:
+    return x.gather(1, order[:, :, None, None].expand_as(x))
+
+
+def padded_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask_q: object, mask_kv: object, **options: Any
+) -> Tensor:
+    """As if the hidden tokens were not there; hidden queries give 0. `mask_q` may be None.
+
+    To learn that the padding is at the end already would take a wait for the GPU, so it is moved.
+    """
+    check_qkv(q, k, v, packed=False)
+    keys, lengths_kv = _real_first(mask_kv, k)
+    queries = lengths_q = None
+    if mask_q is mask_kv and q.shape[1] == k.shape[1]:
+        queries, lengths_q = keys, lengths_kv
+    elif mask_q is not None:
+        queries, lengths_q = _real_first(mask_q, q)
+
+    if options["bias"] is not None:
+        shape = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
+        bias = check_extra("bias", options["bias"], "float", shape, q).expand(-1, -1, *shape[2:])
+        bias = bias.take_along_dim(keys[:, None, None, :], 3)
+        if queries is not None:
+            bias = bias.take_along_dim(queries[:, None, :, None], 2)
+        options["bias"] = bias
+    q = q if queries is None else _reordered(q, queries)
+    k, v = _reordered(k, keys), _reordered(v, keys)
+    out = attention(q, k, v, lengths_q=lengths_q, lengths_kv=lengths_kv, **options)[0]
+    return out if queries is None else _reordered(out, queries.argsort(dim=1))

@@ -1,0 +1,168 @@
+"""Rotary position embeddings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from transformer_engine.common.arguments import check_choice, check_count, refuse
+from transformer_engine.pytorch.attention.options import FORMATS, check_range
+from transformer_engine.pytorch.functional.attention_checks import (
+    check_indices,
+    check_number,
+    check_tensor,
+)
+from transformer_engine.pytorch.module.base import resolve_device
+
+
+class RotaryPositionEmbedding(torch.nn.Module):
+    """The angles by which each position turns each pair of a head's features.
+
+    Args:
+        dim, rotary_percent: the first dim * rotary_percent features are turned.
+        seq_len_interpolation_factor, pretrained_max_position_embeddings: given both, positions are
+            divided by the factor, or by more if they would still leave the pretrained range.
+        interleaved: pairs are neighbours, and not i and i + dim / 2.
+    """
+
+    inv_freq: Tensor
+
+    def __init__(
+        self,
+        dim: int,
+        rotary_percent: float = 1.0,
+        seq_len_interpolation_factor: float | None = None,
+        pretrained_max_position_embeddings: int | None = None,
+        rotary_base: float = 10000.0,
+        interleaved: bool = False,
+    ) -> None:
+        super().__init__()
+        if not 0 < check_number("rotary_percent", rotary_percent) <= 1:
+            raise ValueError(f"rotary_percent is {rotary_percent}; expected a fraction in (0, 1]")
+        dim = int(check_count("dim", dim, 2) * rotary_percent)
+        if dim % 2 or dim == 0:
+            raise ValueError(f"dim * rotary_percent is {dim}; features are turned in pairs")
+        self.rotary_base = check_number("rotary_base", rotary_base, 1)
+        if seq_len_interpolation_factor is not None:
+            check_number("seq_len_interpolation_factor", seq_len_interpolation_factor, 1)
+        if pretrained_max_position_embeddings is not None:
+            check_count("pretrained_max_position_embeddings", pretrained_max_position_embeddings, 1)
+        self.seq_len_interpolation_factor = seq_len_interpolation_factor
+        self.pretrained_max_position_embeddings = pretrained_max_position_embeddings
+        self.interleaved = interleaved
+        even = torch.arange(0, dim, 2, dtype=torch.float32, device=resolve_device(None))
+        self.register_buffer("inv_freq", 1 / self.rotary_base ** (even / dim))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        # In BF16 the angles of late positions would be off by whole turns.
+        exact = self.inv_freq
+        super()._apply(fn, recurse)
+        if self.inv_freq.dtype != exact.dtype:
+            self.inv_freq = exact.to(self.inv_freq.device)
+        return self
+
+    def forward(self, max_seq_len: int, offset: int = 0) -> Tensor:
+        """FP32 angles [max_seq_len, 1, 1, dim] for the positions from `offset` on."""
+        count, offset = check_count("max_seq_len", max_seq_len), check_count("offset", offset)
+        positions = torch.arange(offset, offset + count, device=self.inv_freq.device).float()
+        factor, trained = self.seq_len_interpolation_factor, self.pretrained_max_position_embeddings
+        if factor is not None and trained is not None:
+            positions = positions / max(factor, count / trained)
+        angles = positions[:, None] * self.inv_freq
+        return widen(angles, self.interleaved)[:, None, None]
+
+
+def widen(per_pair: Tensor, interleaved: bool) -> Tensor:
+    """One value for each pair, as one for each feature."""
+    return per_pair.repeat_interleave(2, -1) if interleaved else torch.cat([per_pair] * 2, -1)
+
+
+def rotate(t: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Turns as many of t's features as `cos` has, in FP32 or better, and rounds once."""
+    width, dtype = cos.shape[-1], torch.promote_types(t.dtype, torch.float32)
+    x = t[..., :width]
+    if interleaved:
+        quarter_turn = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+    else:
+        quarter_turn = torch.cat([-x[..., width // 2 :], x[..., : width // 2]], -1)
+    turned = torch.addcmul(x * cos.to(dtype), quarter_turn, sin.to(dtype)).to(t.dtype)
+    return turned if width == t.shape[-1] else torch.cat([turned, t[..., width:]], -1)
+
+
+def positions_of(
+    t: Tensor, tensor_format: str, starts: Tensor | None, cu_seqlens: Tensor | None
+) -> Tensor:
+    """The position of each of t's tokens, in the shape of its leading axes."""
+    if tensor_format == "thd":
+        edges = check_indices("cu_seqlens", cu_seqlens, None, t.device)
+        check_range("the steps of cu_seqlens", edges.diff(), t.shape[0] + 1)
+        check_range("cu_seqlens", edges, t.shape[0] + 1)
+        edges, batch = edges.to(t.device).long(), edges.shape[0] - 1
+        index = torch.arange(t.shape[0], device=t.device)
+        sequence = torch.bucketize(index, edges[1:-1], right=True)
+        positions = index - edges[sequence]
+        if starts is not None:
+            starts = check_indices("start_positions", starts, batch, t.device)
+            positions = positions + starts.to(t.device)[sequence]
+        return positions.where(index < edges[-1], 0)
+    batch, length = t.shape[:2] if tensor_format == "bshd" else (t.shape[1], t.shape[0])
+    starts = check_indices("start_positions", starts, batch, t.device).to(t.device)
+    positions = starts[:, None] + torch.arange(length, device=t.device)
+    return positions if tensor_format == "bshd" else positions.T
+
+
+def check_angles(name: str, freqs: Tensor, t: Tensor) -> None:
+    shape = check_tensor(name, freqs).shape
+    if len(shape) != 4 or shape[1] != 1 or shape[2] != 1 or shape[3] % 2 or shape[3] > t.shape[-1]:
+        raise ValueError(
+            f"{name} is {list(shape)}; expected [positions, 1, 1, width], with an even width of at "
+            f"most the head size, {t.shape[-1]}"
+        )
+    if freqs.device != t.device:
+        raise ValueError(f"{name} is on {freqs.device} but the tensor to turn on {t.device}")
+
+
+def rotate_at(t: Tensor, freqs: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
+    """Positions that `freqs` lacks give NaN, since a GPU cannot raise without a wait."""
+    known = positions.clamp(0, freqs.shape[0] - 1)
+    angles = freqs[:, 0][known].where((known == positions)[..., None, None], torch.nan)
+    return _rotate_by(t, angles, interleaved)
+
+
+def _rotate_by(t: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+    angles = angles.to(torch.promote_types(t.dtype, torch.float32))
+    return rotate(t, angles.cos(), angles.sin(), interleaved)
+
+
+def apply_rotary_pos_emb(
+    t: Tensor,
+    freqs: Tensor,
+    tensor_format: str = "sbhd",
+    start_positions: Tensor | None = None,
+    interleaved: bool = False,
+    fused: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cp_size: int = 1,
+    cp_rank: int = 0,
+) -> Tensor:
+    """Turns `t` by the angles of RotaryPositionEmbedding. `fused` changes nothing.
+
+    Sequence i starts at position `start_positions[i]`, or 0. "thd" needs `cu_seqlens`.
+    """
+    refuse("apply_rotary_pos_emb", cp_size=(cp_size, 1), cp_rank=(cp_rank, 0))
+    check_choice("tensor_format", tensor_format, FORMATS)
+    if check_tensor("t", t).dim() != len(tensor_format) or not t.is_floating_point():
+        raise ValueError(f"t is {t.dtype} {list(t.shape)}; expected floats as {tensor_format}")
+    check_angles("freqs", freqs, t)
+    if tensor_format == "thd" or start_positions is not None:
+        positions = positions_of(t, tensor_format, start_positions, cu_seqlens)
+        check_range("the positions to look up in freqs", positions, freqs.shape[0])
+        return rotate_at(t, freqs, positions, interleaved)
+    length = t.shape[tensor_format.index("s")]
+    if length > freqs.shape[0]:
+        raise ValueError(f"freqs has {freqs.shape[0]} positions, but the sequence has {length}")
+    angles = freqs[:length]
+    return _rotate_by(t, angles if tensor_format == "sbhd" else angles.transpose(0, 1), interleaved)
