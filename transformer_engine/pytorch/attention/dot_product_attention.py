@@ -21,8 +21,8 @@ from transformer_engine.pytorch.attention.options import (
 from transformer_engine.pytorch.attention.padding import padded_attention
 from transformer_engine.pytorch.functional.attention import attention, autocast_to
 from transformer_engine.pytorch.functional.attention_checks import (
+    check_finite,
     check_indices,
-    check_number,
     check_tensor,
     check_window,
 )
@@ -125,8 +125,8 @@ class DotProductAttention(TransformerEngineBaseModule):
         widths: Any = kv_channels if is_pair else (kv_channels, kv_channels)
         self.head_dim_k, self.head_dim_v = (check_count("kv_channels", n, 1) for n in widths)
         scale = self.head_dim_k**-0.5 if softmax_scale is None else softmax_scale
-        self.softmax_scale = check_number("softmax_scale", scale)
-        self.attention_dropout = check_number("attention_dropout", attention_dropout, 0, 1)
+        self.softmax_scale = check_finite("softmax_scale", scale)
+        self.attention_dropout = check_finite("attention_dropout", attention_dropout, 0, 1)
         self.window_size = check_window(
             "window_size", (-1, -1) if window_size is None else window_size
         )
@@ -198,7 +198,7 @@ class DotProductAttention(TransformerEngineBaseModule):
             raise ValueError(
                 "a padding attn_mask_type needs attention_mask or cu_seqlens_q and _kv"
             )
-        if not isinstance(mask, tuple | list):
+        if not isinstance(mask, (tuple, list)):
             covers_queries = self.attention_type == "self" and q.shape[1] == k.shape[1]
             mask = mask if covers_queries else None, mask
         if len(mask) != 2:

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from transformer_engine.common.arguments import check_count, refuse
+from transformer_engine.common.arguments import refuse
 from transformer_engine.pytorch.attention.options import check_range
 from transformer_engine.pytorch.attention.rope import rotate, widen
 from transformer_engine.pytorch.functional.attention import attention
 from transformer_engine.pytorch.functional.attention_checks import (
+    check_finite,
     check_indices,
-    check_number,
     check_qkv,
+    check_size,
     check_tensor,
     check_window,
 )
@@ -32,11 +33,11 @@ def _options(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> dict[str, Any]:
-    if check_number("dropout_p", dropout_p, 0, 1):
+    if check_finite("dropout_p", dropout_p, 0, 1):
         refuse("attention with dropout", return_attn_probs=(return_attn_probs, False))
     return {
         "dropout": dropout_p,
-        "scale": softmax_scale,
+        "scale": None if softmax_scale is None else check_finite("softmax_scale", softmax_scale),
         "causal": causal,
         "window": check_window("window_size", window_size),
         "bottom_right": True,
@@ -146,6 +147,11 @@ class _Cache:
 
     def __init__(self, k: Tensor, v: Tensor, batch: int, rows: object, table: object) -> None:
         self.k, self.v, self.batch = check_tensor("k_cache", k), check_tensor("v_cache", v), batch
+        if k.dim() != 4 or v.dim() != 4 or k.shape[:3] != v.shape[:3] or k.dtype != v.dtype:
+            raise ValueError(
+                f"k_cache and v_cache are {k.dtype} {list(k.shape)} and {v.dtype} {list(v.shape)}; "
+                "expected [rows or pages, length, heads, width], alike but for the width"
+            )
         self.table: Tensor | None = None
         if table is not None:
             refuse("a paged cache", cache_batch_idx=(rows, None))
@@ -155,7 +161,7 @@ class _Cache:
             table = rows[:, None]
         if table is not None:
             self.table = _check_table(table, batch, k, v)
-        elif k.dim() != 4 or k.shape[0] < batch:
+        elif k.shape[0] < batch:
             raise ValueError(f"k_cache is {list(k.shape)}; expected [{batch}, room, heads, width]")
         self.room = k.shape[1] * (1 if self.table is None else self.table.shape[1])
 
@@ -225,7 +231,7 @@ def flash_attn_with_kvcache(
         check_range("the lengths of cache_seqlens", lengths, cache.room + 1)
         lengths = lengths.to(device)
     else:
-        end = cache.room if cache_seqlens is None else check_count("cache_seqlens", cache_seqlens)
+        end = cache.room if cache_seqlens is None else check_size("cache_seqlens", cache_seqlens)
         lengths = torch.full((batch,), min(end, cache.room), dtype=torch.int32, device=device)
         end += check_tensor("k", k).shape[1] if k is not None else 0
         if end > cache.room:
@@ -248,6 +254,7 @@ def flash_attn_with_kvcache(
     if cache_leftpad is not None:
         skipped = check_indices("cache_leftpad", cache_leftpad, batch, device).to(device)
         check_range("the counts of cache_leftpad", skipped, cache.room + 1)
+        check_range("the lengths that cache_leftpad leaves", lengths - skipped, cache.room + 1)
         shifted = (skipped[:, None] + torch.arange(cache.room, device=device)) % cache.room
         keys, values = (x.take_along_dim(shifted[:, :, None, None], 1) for x in (keys, values))
         options["lengths_kv"] = lengths - skipped

@@ -11,8 +11,9 @@ from torch import Tensor
 from transformer_engine.common.arguments import check_choice, check_count, refuse
 from transformer_engine.pytorch.attention.options import FORMATS, check_range
 from transformer_engine.pytorch.functional.attention_checks import (
+    check_finite,
     check_indices,
-    check_number,
+    check_size,
     check_tensor,
 )
 from transformer_engine.pytorch.module.base import resolve_device
@@ -40,14 +41,14 @@ class RotaryPositionEmbedding(torch.nn.Module):
         interleaved: bool = False,
     ) -> None:
         super().__init__()
-        if not 0 < check_number("rotary_percent", rotary_percent) <= 1:
+        if not 0 < check_finite("rotary_percent", rotary_percent) <= 1:
             raise ValueError(f"rotary_percent is {rotary_percent}; expected a fraction in (0, 1]")
         dim = int(check_count("dim", dim, 2) * rotary_percent)
         if dim % 2 or dim == 0:
             raise ValueError(f"dim * rotary_percent is {dim}; features are turned in pairs")
-        self.rotary_base = check_number("rotary_base", rotary_base, 1)
+        self.rotary_base = check_finite("rotary_base", rotary_base, 1)
         if seq_len_interpolation_factor is not None:
-            check_number("seq_len_interpolation_factor", seq_len_interpolation_factor, 1)
+            check_finite("seq_len_interpolation_factor", seq_len_interpolation_factor, 1)
         if pretrained_max_position_embeddings is not None:
             check_count("pretrained_max_position_embeddings", pretrained_max_position_embeddings, 1)
         self.seq_len_interpolation_factor = seq_len_interpolation_factor
@@ -66,7 +67,7 @@ class RotaryPositionEmbedding(torch.nn.Module):
 
     def forward(self, max_seq_len: int, offset: int = 0) -> Tensor:
         """FP32 angles [max_seq_len, 1, 1, dim] for the positions from `offset` on."""
-        count, offset = check_count("max_seq_len", max_seq_len), check_count("offset", offset)
+        count, offset = check_size("max_seq_len", max_seq_len), check_size("offset", offset)
         positions = torch.arange(offset, offset + count, device=self.inv_freq.device).float()
         factor, trained = self.seq_len_interpolation_factor, self.pretrained_max_position_embeddings
         if factor is not None and trained is not None:

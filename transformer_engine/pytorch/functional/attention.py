@@ -10,9 +10,9 @@ from torch import Tensor
 from transformer_engine.pytorch.backends.attention import UNBOUNDED, Inputs
 from transformer_engine.pytorch.functional.attention_checks import (
     check_extra,
+    check_finite,
     check_indices,
     check_longest,
-    check_number,
     check_qkv,
     check_tensor,
     check_window,
@@ -202,7 +202,7 @@ def attention(
         alibi_slopes = slopes.detach().float().expand(-1, heads)
     if sinks is not None:
         sinks = check_extra("sinks", sinks, "float", (heads,), q).expand(heads)
-    dropout = check_number("dropout", dropout, 0, 1)
+    dropout = check_finite("dropout", dropout, 0, 1)
     rng = torch.randint(2**62, (2,), device=q.device) if dropout else None
 
     grad = torch.is_grad_enabled()
@@ -215,8 +215,8 @@ def attention(
         left=left,
         right=0 if causal else right,
         bottom_right=bool(bottom_right),
-        scale=q.shape[-1] ** -0.5 if scale is None else check_number("scale", scale),
-        softcap=check_number("softcap", softcap, 0),
+        scale=q.shape[-1] ** -0.5 if scale is None else check_finite("scale", scale),
+        softcap=check_finite("softcap", softcap, 0),
         dropout=dropout,
         training=grad and (q.requires_grad or k.requires_grad or v.requires_grad or learned),
         bias_grad=bias_grad,

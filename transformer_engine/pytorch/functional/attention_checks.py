@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from typing import Any
 
 import torch
@@ -64,22 +65,28 @@ def check_indices(name: str, x: object, count: int | None, device: torch.device)
     return x if x.dtype == torch.int32 else x.clamp(-1, _MOST_ROWS).int()
 
 
+def check_size(name: str, value: Any, minimum: int = 0) -> Any:
+    """`check_count`, which would make the compiler fix a size that varies."""
+    if type(value) in (int, torch.SymInt) and value >= minimum:
+        return value
+    return check_count(name, value, minimum)
+
+
 def check_longest(name: str, value: Any, rows: int) -> int:
-    if value is None:
-        return rows
-    return min(value if isinstance(value, torch.SymInt) else check_count(name, value), rows)
+    longest: int = rows if value is None else min(check_size(name, value), rows)
+    return longest
 
 
 def check_window(name: str, window: Any) -> tuple[int, int]:
-    if not isinstance(window, tuple | list) or len(window) != 2:
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise TypeError(f"{name} must be a pair (left, right), not {window!r}")
-    left, right = check_count(name, window[0], -1), check_count(name, window[1], -1)
+    left, right = check_size(name, window[0], -1), check_size(name, window[1], -1)
     return min(left, _MOST_ROWS), min(right, _MOST_ROWS)
 
 
-def check_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+def check_finite(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     """A finite number from `low` up to but not including `high`."""
-    if isinstance(value, bool | str | Tensor) or not hasattr(value, "__float__"):
+    if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)):
         raise TypeError(f"{name} must be a number, not {value!r}")
     number = float(value)
     if not low <= number < high or number == -math.inf:
