@@ -21,8 +21,10 @@ from packaging.version import Version
 
 from transformer_engine.pytorch.backends.attention import UNBOUNDED, Inputs, Problem
 from transformer_engine.pytorch.backends.reference import attention as reference
+from transformer_engine.pytorch.backends.sdpa import flash
 from transformer_engine.pytorch.backends.triton import attention as backend
 from transformer_engine.pytorch.backends.triton.tiles import HEAD_DIMS, tuning_for
+from transformer_engine.pytorch.kernels import attention_routes
 
 ARCHS = ["gfx942", 80, 90]
 NAMES = ("out", "lse", "dq", "dk", "dv")
@@ -229,6 +231,15 @@ def test_refusals(monkeypatch, arch, change, reason):
     monkeypatch.setattr(backend, "_arch", lambda device: arch)
     problem = make()[0]._replace(device=torch.device("cuda", 0))
     assert reason in backend.why_not(problem._replace(**change))
+
+
+@pytest.mark.parametrize(("card", "name"), [("gfx942", "triton"), ("sm89", flash.NAME)])
+def test_it_comes_first_on_the_mi300x_only(monkeypatch, fresh_choices, card, name):
+    monkeypatch.setattr(attention_routes, "card_of", lambda device: card)
+    for module in (backend, flash):
+        monkeypatch.setattr(module, "why_not", lambda problem: None)
+    switches, _ = attention_routes.read_switches()
+    assert name == attention_routes.choose(make()[0], switches).NAME
 
 
 def test_triton_is_optional():

@@ -16,6 +16,7 @@ from transformer_engine.common.library import NotSupportedError
 from transformer_engine.pytorch.backends.attention import AttentionBackend, Problem
 from transformer_engine.pytorch.backends.reference import attention as reference
 from transformer_engine.pytorch.backends.sdpa import cudnn, flash, masked
+from transformer_engine.pytorch.backends.triton import attention as triton
 from transformer_engine.pytorch.kernels.attention_first_use import (
     card_of,
     check_on_first_use,
@@ -31,11 +32,13 @@ class Row(NamedTuple):
     switch: str  # the variable that turns it off
     cards: tuple[str, ...] = ("",)  # how the names start of the cards that take it unasked
     ours: bool = False  # so it is checked on first use, on a card that we have not run
+    first_on: tuple[str, ...] = ()  # the cards on which it goes before all others
 
 
 BACKENDS: tuple[Row, ...] = (
     Row(cudnn, _FUSED, cards=("sm90", "sm10")),
     Row(flash, _FLASH),
+    Row(triton, _FUSED, cards=("gfx942", "sm8", "sm90", "sm12"), ours=True, first_on=("gfx942",)),
     Row(masked, _FLASH),
     Row(reference, _UNFUSED),
 )
@@ -128,8 +131,8 @@ def _choose(problem: Problem, switches: str) -> Choice:
         check_choice(name, value, ("0", "1"))
     check_choice("NVTE_ATTN_BACKEND", wanted, ["auto", *backend_names()])
 
-    chosen, refusals = None, {}
-    for row in BACKENDS:
+    chosen, refusals, card = None, {}, card_of(problem.device)
+    for row in sorted(BACKENDS, key=lambda row: card not in row.first_on):
         if chosen is not None:
             refusals[row.backend.NAME] = f"{chosen.backend.NAME} comes first"
         elif (reason := _why_not(row, problem, wanted, flags)) is not None:
