@@ -9,7 +9,15 @@ import pytest
 
 PACKAGE = Path(__file__).resolve().parents[1] / "transformer_engine"
 # A part may import from its own rank and from those before it.
-RANKS = ["common", "pytorch.backends", "pytorch.kernels", "pytorch.functional", "pytorch", "cli"]
+RANKS = [
+    "common",
+    "pytorch.backends",
+    "pytorch.state",
+    "pytorch.kernels",
+    "pytorch.functional",
+    "pytorch",
+    "cli",
+]
 
 
 def rank(module):

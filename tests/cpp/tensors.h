@@ -2,7 +2,7 @@
 #pragma once
 
 #include <gtest/gtest.h>
-#include <transformer_engine/cast.h>
+#include <transformer_engine/fusion.h>
 #include <transformer_engine/gemm.h>
 
 #include <cmath>
@@ -10,6 +10,8 @@
 #include <memory>
 #include <random>
 #include <vector>
+
+#include "formats/wide.h"
 
 #ifdef HAS_CUDA
 #include <cuda_runtime.h>
@@ -70,7 +72,8 @@ class Buffer {
 
 struct Wide {
   Wide(Buffer memory, int device, NVTEDType dtype, int64_t rows, int64_t cols) : buffer(memory) {
-    tensor = {device, dtype, kNVTEHighPrecision, kNVTELayoutPlain, 0, rows, cols, cols, 1, {}, {}};
+    tensor = {device, dtype, kNVTEHighPrecision, kNVTELayoutPlain, 0, rows, cols, cols, 1, {},
+              {},     0};
     tensor.rowwise.data = buffer.data();
   }
   Wide(int device, NVTEDType dtype, int64_t rows, int64_t cols)
@@ -88,13 +91,14 @@ struct Kind {
   NVTEDType dtype;
   NVTELayout layout;
   int hadamard = 0;
+  int power_of_two_scales = 0;
 };
 
 // Both copies.
 struct Narrow {
   Narrow(int device, const Kind& kind, int64_t rows, int64_t cols)
-      : tensor{device, kind.dtype, kind.scaling, kind.layout, kind.hadamard, rows, cols,
-               0,      0,          {},           {}} {
+      : tensor{device, kind.dtype, kind.scaling, kind.layout, kind.hadamard,           rows, cols,
+               0,      0,          {},           {},          kind.power_of_two_scales} {
     const auto allocate = [&](size_t bytes) { return buffers.emplace_back(device, bytes).data(); };
     for (const int columnwise : {0, 1}) {
       NVTECopySizes sizes;
@@ -104,10 +108,12 @@ struct Narrow {
           allocate(sizes.scale_rows * sizes.scale_row_bytes),
           static_cast<float*>(allocate(kind.scaling == kNVTENVFP4 ? 4 : 0))};
     }
+    if (kind.scaling == kNVTEFP8) config.amax = static_cast<float*>(allocate(4));
   }
 
   std::vector<Buffer> buffers;
   NVTETensor tensor;
+  NVTEQuantizationConfig config{};  // the least that the format needs
 };
 
 inline std::vector<float> gaussian(size_t count, unsigned seed) {
@@ -116,6 +122,21 @@ inline std::vector<float> gaussian(size_t count, unsigned seed) {
   std::vector<float> values(count);
   for (float& value : values) value = normal(generator);
   return values;
+}
+
+template <class T>
+Buffer narrowed(int device, const std::vector<float>& values) {
+  std::vector<T> result;
+  for (const float value : values) result.push_back(te::narrow<T>(value));
+  return {device, result};
+}
+
+inline Wide gaussian_matrix(int device, NVTEDType dtype, int rows, int cols, unsigned seed) {
+  const std::vector<float> values = gaussian(rows * cols, seed);
+  const Buffer memory = dtype == kNVTEFloat32   ? Buffer(device, values)
+                        : dtype == kNVTEFloat16 ? narrowed<te::F16>(device, values)
+                                                : narrowed<te::BF16>(device, values);
+  return {memory, device, dtype, rows, cols};
 }
 
 template <class T>

@@ -1,5 +1,4 @@
 // The casts through the C API.
-#include "formats/wide.h"
 #include "tensors.h"
 
 namespace {
@@ -11,6 +10,9 @@ const Kind kKinds[] = {
     {kNVTENVFP4, kNVTEFloat4E2M1, kNVTELayoutPlain},
     {kNVTENVFP4, kNVTEFloat4E2M1, kNVTELayoutPlain, 1},
     {kNVTENVFP4, kNVTEFloat4E2M1, kNVTELayoutGemm, 1},
+    {kNVTEFP8, kNVTEFloat8E4M3, kNVTELayoutPlain},
+    {kNVTEFP8Block1D, kNVTEFloat8E5M2, kNVTELayoutGemm, 0, 1},
+    {kNVTEFP8Block2D, kNVTEFloat8E4M3, kNVTELayoutPlain},
 };
 
 TEST(Cast, EitherCopyGivesTheValuesBack) {
@@ -19,10 +21,10 @@ TEST(Cast, EitherCopyGivesTheValuesBack) {
   const Wide input(kNVTEHost, values, kRows, kCols);
   for (const Kind& kind : kKinds) {
     Narrow narrow(kNVTEHost, kind, kRows, kCols);
-    ASSERT_OK(nvte_quantize(&input.tensor, &narrow.tensor, nullptr));
-    const double expected = kind.dtype == kNVTEFloat8E4M3 ? 0.0267
-                            : kind.scaling == kNVTEMXFP8  ? 0.0529
-                                                          : 0.0951;
+    ASSERT_OK(nvte_quantize_v2(&input.tensor, &narrow.tensor, &narrow.config, nullptr));
+    const double expected = kind.dtype == kNVTEFloat8E4M3   ? 0.0267
+                            : kind.dtype == kNVTEFloat8E5M2 ? 0.0529
+                                                            : 0.0951;
     for (int copy = 0; copy < 2; ++copy) {
       const Wide output(kNVTEHost, kNVTEFloat32, kRows, kCols);
       ASSERT_OK(nvte_dequantize(&narrow.tensor, &output.tensor, nullptr));
@@ -32,27 +34,17 @@ TEST(Cast, EitherCopyGivesTheValuesBack) {
   }
 }
 
-template <class T>
-Buffer narrowed(int device, const std::vector<float>& values) {
-  std::vector<T> result;
-  for (const float value : values) result.push_back(te::narrow<T>(value));
-  return {device, result};
-}
-
 // The bytes that every function of cast.h writes.
 std::vector<std::vector<uint8_t>> run_casts(int device, const Kind& kind, NVTEDType dtype, int rows,
                                             int cols, bool options) {
-  const std::vector<float> values = gaussian(rows * cols, 2);
-  const Buffer memory = dtype == kNVTEFloat32   ? Buffer(device, values)
-                        : dtype == kNVTEFloat16 ? narrowed<te::F16>(device, values)
-                                                : narrowed<te::BF16>(device, values);
-  const Wide input(memory, device, dtype, rows, cols);
+  const Wide input = gaussian_matrix(device, dtype, rows, cols, 2);
+  const Narrow narrow(device, kind, rows, cols);
   const Buffer seed(device, std::vector<uint64_t>{42});
-  NVTEQuantizationConfig config{};
-  config.square_blocks = options;
+  const bool byte_scales = kind.scaling == kNVTEMXFP8 || kind.scaling == kNVTENVFP4;
+  NVTEQuantizationConfig config = narrow.config;
+  config.square_blocks = options && byte_scales;
   if (options && kind.scaling == kNVTENVFP4) config.rng_seed = static_cast<uint64_t*>(seed.data());
 
-  const Narrow narrow(device, kind, rows, cols);
   const Narrow swizzled(device, {kind.scaling, kind.dtype, kNVTELayoutGemm}, rows, cols);
   const Wide restored(device, dtype, rows, cols),
       decoded(device, dtype, cols, te::round_up(rows, 32));
@@ -61,7 +53,7 @@ std::vector<std::vector<uint8_t>> run_casts(int device, const Kind& kind, NVTEDT
   EXPECT_OK(nvte_dequantize(&narrow.tensor, &restored.tensor, nullptr));
   EXPECT_OK(nvte_decode(&narrow.tensor, 1, &decoded.tensor, nullptr));
   EXPECT_OK(nvte_hadamard_transform(&input.tensor, &transformed.tensor, nullptr));
-  if (kind.layout == kNVTELayoutPlain) {
+  if (kind.layout == kNVTELayoutPlain && byte_scales) {
     EXPECT_OK(nvte_swizzle_scaling_factors(&narrow.tensor, &swizzled.tensor, nullptr));
   }
 

@@ -33,6 +33,8 @@ SAME(kVec16UE4M3, CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3);
 SAME(kVec32UE8M0, CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0);
 #if CUBLAS_VERSION >= 120900
 SAME(kOuterVector, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+SAME(kVec128, CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F);
+SAME(kBlock128x128, CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F);
 #endif
 SAME(kReduceInComputeType, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
 SAME(kNoSplit, CUBLASLT_REDUCTION_SCHEME_NONE);
@@ -137,7 +139,7 @@ TEST(RealCublasLt, DescriptorsRoundTrip) {
     matmul.k = 96;
     matmul.a = {memory, memory + 256, type, true, 96};
     matmul.b = {memory + 8, memory + 512, type, false, 96};
-    matmul.scale_mode = mode;
+    matmul.a.scale_mode = matmul.b.scale_mode = mode;
     matmul.d_type = lt::kBF16;
     matmul.bias = memory + 768;
     matmul.fast_accumulation = matmul.scalars_on_device = true;

@@ -26,7 +26,7 @@ struct Factor {
     if (kind.scaling == kNVTEHighPrecision) return;
     narrow = std::make_unique<Narrow>(device, kind, wide.tensor.rows, wide.tensor.cols);
     (columnwise ? narrow->tensor.rowwise : narrow->tensor.columnwise) = {};
-    EXPECT_OK(nvte_quantize(&wide.tensor, &narrow->tensor, nullptr));
+    EXPECT_OK(nvte_quantize_v2(&wide.tensor, &narrow->tensor, &narrow->config, nullptr));
     EXPECT_OK(nvte_dequantize(&narrow->tensor, &wide.tensor, nullptr));
     values = wide.buffer.read<float>();
   }
@@ -67,7 +67,9 @@ class Gemm : public testing::TestWithParam<int> {
 
   // With device alpha and beta, a bias, and a C that is not D.
   void check(const Case& c) const {
-    const Factor a(device_, c.kind, !c.transa, c.n, c.k), b(device_, c.kind, c.transb, c.m, c.k);
+    Kind by_line = c.kind;  // tensor cores cannot multiply tiles by tiles
+    if (by_line.scaling == kNVTEFP8Block2D) by_line.scaling = kNVTEFP8Block1D;
+    const Factor a(device_, c.kind, !c.transa, c.n, c.k), b(device_, by_line, c.transb, c.m, c.k);
     const std::vector<float> bias = gaussian(c.n, 7), addend = gaussian(c.m * c.n, 8);
     std::vector<double> expected(c.m * c.n);
     for (int i = 0; i < c.m * c.n; ++i) {
@@ -97,10 +99,10 @@ class Gemm : public testing::TestWithParam<int> {
     }
   }
 
-  void check_every_path(NVTEScalingMode scaling, NVTEDType dtype) const {
+  void check_every_path(NVTEScalingMode scaling, NVTEDType dtype, int power_of_two = 0) const {
     for (const auto precision : {kNVTEPrecisionExact, kNVTEPrecisionDefault, kNVTEPrecisionFast}) {
-      check_every_layout({scaling, dtype, kNVTELayoutPlain}, precision);
-      check_every_layout({scaling, dtype, kNVTELayoutGemm}, precision);
+      check_every_layout({scaling, dtype, kNVTELayoutPlain, 0, power_of_two}, precision);
+      check_every_layout({scaling, dtype, kNVTELayoutGemm, 0, power_of_two}, precision);
     }
   }
 
@@ -112,6 +114,11 @@ TEST_P(Gemm, HighPrecision) {
 }
 TEST_P(Gemm, MXFP8) { check_every_path(kNVTEMXFP8, kNVTEFloat8E4M3); }
 TEST_P(Gemm, NVFP4) { check_every_path(kNVTENVFP4, kNVTEFloat4E2M1); }
+TEST_P(Gemm, FP8) { check_every_path(kNVTEFP8, kNVTEFloat8E4M3); }
+TEST_P(Gemm, BlockFP8) {
+  check_every_path(kNVTEFP8Block1D, kNVTEFloat8E4M3, 0);
+  check_every_path(kNVTEFP8Block2D, kNVTEFloat8E4M3, 1);
+}
 
 TEST_P(Gemm, BlackwellIsNativeUnlessRolledBack) {
   if (GetParam() == kRealGpu) GTEST_SKIP() << "the answer depends on the card";

@@ -2,19 +2,31 @@ import pytest
 import torch
 
 import transformer_engine.pytorch as te
-from transformer_engine.common.recipe import Format, MXFP8BlockScaling, NVFP4BlockScaling
+from transformer_engine.common.recipe import (
+    DelayedScaling,
+    Float8BlockScaling,
+    Float8CurrentScaling,
+    Format,
+    MXFP8BlockScaling,
+    NVFP4BlockScaling,
+)
 from transformer_engine.pytorch.kernels.comparison import relative_error
 
 # With stochastic rounding off, so that two runs can be compared bit for bit.
 STEADY_RECIPES = {
     "mxfp8": MXFP8BlockScaling(),
     "nvfp4": NVFP4BlockScaling(disable_stochastic_rounding=True),
+    "current": Float8CurrentScaling(),
+    "block": Float8BlockScaling(),
 }
-RECIPES = STEADY_RECIPES | {
+# The same from one run to the next, but not from one step to the next.
+FIVE_RECIPES = STEADY_RECIPES | {"delayed": DelayedScaling(amax_history_len=4)}
+RECIPES = FIVE_RECIPES | {
     "mxfp8-hybrid": MXFP8BlockScaling(fp8_format=Format.HYBRID),
     "nvfp4": NVFP4BlockScaling(),
 }
 each_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+each_of_five = pytest.mark.parametrize("recipe", FIVE_RECIPES.values(), ids=FIVE_RECIPES)
 each_steady_recipe = pytest.mark.parametrize("recipe", STEADY_RECIPES.values(), ids=STEADY_RECIPES)
 
 

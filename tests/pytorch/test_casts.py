@@ -8,15 +8,22 @@ import torch
 from helpers import assert_same
 
 from transformer_engine.common.library import core
-from transformer_engine.common.spec import MXFP8_E4M3, MXFP8_E5M2, NVFP4, CastSpec, copy_shapes
+from transformer_engine.common.spec import (
+    FP8,
+    FP8_BLOCK,
+    MXFP8_E4M3,
+    MXFP8_E5M2,
+    NVFP4,
+    CastSpec,
+    copy_shapes,
+)
 from transformer_engine.pytorch import kernels
 from transformer_engine.pytorch.backends import native, reference
 from transformer_engine.pytorch.backends.native.casts import decode, quantize_into
 from transformer_engine.pytorch.backends.native.fields import quantized_fields
 from transformer_engine.pytorch.backends.reference import products
-from transformer_engine.pytorch.kernels import WIDE_DTYPES, empty_operand
+from transformer_engine.pytorch.kernels import WIDE_DTYPES, Quantized, empty_operand
 from transformer_engine.pytorch.kernels.comparison import count_differences, relative_error
-from transformer_engine.pytorch.kernels.operators import tensors_of
 
 OPTIONS = [
     MXFP8_E4M3,
@@ -26,6 +33,10 @@ OPTIONS = [
     NVFP4._replace(square=True, keep_nonfinite=True),
     NVFP4._replace(hadamard=True, stochastic=True, keep_nonfinite=True),
     NVFP4._replace(hadamard=True, square=True),
+    FP8._replace(keep_nonfinite=True),
+    FP8._replace(element="e5m2", power_of_two=True, epsilon=2.0**-10),
+    FP8_BLOCK._replace(element="e5m2", keep_nonfinite=True),
+    FP8_BLOCK._replace(square=True, power_of_two=False),
 ]
 SPECS = [spec._replace(layout=layout) for spec in OPTIONS for layout in ("plain", "gemm")]
 SPECS += [spec._replace(layout="folded") for spec in OPTIONS[:2]]
@@ -57,7 +68,7 @@ def draw(rng, dtype):
 
 def poisoned(spec, shape, columnwise, device):
     copy = empty_operand(spec, *shape, columnwise, device)
-    for tensor in tensors_of(copy):
+    for tensor in copy.tensors():
         tensor.view(torch.uint8).fill_(0xFF)  # NaN in every format that has one
     return copy
 
@@ -72,8 +83,8 @@ def test_matches_the_reference(device, spec):
         expected = reference.quantize(x, spec, True, True, seed)
         for sides in ([False, True], [False], [True], [False, True]):
             copies = [poisoned(spec, shape, side, device) for side in sides]
-            second = copies[1] if len(copies) > 1 else None
-            quantize_into(there, copies[0], second, None if seed is None else seed.to(device))
+            targets = Quantized(*map(dict(zip(sides, copies, strict=True)).get, (False, True)))
+            quantize_into(there, targets, None if seed is None else seed.to(device))
             for copy in copies:
                 assert count_differences(copy, expected[copy.columnwise]) == 0, (
                     shape,
@@ -90,7 +101,8 @@ def test_python_and_the_core_agree_on_sizes(spec):
     for rows, cols, columnwise in itertools.product(EXTENTS, EXTENTS, (False, True)):
         copy = empty_operand(spec, rows, cols, columnwise, torch.device("cpu"))
         data, scale = copy_shapes(spec, rows, cols, columnwise)
-        scale_bytes = (*scale, 4) if spec.layout == "folded" else scale
+        scale_rows, scale_cols = (*scale, 1)[:2]
+        scale_bytes = (scale_rows, scale_cols * copy.scale.element_size())
         assert core.copy_sizes(quantized_fields(copy, -1), columnwise) == (*data, *scale_bytes)
 
 

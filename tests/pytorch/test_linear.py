@@ -27,6 +27,8 @@ FIXTURES = Path(__file__).parent / "fixtures"
 
 def check_step(layer, x, recipe):
     dy = torch.randn(*x.shape[:-1], layer.out_features, dtype=x.dtype, device=x.device)
+    if recipe.delayed():
+        train_step(layer, x, recipe, dy)
     y, dx, dw, dbias = train_step(layer, x, recipe, dy)
     exact = train_step(copy.deepcopy(layer).double(), x.double(), None, dy.double())
     assert_quantized(y, exact[0], recipe)
@@ -148,6 +150,7 @@ def test_torch_autocast_sets_only_the_outputs_type(device, recipe, dtype):
     with torch.autocast(device.type, dtype):
         y, dx, dw, dbias = train_step(layer, x, recipe)
     assert dx.dtype == dw.dtype == dbias.dtype == torch.float32
+    layer.set_extra_state(torch.empty(0))
     torch.testing.assert_close(y, train_step(layer, x, recipe)[0].to(dtype))
 
 

@@ -22,6 +22,7 @@ def target(request):
 def step(layer, x, dy, recipe):
     torch.manual_seed(1)
     layer.zero_grad()
+    layer.set_extra_state(torch.empty(0))
     x.grad = None
     with te.autocast(recipe=recipe):
         y = layer(x)

@@ -93,7 +93,20 @@ def test_swizzle(vectors, device):
         source, out = padded.to(device), torch.full_like(expected, 0xFF, device=device)
         index = out.get_device()
         plain, gemm = (
-            (index, 7, 1, layout, False, lines, 32 * blocks, 0, 0, (0, t.data_ptr(), 0), None)
+            (
+                index,
+                7,
+                1,
+                layout,
+                False,
+                lines,
+                32 * blocks,
+                0,
+                0,
+                (0, t.data_ptr(), 0),
+                None,
+                False,
+            )
             for layout, t in enumerate((source, out))
         )
         core.swizzle_scaling_factors(plain, gemm, enter(index))

@@ -68,7 +68,8 @@ def _steps(case: LinearCase) -> dict[str, Step]:
         format = plan_for(recipe).x.format
         paths = {p: route_for(case.device, format, p).path for p in PRECISIONS}
         for precision, path in paths.items():
-            differs = path != paths["default"] or (precision == "fast" and path == "folded")
+            accumulates = path == "folded" or (path == "native" and format == "fp8")
+            differs = path != paths["default"] or (precision == "fast" and accumulates)
             if precision == "default" or differs:
                 steps[f"{name}, {precision} ({path})"] = case.quantized_step(recipe, precision)
     return steps

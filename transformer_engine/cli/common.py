@@ -6,11 +6,24 @@ from collections.abc import Sequence
 
 import torch
 
-from transformer_engine.common.recipe import MXFP8BlockScaling, NVFP4BlockScaling, Recipe
+from transformer_engine.common.recipe import (
+    DelayedScaling,
+    Float8BlockScaling,
+    Float8CurrentScaling,
+    MXFP8BlockScaling,
+    NVFP4BlockScaling,
+    Recipe,
+)
 
 
 def recipes() -> dict[str, Recipe]:
-    return {"MXFP8": MXFP8BlockScaling(), "NVFP4": NVFP4BlockScaling()}
+    return {
+        "MXFP8": MXFP8BlockScaling(),
+        "NVFP4": NVFP4BlockScaling(),
+        "FP8 current": Float8CurrentScaling(),
+        "FP8 delayed": DelayedScaling(),
+        "FP8 block": Float8BlockScaling(),
+    }
 
 
 def all_devices() -> list[torch.device]:

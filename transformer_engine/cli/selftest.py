@@ -36,6 +36,7 @@ def _check(plan: LinearPlan, device: torch.device) -> tuple[bool, str]:
 
 def run(options: argparse.Namespace) -> int:
     cases = recipes() | {"MXFP8 hybrid": MXFP8BlockScaling(fp8_format=Format.HYBRID)}
+    del cases["FP8 delayed"]  # its casts and products are those of current scaling
     outcomes = []
     for device in all_devices() if options.device is None else [options.device]:
         print(f"{device}: {name_of(device)}")

@@ -22,7 +22,9 @@ set(portable_sources
     cast/quantize.cu
     cast/relayout.cu
     gemm/finish.cu
-    gemm/operands.cu)
+    gemm/operands.cu
+    norm/norm.cu
+    runtime/vector.cu)
 set(gpu_sources cast/quantize_gpu.cu runtime/gpu.cu)
 
 add_library(transformer_engine SHARED ${host_sources} ${portable_sources})

@@ -2,12 +2,19 @@ from typing import TypeAlias
 
 # The addresses of data, scales and amax.
 CopyFields: TypeAlias = tuple[int, int, int]
-# device, dtype, scaling, layout, hadamard, rows, cols, row_stride, col_stride, rowwise, columnwise
+# The fields of the C API's structs, in order. Pointers are addresses, or None for a struct.
 TensorFields: TypeAlias = tuple[
-    int, int, int, int, bool, int, int, int, int, CopyFields | None, CopyFields | None
+    int, int, int, int, bool, int, int, int, int, CopyFields | None, CopyFields | None, bool
 ]
-# input, output, block_length, scale_dtype, square_blocks, floor_scales, keep_nonfinite, seed
-QuantizeCall: TypeAlias = tuple[TensorFields, TensorFields, int, int, bool, bool, bool, int]
+VectorFields: TypeAlias = tuple[int, int]
+NormFields: TypeAlias = tuple[int, int, VectorFields, VectorFields, bool]
+ActivationFields: TypeAlias = tuple[int, bool, float, float, float]
+ConfigFields: TypeAlias = tuple[int, int, bool, bool, bool, int, float, int, int, int]
+FusionFields: TypeAlias = tuple[
+    NormFields | None, ActivationFields | None, TensorFields | None, VectorFields, int
+]
+# input, output, config, fusion
+QuantizeCall: TypeAlias = tuple[TensorFields, TensorFields, ConfigFields, FusionFields | None]
 # transa, transb, A, B, D, bias, alpha, beta, precision
 GemmCall: TypeAlias = tuple[
     bool, bool, TensorFields, TensorFields, TensorFields, int, float, float, int
@@ -27,6 +34,19 @@ def dequantize(input: TensorFields, output: TensorFields, stream: int, /) -> Non
 def decode(input: TensorFields, columnwise: bool, output: TensorFields, stream: int, /) -> None: ...
 def swizzle_scaling_factors(input: TensorFields, output: TensorFields, stream: int, /) -> None: ...
 def hadamard_transform(input: TensorFields, output: TensorFields, stream: int, /) -> None: ...
+def norm_statistics(x: TensorFields, epsilon: float, norm: NormFields, stream: int, /) -> None: ...
+def norm_bwd(
+    dy: TensorFields,
+    x: TensorFields,
+    norm: NormFields,
+    dx: TensorFields,
+    dgamma: VectorFields,
+    dbeta: VectorFields,
+    scratch: int,
+    stream: int,
+    /,
+) -> None: ...
+def norm_bwd_scratch_floats(rows: int, cols: int, /) -> int: ...
 def gemm(call: GemmCall, workspace: int, workspace_bytes: int, stream: int, /) -> None: ...
 def gemm_workspace_size(call: GemmCall, /) -> int: ...
 def copy_sizes(tensor: TensorFields, columnwise: bool, /) -> tuple[int, int, int, int]: ...

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import os
 from collections.abc import Collection
@@ -35,6 +36,22 @@ def check_count(name: str, value: Any, minimum: int = 0) -> int:
     if count < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {count}")
     return count
+
+
+def check_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    """Returns `value` as a float. Both bounds are included."""
+    if isinstance(value, bool) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    number = float(value)
+    if not low <= number <= high:
+        raise ValueError(f"{name} must be between {low} and {high}, not {number}")
+    return number
+
+
+def check_callable(name: str, value: object) -> None:
+    """None passes."""
+    if value is not None and not callable(value):
+        raise TypeError(f"{name} must be callable, not {value!r}")
 
 
 def env_choice(name: str, choices: Collection[str], default: str) -> str:

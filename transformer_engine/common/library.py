@@ -42,10 +42,12 @@ NARROW_DTYPES = {
     "e5m2": DType.kFloat8E5M2,
     "e8m0": DType.kFloat8E8M0,
     "e2m1": DType.kFloat4E2M1,
+    "fp32": DType.kFloat32,
 }
-SCALING_MODES = {"mxfp8": 1, "nvfp4": 2}
+SCALING_MODES = {"mxfp8": 1, "nvfp4": 2, "fp8": 3, "fp8_block": 4}
+SQUARE_FP8_MODE = 5
 LAYOUTS = {"plain": 0, "gemm": 1, "folded": 2}
-PATHS = ("decoded", "native", "folded", "rounded")
+PATHS = ("decoded", "native", "folded", "rounded", "spread")
 
 
 class DeviceFacts(NamedTuple):

@@ -4,10 +4,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from transformer_engine.common.recipe import Format, MXFP8BlockScaling, NVFP4BlockScaling, Recipe
-from transformer_engine.common.spec import MXFP8_E4M3, MXFP8_E5M2, NVFP4, CastSpec
+from transformer_engine.common.recipe import (
+    DelayedScaling,
+    Float8BlockScaling,
+    Float8CurrentScaling,
+    Format,
+    MXFP8BlockScaling,
+    NVFP4BlockScaling,
+    Recipe,
+)
+from transformer_engine.common.spec import FP8, FP8_BLOCK, MXFP8_E4M3, MXFP8_E5M2, NVFP4, CastSpec
 
 PRECISIONS = ("default", "exact", "fast")  # in the order of NVTEMatmulPrecision
 
@@ -19,6 +27,10 @@ class LinearPlan(NamedTuple):
     w: CastSpec
     dy: CastSpec
     precision: str = "default"
+    backward_override: str | None = None
+
+    def with_precision(self, precision: str) -> LinearPlan:
+        return LinearPlan(self.x, self.w, self.dy, precision, self.backward_override)
 
     def with_layout(self, layout: str) -> LinearPlan:
         x, w, dy = (
@@ -26,7 +38,39 @@ class LinearPlan(NamedTuple):
             self.w.with_layout(layout),
             self.dy.with_layout(layout),
         )
-        return LinearPlan(x, w, dy, self.precision)
+        return LinearPlan(x, w, dy, self.precision, self.backward_override)
+
+
+class ScaleUpdate(NamedTuple):
+    """How delayed scaling turns amaxes into scales: the fields of its recipe, frozen."""
+
+    margin: int
+    hybrid: bool
+    history_length: int
+    amax_algorithm: str | Callable[..., Any]
+    scale_algorithm: Callable[..., Any] | None
+    reduce: bool
+
+    def recipe(self) -> DelayedScaling:
+        return DelayedScaling(
+            self.margin,
+            Format.HYBRID if self.hybrid else Format.E4M3,
+            self.history_length,
+            self.amax_algorithm,
+            self.scale_algorithm,
+            self.reduce,
+            backward_override=None,
+        )
+
+
+def _fp8_plan(hybrid: bool, power_of_two: bool) -> LinearPlan:
+    x = FP8._replace(power_of_two=power_of_two)
+    return LinearPlan(x, x, x._replace(element="e5m2") if hybrid else x)
+
+
+def _fp8_block_plan(hybrid: bool, f32_scales: bool, *tiled: bool) -> LinearPlan:
+    x, w, dy = (FP8_BLOCK._replace(power_of_two=not f32_scales, square=each) for each in tiled)
+    return LinearPlan(x, w, dy._replace(element="e5m2") if hybrid else dy)
 
 
 def _mxfp8_plan(hybrid: bool, square: bool) -> LinearPlan:
@@ -52,9 +96,18 @@ def _tabulate(make: Callable[..., LinearPlan], switches: int) -> dict[tuple[bool
 
 _MXFP8_PLANS = _tabulate(_mxfp8_plan, 2)
 _NVFP4_PLANS = _tabulate(_nvfp4_plan, 3)
+_FP8_PLANS = _tabulate(_fp8_plan, 2)
+_FP8_BLOCK_PLANS = _tabulate(_fp8_block_plan, 5)
 
 
-def plan_for(recipe: Recipe) -> LinearPlan:
+def _casts_of(recipe: Recipe) -> LinearPlan:
+    if isinstance(recipe, DelayedScaling):
+        return _FP8_PLANS[recipe.fp8_format is Format.HYBRID, False]
+    if isinstance(recipe, Float8CurrentScaling):
+        return _FP8_PLANS[recipe.fp8_format is Format.HYBRID, recipe.use_power_2_scales]
+    if isinstance(recipe, Float8BlockScaling):
+        hybrid = recipe.fp8_format is Format.HYBRID
+        return _FP8_BLOCK_PLANS[(hybrid, recipe.use_f32_scales, *recipe.tiled_operands())]
     if isinstance(recipe, MXFP8BlockScaling):
         return _MXFP8_PLANS[recipe.fp8_format is Format.HYBRID, recipe.enable_2d_quantization]
     if isinstance(recipe, NVFP4BlockScaling):
@@ -64,4 +117,25 @@ def plan_for(recipe: Recipe) -> LinearPlan:
     raise TypeError(
         "recipe must be an instance such as MXFP8BlockScaling() or NVFP4BlockScaling(), "
         f"not {recipe!r}"
+    )
+
+
+def plan_for(recipe: Recipe) -> LinearPlan:
+    plan = _casts_of(recipe)
+    if recipe.backward_override is None:
+        return plan
+    return LinearPlan(plan.x, plan.w, plan.dy, plan.precision, recipe.backward_override)
+
+
+def scale_update_for(recipe: Recipe) -> ScaleUpdate | None:
+    """None unless the recipe's scales are delayed."""
+    if not isinstance(recipe, DelayedScaling):
+        return None
+    return ScaleUpdate(
+        recipe.margin,
+        recipe.fp8_format is Format.HYBRID,
+        recipe.amax_history_len,
+        recipe.amax_compute_algo,
+        recipe.scaling_factor_compute_algo,
+        recipe.reduce_amax,
     )

@@ -3,13 +3,29 @@
 from __future__ import annotations
 
 import enum
+import os
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from transformer_engine.common.arguments import check_bool, env_flag, refuse
+from transformer_engine.common.arguments import (
+    check_bool,
+    check_callable,
+    check_choice,
+    check_count,
+    env_flag,
+    refuse,
+)
 
-__all__ = ["Format", "MXFP8BlockScaling", "NVFP4BlockScaling", "Recipe"]
+__all__ = [
+    "DelayedScaling",
+    "Float8BlockScaling",
+    "Float8CurrentScaling",
+    "Format",
+    "MXFP8BlockScaling",
+    "NVFP4BlockScaling",
+    "Recipe",
+]
 
 
 class _Ranges(NamedTuple):
@@ -41,19 +57,54 @@ def _one_of(*formats: Format) -> _Check:
     return check
 
 
+def _among(*choices: object) -> _Check:
+    return lambda name, value: check_choice(name, value, choices)
+
+
+def _count(lowest: int, highest: int) -> _Check:
+    def check(name: str, value: object) -> None:
+        if check_count(name, value, lowest) > highest:
+            raise ValueError(f"{name} must be at most {highest}, not {value}")
+
+    return check
+
+
+def _check_amax_algorithm(name: str, value: object) -> None:
+    if not callable(value):
+        check_choice(name, value, ("max", "most_recent"))
+
+
+def _check_no_override(name: str, value: Any) -> None:
+    refuse("a recipe", **{name: (tuple(value), (False, False, False))})
+
+
+def _ignored(default: object) -> Any:
+    return field(default=default, repr=False, compare=False)
+
+
 @dataclass
 class Recipe:
-    """The base of all recipes. A field is checked whenever it is set."""
+    """The base of all recipes. A field is checked whenever it is set.
+
+    `backward_override` runs the backward pass in high precision, on the operands as they were
+    given ("high_precision") or as the forward pass quantized them ("dequantized").
+    """
 
     _: KW_ONLY
     fp8_dpa: bool = False
     fp8_mha: bool = False
-    backward_override: str | None = None
+    backward_override: str | None = field(
+        default_factory=lambda: os.environ.get("NVTE_BACKWARD_OVERRIDE") or None
+    )
+    # Clients still pass these, which Transformer Engine has dropped.
+    interval: int = _ignored(1)
+    override_linear_precision: tuple[bool, bool, bool] = _ignored((False, False, False))
 
     _CHECKS: ClassVar[dict[str, _Check]] = {
         "fp8_dpa": _only(False),
         "fp8_mha": _only(False),
-        "backward_override": _only(None),
+        "backward_override": _among(None, "high_precision", "dequantized"),
+        "override_linear_precision": _check_no_override,
     }
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -68,13 +119,99 @@ class Recipe:
         return isinstance(self, NVFP4BlockScaling)
 
     def delayed(self) -> bool:
-        return False
+        return isinstance(self, DelayedScaling)
 
     def float8_current_scaling(self) -> bool:
-        return False
+        return isinstance(self, Float8CurrentScaling)
+
+    def float8_per_tensor_scaling(self) -> bool:
+        return self.delayed() or self.float8_current_scaling()
 
     def float8_block_scaling(self) -> bool:
-        return False
+        return isinstance(self, Float8BlockScaling)
+
+
+@dataclass
+class DelayedScaling(Recipe):
+    """FP8 with one scale per tensor, taken from the amaxes of earlier steps.
+
+    Args:
+        margin: the scale leaves a factor of 2^margin free above the amax.
+        amax_compute_algo: "max", "most_recent", or a function from the [steps, tensors] history
+            to an amax for each tensor.
+        scaling_factor_compute_algo: a function (amax, scale, fp8_max, recipe) -> new scale.
+        reduce_amax: take each amax over all ranks, which must then run the same layers.
+    """
+
+    margin: int = 0
+    fp8_format: Format = Format.HYBRID
+    amax_history_len: int = 1024
+    amax_compute_algo: str | Callable[..., Any] = "max"
+    scaling_factor_compute_algo: Callable[..., Any] | None = None
+    reduce_amax: bool = True
+    _: KW_ONLY
+    # Megatron passes its layers' arguments to the recipe too.
+    params_dtype: object = _ignored(None)
+    device: object = _ignored(None)
+
+    _CHECKS = Recipe._CHECKS | {
+        "margin": _count(-100, 100),
+        "fp8_format": _one_of(Format.E4M3, Format.HYBRID),
+        "amax_history_len": _count(1, 2**20),
+        "amax_compute_algo": _check_amax_algorithm,
+        "scaling_factor_compute_algo": check_callable,
+        "reduce_amax": check_bool,
+        "backward_override": _only(None),
+    }
+
+
+@dataclass
+class Float8CurrentScaling(Recipe):
+    """FP8 with one scale per tensor, taken from the tensor itself."""
+
+    use_power_2_scales: bool = False
+    fp8_format: Format = Format.HYBRID
+
+    _CHECKS = Recipe._CHECKS | {
+        "use_power_2_scales": check_bool,
+        "fp8_format": _one_of(Format.E4M3, Format.HYBRID),
+    }
+
+
+@dataclass
+class Float8BlockScaling(Recipe):
+    """FP8 with one FP32 scale per 1x128 block (dimension 1) or 128x128 tile (dimension 2).
+
+    The scales are powers of two unless `use_f32_scales` is set. At most one operand has tiles.
+    """
+
+    use_f32_scales: bool = False
+    fp8_format: Format = Format.E4M3
+    _: KW_ONLY
+    x_block_scaling_dim: int = 1
+    w_block_scaling_dim: int = 2
+    grad_block_scaling_dim: int = 1
+
+    _CHECKS = Recipe._CHECKS | {
+        "use_f32_scales": check_bool,
+        "fp8_format": _one_of(Format.E4M3, Format.HYBRID),
+        "x_block_scaling_dim": _among(1, 2),
+        "w_block_scaling_dim": _among(1, 2),
+        "grad_block_scaling_dim": _among(1, 2),
+    }
+
+    def __post_init__(self) -> None:
+        self.tiled_operands()
+
+    def tiled_operands(self) -> tuple[bool, bool, bool]:
+        """Whether each of x, w and dy has 128x128 tiles."""
+        x, w, dy = self.x_block_scaling_dim, self.w_block_scaling_dim, self.grad_block_scaling_dim
+        if x + w + dy > 4:
+            raise ValueError(
+                "at most one of x_block_scaling_dim, w_block_scaling_dim and "
+                "grad_block_scaling_dim may be 2: tensor cores cannot multiply tiles by tiles"
+            )
+        return x == 2, w == 2, dy == 2
 
 
 @dataclass

@@ -10,6 +10,8 @@ from transformer_engine.common.arguments import check_choice
 _FORMATS = {
     (32, "e8m0"): ("mxfp8", ("e4m3", "e5m2"), ("plain", "gemm", "folded")),
     (16, "e4m3"): ("nvfp4", ("e2m1",), ("plain", "gemm")),
+    (0, "fp32"): ("fp8", ("e4m3", "e5m2"), ("plain", "gemm")),
+    (128, "fp32"): ("fp8_block", ("e4m3", "e5m2"), ("plain", "gemm")),
 }
 GEMM_PADDING = 32
 SCALE_TILE = (128, 4)
@@ -21,7 +23,7 @@ class CastSpec(NamedTuple):
     """One way to quantize a matrix. The layouts are those of the C API's NVTELayout."""
 
     element: str
-    block: int
+    block: int  # 0 for one scale per tensor
     scale: str
     layout: str = "plain"
     square: bool = False  # one scale per block x block tile
@@ -29,6 +31,8 @@ class CastSpec(NamedTuple):
     stochastic: bool = False  # NVFP4
     floor: bool = False  # MXFP8: the OCP scale rule
     keep_nonfinite: bool = False  # NaN and infinity reach every product with this tensor
+    power_of_two: bool = False  # FP32 scales are rounded down to one
+    epsilon: float = 0.0  # FP32 scales are those of an amax of at least this
 
     @property
     def format(self) -> str:
@@ -37,7 +41,7 @@ class CastSpec(NamedTuple):
         if pair not in _FORMATS:
             raise ValueError(
                 f"no format has block length {self.block} with scale format {self.scale!r}; "
-                "MXFP8 is (32, 'e8m0') and NVFP4 is (16, 'e4m3')"
+                "MXFP8 is (32, 'e8m0') and NVFP4 is (16, 'e4m3'), and FP8 is (0 or 128, 'fp32')"
             )
         return _FORMATS[pair][0]
 
@@ -55,11 +59,17 @@ class CastSpec(NamedTuple):
             raise ValueError(f"hadamard and stochastic apply to nvfp4, not to {name}")
         if self.floor and (name != "mxfp8" or self.layout == "folded"):
             raise ValueError("floor applies only to mxfp8 in the plain or gemm layout")
+        if self.square and name == "fp8":
+            raise ValueError("square does not apply to one scale per tensor")
+        if self.scale != "fp32" and (self.power_of_two or self.epsilon):
+            raise ValueError(f"power_of_two and epsilon apply to FP32 scales, not to {name}")
 
 
 MXFP8_E4M3 = CastSpec("e4m3", 32, "e8m0")
 MXFP8_E5M2 = CastSpec("e5m2", 32, "e8m0")
 NVFP4 = CastSpec("e2m1", 16, "e4m3")
+FP8 = CastSpec("e4m3", 0, "fp32")
+FP8_BLOCK = CastSpec("e4m3", 128, "fp32", power_of_two=True)
 
 
 def ceil_div(n: int, d: int) -> int:
@@ -75,22 +85,33 @@ def is_stored_across(spec: CastSpec, columnwise: bool) -> bool:
     return columnwise and spec.layout == "plain" and spec.format == "mxfp8"
 
 
+def _scale_shape(spec: CastSpec, lines: int, length: int) -> tuple[int, ...]:
+    if spec.layout == "folded":
+        return (round_up(lines, GEMM_PADDING),)
+    if spec.format == "fp8":
+        return (1,)
+    blocks = ceil_div(length, spec.block)
+    if spec.format != "fp8_block":
+        return round_up(lines, SCALE_TILE[0]), round_up(blocks, SCALE_TILE[1])
+    if spec.square:
+        return ceil_div(lines, spec.block), round_up(blocks, 4)
+    return blocks, round_up(lines, 4)
+
+
 def copy_shapes(
     spec: CastSpec, rows: int, cols: int, columnwise: bool
 ) -> tuple[tuple[int, int], tuple[int, ...]]:
-    """The shapes of a copy's data (bytes) and scales (bytes, or floats if folded).
+    """The shapes of a copy's data (bytes) and scales (bytes, or floats if FP32 or folded).
 
     This repeats nvte_get_copy_sizes so that it also works on a compiler's symbolic sizes.
     """
     lines, length = (cols, rows) if columnwise else (rows, cols)
-    scale_lines = round_up(lines, SCALE_TILE[0])
-    scale_blocks = round_up(ceil_div(length, spec.block), SCALE_TILE[1])
+    scales = _scale_shape(spec, lines, length)
     if is_stored_across(spec, columnwise):
-        return (rows, cols), (scale_blocks, scale_lines)
+        return (rows, cols), (scales[1], scales[0])
 
     if spec.layout != "plain":
         lines, length = round_up(lines, GEMM_PADDING), round_up(length, GEMM_PADDING)
     elif columnwise and spec.hadamard:
         length = round_up(length, spec.block)  # the transform fills a short last group
-    data = (lines, ceil_div(length, 2) if spec.element == "e2m1" else length)
-    return data, (lines,) if spec.layout == "folded" else (scale_lines, scale_blocks)
+    return (lines, ceil_div(length, 2) if spec.element == "e2m1" else length), scales

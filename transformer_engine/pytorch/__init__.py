@@ -5,6 +5,7 @@ from transformer_engine.pytorch import (
     attention,
     cpp_extensions,
     distributed,
+    float8_tensor,
     fp8,
     ops,
     permutation,
@@ -17,7 +18,14 @@ from transformer_engine.pytorch.attention import (
     RotaryPositionEmbedding,
 )
 from transformer_engine.pytorch.distributed import checkpoint
-from transformer_engine.pytorch.module import Linear
+from transformer_engine.pytorch.module import (
+    GroupedLinear,
+    LayerNorm,
+    LayerNormLinear,
+    LayerNormMLP,
+    Linear,
+    RMSNorm,
+)
 from transformer_engine.pytorch.module.padding import Fp8Padding, Fp8Unpadding
 from transformer_engine.pytorch.permutation import (
     moe_permute,
@@ -29,11 +37,13 @@ from transformer_engine.pytorch.permutation import (
 from transformer_engine.pytorch.quantization import (
     autocast,
     fp8_autocast,
+    fp8_model_init,
     get_matmul_precision,
     is_fp8_available,
     is_fp8_block_scaling_available,
     is_mxfp8_available,
     is_nvfp4_available,
+    quantized_model_init,
     set_matmul_precision,
 )
 from transformer_engine.pytorch.rng_tracker import CudaRNGStatesTracker
@@ -43,6 +53,13 @@ from transformer_engine.pytorch.router import (
     fused_topk_with_score_function,
 )
 from transformer_engine.pytorch.tensor import (
+    Float8BlockQuantizer,
+    Float8BlockwiseQTensor,
+    Float8BlockwiseQTensorStorage,
+    Float8CurrentScalingQuantizer,
+    Float8Quantizer,
+    Float8Tensor,
+    Float8TensorStorage,
     MXFP8Quantizer,
     MXFP8Tensor,
     MXFP8TensorStorage,
@@ -58,9 +75,20 @@ __all__ = [
     "CudaRNGStatesTracker",
     "DType",
     "DotProductAttention",
+    "Float8BlockQuantizer",
+    "Float8BlockwiseQTensor",
+    "Float8BlockwiseQTensorStorage",
+    "Float8CurrentScalingQuantizer",
+    "Float8Quantizer",
+    "Float8Tensor",
+    "Float8TensorStorage",
     "Fp8Padding",
     "Fp8Unpadding",
+    "GroupedLinear",
     "InferenceParams",
+    "LayerNorm",
+    "LayerNormLinear",
+    "LayerNormMLP",
     "Linear",
     "MXFP8Quantizer",
     "MXFP8Tensor",
@@ -71,14 +99,17 @@ __all__ = [
     "QuantizedTensor",
     "QuantizedTensorStorage",
     "Quantizer",
+    "RMSNorm",
     "RotaryPositionEmbedding",
     "attention",
     "autocast",
     "checkpoint",
     "cpp_extensions",
     "distributed",
+    "float8_tensor",
     "fp8",
     "fp8_autocast",
+    "fp8_model_init",
     "fused_compute_score_for_moe_aux_loss",
     "fused_moe_aux_loss",
     "fused_topk_with_score_function",
@@ -94,6 +125,7 @@ __all__ = [
     "moe_unpermute",
     "ops",
     "permutation",
+    "quantized_model_init",
     "quantized_tensor",
     "router",
     "set_matmul_precision",

@@ -108,7 +108,7 @@ def general_gemm(
     refuse(
         "general_gemm",
         quantization_params=(quantization_params, None),
-        gelu=(gelu, False),
+        gelu=(bool(gelu), False),
         gelu_in=(gelu_in, None),
         grad=(grad and bias is not None, False),
         ub=(ub, None),

@@ -1,34 +1,40 @@
-"""autocast, the matmul precision, and what this machine supports."""
+"""autocast, quantized_model_init, the matmul precision, and what this machine supports."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
 import torch
 
-from transformer_engine.common.arguments import check_bool, check_choice, refuse
+from transformer_engine.common.arguments import check_bool, check_choice
 from transformer_engine.common.library import NotSupportedError
-from transformer_engine.common.plan import PRECISIONS, plan_for
+from transformer_engine.common.plan import PRECISIONS, plan_for, scale_update_for
 from transformer_engine.common.recipe import MXFP8BlockScaling, Recipe
 from transformer_engine.pytorch.kernels import route_for
 from transformer_engine.pytorch.state.checkpoints import pin_checkpoints
-from transformer_engine.pytorch.state.current import STATE, Scope
+from transformer_engine.pytorch.state.current import STATE, Scope, Setting, WeightInit
+from transformer_engine.pytorch.state.delayed import after_outermost_autocast
+from transformer_engine.pytorch.state.manager import FP8GlobalStateManager
 
 __all__ = [
+    "FP8GlobalStateManager",
     "autocast",
     "check_fp8_block_scaling_support",
     "check_fp8_support",
     "check_mxfp8_support",
     "check_nvfp4_support",
     "fp8_autocast",
+    "fp8_model_init",
     "get_default_fp8_recipe",
     "get_matmul_precision",
     "is_fp8_available",
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "is_nvfp4_available",
+    "quantized_model_init",
     "set_matmul_precision",
 ]
 
@@ -41,10 +47,19 @@ def get_default_fp8_recipe() -> Recipe:
     return MXFP8BlockScaling()
 
 
+def _check_group(group: object) -> None:
+    if not (torch.distributed.is_available() and isinstance(group, torch.distributed.ProcessGroup)):
+        raise TypeError(f"amax_reduction_group (fp8_group) must be a process group, not {group!r}")
+
+
 class autocast:
     """Quantizes the layers that are called inside. Backward follows its forward, wherever it runs.
 
     Works as a context manager or a decorator. The setting is global to the process.
+
+    Two arguments matter only to DelayedScaling. With `calibrating`, layers note their amaxes even
+    if the autocast is disabled, and the scales follow when it is left. `amax_reduction_group` is
+    the process group over which amaxes are reduced, by default all ranks.
     """
 
     def __init__(
@@ -56,24 +71,34 @@ class autocast:
         _graph: bool = False,
     ) -> None:
         check_bool("enabled", enabled)
-        if calibrating or amax_reduction_group is not None or _graph:
-            refuse(
-                "autocast",
-                calibrating=(calibrating, False),
-                amax_reduction_group=(amax_reduction_group, None),
-                _graph=(_graph, False),
-            )
-        self._enabled = enabled
+        check_bool("calibrating", calibrating)
+        if amax_reduction_group is not None:
+            _check_group(amax_reduction_group)
+        self._enabled, self._calibrating = enabled, calibrating
         self._recipe = get_default_fp8_recipe() if recipe is None else recipe
+        self._group, self._graph = amax_reduction_group, _graph
         self._scopes: list[Scope] = []
 
     def __enter__(self) -> None:
-        plan = plan_for(self._recipe)
+        recipe, enabled = self._recipe, self._enabled
+        plan = plan_for(recipe)
+        setting = Setting(
+            plan if enabled else None,
+            recipe,
+            scale_update_for(recipe) if enabled or self._calibrating else None,
+            self._calibrating,
+            self._group,
+            self._graph,
+            torch.compiler.is_compiling(),
+        )
         pin_checkpoints()
-        self._scopes.append(STATE.enter(plan if self._enabled else None))
+        self._scopes.append(STATE.enter(setting))
 
     def __exit__(self, *exception: object) -> None:
-        STATE.leave(self._scopes.pop())
+        scope = self._scopes.pop()
+        STATE.leave(scope)
+        if not scope.setting.traced and STATE.scope.outer is None:
+            after_outermost_autocast(scope.setting)
 
     def __call__(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         @functools.wraps(function)
@@ -99,6 +124,34 @@ def fp8_autocast(
     return autocast(
         enabled, calibrating, fp8_recipe if recipe is None else recipe, fp8_group, _graph
     )
+
+
+@contextlib.contextmanager
+def quantized_model_init(
+    enabled: bool = True,
+    recipe: Recipe | None = None,
+    preserve_high_precision_init_val: bool = False,
+) -> Iterator[None]:
+    """Linear layers that are built inside hold their weights only in the recipe's format.
+
+    Layers built without gradients hold no column copy, and take half the memory. With
+    `preserve_high_precision_init_val`, each weight's `get_high_precision_init_val()` gives the
+    values that it was cast from, on the CPU, until `clear_high_precision_init_val()`.
+    """
+    check_bool("enabled", enabled)
+    check_bool("preserve_high_precision_init_val", preserve_high_precision_init_val)
+    spec = plan_for(get_default_fp8_recipe() if recipe is None else recipe).w
+    if spec.format == "mxfp8":
+        spec = spec.with_layout("gemm")  # its plain column copy would be transposed in every step
+    outer = STATE.weight_init
+    STATE.weight_init = WeightInit(spec if enabled else None, preserve_high_precision_init_val)
+    try:
+        yield
+    finally:
+        STATE.weight_init = outer
+
+
+fp8_model_init = quantized_model_init
 
 
 def set_matmul_precision(precision: str) -> None:
@@ -137,11 +190,13 @@ def check_nvfp4_support() -> tuple[bool, str]:
 
 
 def check_fp8_support() -> tuple[bool, str]:
-    return False, "per-tensor FP8 scaling is not implemented; use MXFP8BlockScaling"
+    """The same for FP8 with one scale per tensor."""
+    return _check_support("fp8")
 
 
 def check_fp8_block_scaling_support() -> tuple[bool, str]:
-    return False, "128-wide FP8 block scaling is not implemented; use MXFP8BlockScaling"
+    """The same for FP8 with 128-wide blocks."""
+    return _check_support("fp8_block")
 
 
 def _answer(support: tuple[bool, str], return_reason: bool) -> bool | tuple[bool, str]:

@@ -18,7 +18,14 @@ enum ComputeType : int32_t { kCompute32F = 68 };
 enum Operation : int32_t { kOpN = 0, kOpT = 1 };
 enum PointerMode : int32_t { kHostPointers = 0, kDevicePointers = 1 };
 enum Epilogue : int32_t { kEpilogueDefault = 1, kEpilogueBias = 4 };
-enum ScaleMode : int32_t { kScalar = 0, kVec16Ue4m3 = 1, kVec32Ue8m0 = 2, kOuterVec = 3 };
+enum ScaleMode : int32_t {
+  kScalar = 0,
+  kVec16Ue4m3 = 1,
+  kVec32Ue8m0 = 2,
+  kOuterVec = 3,
+  kVec128 = 4,
+  kBlk128x128 = 5
+};
 
 enum DescAttribute : int32_t {
   kDescComputeType = 0,

@@ -33,6 +33,7 @@ struct Scale {
 
   // Elements along k that share a scale; 0 unless the mode is block-scaled.
   int64_t block() const { return mode == kVec16Ue4m3 ? 16 : mode == kVec32Ue8m0 ? 32 : 0; }
+  bool spans_128() const { return mode == kVec128 || mode == kBlk128x128; }
 };
 
 constexpr DataType kDefaultBiasType = static_cast<DataType>(-1);

@@ -38,8 +38,24 @@ std::vector<double> read_block_scales(const Operand& operand) {
   return scales;
 }
 
-// Returns [outer, spans]: each scale covers an equal span of one vector.
+// Returns [outer, spans of 128]. Scales of single vectors are contiguous across the vectors; those
+// of squares along k, with that count padded to 4.
+std::vector<double> read_128_wide_scales(const Operand& operand) {
+  const int64_t spans = (operand.k() + 127) / 128;
+  std::vector<double> scales;
+  for (int64_t i = 0; i < operand.outer(); ++i) {
+    for (int64_t span = 0; span < spans; ++span) {
+      const int64_t at = operand.scale.mode == kVec128 ? span * operand.outer() + i
+                                                       : i / 128 * ((spans + 3) / 4 * 4) + span;
+      scales.push_back(load(kFp32, operand.scale.pointer, at));
+    }
+  }
+  return scales;
+}
+
+// Returns [outer, spans]: each scale covers one span of one vector.
 std::vector<double> read_scales(const Operand& operand) {
+  if (operand.scale.spans_128()) return read_128_wide_scales(operand);
   if (operand.scale.block() != 0) return read_block_scales(operand);
   std::vector<double> scales(operand.outer(), 1.0);
   if (operand.scale.pointer == nullptr) return scales;
@@ -52,13 +68,14 @@ std::vector<double> read_scales(const Operand& operand) {
 // Returns [outer, k], scales applied.
 std::vector<double> decode_operand(const Operand& operand, const void* data) {
   const int64_t k = operand.k();
-  const int64_t span = operand.scale.block() != 0 ? operand.scale.block() : k;
+  const int64_t block = operand.scale.spans_128() ? 128 : operand.scale.block();
+  const int64_t span = block != 0 ? block : k;
   const std::vector<double> scales = read_scales(operand);
   std::vector<double> values(operand.outer() * k);
   for (int64_t i = 0; i < operand.outer(); ++i) {
     for (int64_t p = 0; p < k; ++p) {
-      const int64_t at = i * k + p;
-      values[at] = load(operand.layout.type, data, operand.index(i, p)) * scales[at / span];
+      const double scale = scales[i * ((k + span - 1) / span) + p / span];
+      values[i * k + p] = load(operand.layout.type, data, operand.index(i, p)) * scale;
     }
   }
   return values;

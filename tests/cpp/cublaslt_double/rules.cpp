@@ -92,9 +92,14 @@ void check_scale_modes(const Problem& problem) {
   require_kernel(!desc.amax_d, "a wide D takes no amax pointer");
 
   const ScaleMode mode = desc.a_scale.mode;
-  require_kernel(mode == desc.b_scale.mode, "scale modes differ: ", mode, " for A and ",
-                 desc.b_scale.mode, " for B");
-  require_kernel(mode >= kScalar && mode <= kOuterVec, "scale mode ", mode, " is not modelled");
+  const bool both_span_128 = desc.a_scale.spans_128() && desc.b_scale.spans_128();
+  require_kernel(mode == desc.b_scale.mode || both_span_128, "scale modes differ: ", mode,
+                 " for A and ", desc.b_scale.mode, " for B");
+  require_kernel(mode >= kScalar && mode <= kBlk128x128, "scale mode ", mode, " is not modelled");
+  require_kernel(mode != kBlk128x128 || desc.b_scale.mode != kBlk128x128,
+                 "A and B cannot both have 128x128 scales");
+  require_kernel(!both_span_128 || (problem.d.rows % 4 == 0 && problem.d.cols % 4 == 0),
+                 "128-wide scales need m and n to be multiples of 4");
   const DataType type = problem.a.type;
   const bool mode_fits =
       is_fp8(type) ? mode != kVec16Ue4m3 : mode == (type == kE2M1 ? kVec16Ue4m3 : kScalar);
@@ -120,7 +125,7 @@ void check_platform(const Platform& platform, const Desc& desc) {
   const ScaleMode mode = desc.a_scale.mode;
   bool gpu_fits = sm >= 89;
   size_t first_version = 0;
-  if (mode == kOuterVec) {
+  if (mode >= kOuterVec) {
     gpu_fits = sm == 90;
     first_version = 120900;
   } else if (mode != kScalar) {

@@ -2,7 +2,7 @@
 // than bound objects are built.
 #pragma once
 
-#include <transformer_engine/cast.h>
+#include <transformer_engine/fusion.h>
 #include <transformer_engine/gemm.h>
 
 #include <optional>
@@ -17,8 +17,16 @@ using Address = uintptr_t;
 // Each of these lists the fields of its struct, or the arguments of its function, in order.
 using CopyFields = std::tuple<Address, Address, Address>;
 using TensorFields = std::tuple<int, int, int, int, bool, int64_t, int64_t, int64_t, int64_t,
-                                std::optional<CopyFields>, std::optional<CopyFields>>;
-using QuantizeCall = std::tuple<TensorFields, TensorFields, int, int, bool, bool, bool, Address>;
+                                std::optional<CopyFields>, std::optional<CopyFields>, bool>;
+using VectorFields = std::tuple<Address, int>;
+using NormFields = std::tuple<Address, Address, VectorFields, VectorFields, bool>;
+using ActivationFields = std::tuple<int, bool, float, float, float>;
+using ConfigFields =
+    std::tuple<int, int, bool, bool, bool, Address, float, Address, Address, Address>;
+using FusionFields = std::tuple<std::optional<NormFields>, std::optional<ActivationFields>,
+                                std::optional<TensorFields>, VectorFields, Address>;
+using QuantizeCall =
+    std::tuple<TensorFields, TensorFields, ConfigFields, std::optional<FusionFields>>;
 using GemmCall =
     std::tuple<bool, bool, TensorFields, TensorFields, TensorFields, Address, float, float, int>;
 
@@ -53,7 +61,7 @@ struct Memory {
 
   NVTETensor tensor(const TensorFields& fields) const {
     const auto& [device, dtype, scaling, layout, hadamard, rows, cols, row_stride, col_stride,
-                 rowwise, columnwise] = fields;
+                 rowwise, columnwise, power_of_two_scales] = fields;
     return {device,
             static_cast<NVTEDType>(dtype),
             static_cast<NVTEScalingMode>(scaling),
@@ -64,20 +72,56 @@ struct Memory {
             row_stride,
             col_stride,
             copy(rowwise),
-            copy(columnwise)};
+            copy(columnwise),
+            power_of_two_scales};
+  }
+
+  NVTEVector vector(const VectorFields& fields) const {
+    return {pointer(std::get<0>(fields)), static_cast<NVTEDType>(std::get<1>(fields))};
+  }
+
+  NVTENorm norm(const NormFields& fields) const {
+    const auto& [mean, rstd, gamma, beta, zero_centered] = fields;
+    return {pointer<float>(mean), pointer<float>(rstd), vector(gamma), vector(beta), zero_centered};
+  }
+
+  NVTEQuantizationConfig config(const ConfigFields& fields) const {
+    const auto [block_length, scale_dtype, square_blocks, floor_scales, keep_nonfinite, seed,
+                epsilon, scale, amax, skip] = fields;
+    return {block_length,
+            static_cast<NVTEDType>(scale_dtype),
+            square_blocks,
+            floor_scales,
+            keep_nonfinite,
+            pointer<uint64_t>(seed),
+            epsilon,
+            pointer<float>(scale),
+            pointer<float>(amax),
+            pointer<uint8_t>(skip)};
   }
 };
 
 inline NVTEStream to_stream(Address stream) { return reinterpret_cast<NVTEStream>(stream); }
 
+inline NVTEActivation to_activation(const ActivationFields& fields) {
+  const auto [function, gated, alpha, limit, offset] = fields;
+  return {static_cast<NVTEActivationFunction>(function), gated, alpha, limit, offset};
+}
+
 inline void quantize(const QuantizeCall& call, const Memory& memory, Address stream) {
-  const auto& [input, output, block_length, scale_dtype, square_blocks, floor_scales,
-               keep_nonfinite, seed] = call;
+  const auto& [input, output, config_fields, fusion_fields] = call;
   const NVTETensor from = memory.tensor(input), to = memory.tensor(output);
-  const NVTEQuantizationConfig config{block_length,   static_cast<NVTEDType>(scale_dtype),
-                                      square_blocks,  floor_scales,
-                                      keep_nonfinite, memory.pointer<uint64_t>(seed)};
-  check(nvte_quantize_v2(&from, &to, &config, to_stream(stream)));
+  const NVTEQuantizationConfig config = memory.config(config_fields);
+  if (!fusion_fields) return check(nvte_quantize_v2(&from, &to, &config, to_stream(stream)));
+
+  const auto& [norm_fields, activation_fields, gradient_fields, sums, scratch] = *fusion_fields;
+  const auto norm = norm_fields ? memory.norm(*norm_fields) : NVTENorm{};
+  const auto activation = activation_fields ? to_activation(*activation_fields) : NVTEActivation{};
+  const auto gradient = gradient_fields ? memory.tensor(*gradient_fields) : NVTETensor{};
+  const NVTEFusion fusion{norm_fields ? &norm : nullptr, activation_fields ? &activation : nullptr,
+                          gradient_fields ? &gradient : nullptr, memory.vector(sums),
+                          memory.pointer<float>(scratch)};
+  check(nvte_quantize_fused(&from, &to, &config, &fusion, to_stream(stream)));
 }
 
 // C is D.

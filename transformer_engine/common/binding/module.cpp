@@ -31,6 +31,23 @@ void decode(const TensorFields& input, bool columnwise, const TensorFields& outp
   check(nvte_decode(&from, columnwise, &to, to_stream(stream)));
 }
 
+void norm_statistics(const TensorFields& input, float epsilon, const NormFields& fields,
+                     Address stream) {
+  const NVTETensor x = to_tensor(input);
+  const NVTENorm norm = Memory{}.norm(fields);
+  check(nvte_norm_statistics(&x, epsilon, &norm, to_stream(stream)));
+}
+
+void norm_bwd(const TensorFields& gradient, const TensorFields& input, const NormFields& fields,
+              const TensorFields& output, const VectorFields& dgamma, const VectorFields& dbeta,
+              Address scratch, Address stream) {
+  const Memory memory;
+  const NVTETensor dy = to_tensor(gradient), x = to_tensor(input), dx = to_tensor(output);
+  const NVTENorm norm = memory.norm(fields);
+  check(nvte_norm_bwd(&dy, &x, &norm, &dx, memory.vector(dgamma), memory.vector(dbeta),
+                      memory.pointer<float>(scratch), to_stream(stream)));
+}
+
 using FactsFields = std::tuple<int, int, int, bool, bool>;
 
 FactsFields device_facts(int device) {
@@ -72,6 +89,9 @@ PYBIND11_MODULE(_core, module) {
   module.def("decode", decode, without_gil);
   module.def("swizzle_scaling_factors", unary<nvte_swizzle_scaling_factors>, without_gil);
   module.def("hadamard_transform", unary<nvte_hadamard_transform>, without_gil);
+  module.def("norm_statistics", norm_statistics, without_gil);
+  module.def("norm_bwd", norm_bwd, without_gil);
+  module.def("norm_bwd_scratch_floats", nvte_norm_bwd_scratch_floats);
   module.def(
       "gemm",
       [](const GemmCall& call, Address workspace, size_t bytes, Address stream) {

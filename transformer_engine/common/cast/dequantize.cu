@@ -17,6 +17,7 @@ struct Dequantize {
     const uint32_t first = index * kStrip;
     float scale = read_scale(source, line, first);
     if (source.amax) scale = multiply(multiply(scale, *source.amax), 1.f / kNvfp4Max);
+    if (source.scaling == kNVTEFP8) scale = *source.float_scales();
     Strip strip;
     read_elements(source, line, first, strip);
     scale_strip(strip, scale);

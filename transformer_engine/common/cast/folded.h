@@ -18,19 +18,14 @@ TE_HOST_DEVICE float folded_multiplier(float scale) {
   return invert_e8m0(static_cast<uint8_t>(code < kE8M0Max ? code : kE8M0Max));
 }
 
-template <class E>
-struct Folded {
-  static constexpr int kBlock = 0;
+struct Folded : Mxfp8 {
+  static constexpr int kBlock = kPerLine;
   static constexpr Reduce kReduce = Reduce::kLineScales;
 
-  TE_HOST_DEVICE Folded(const CastJob&, bool /*columnwise*/) {}
+  TE_HOST_DEVICE Folded(const CastJob& job, bool columnwise) : Mxfp8(job, columnwise) {}
 
   // Monotone in amax, so a line's scale is the largest of those of its parts.
-  static TE_HOST_DEVICE float line_scale(float amax) { return folded_scale(mx_scale_up<E>(amax)); }
-
-  TE_HOST_DEVICE auto encode(const Strip& strip, uint32_t /*line*/, uint32_t /*index*/) const {
-    return encode_fp8<E>(strip);
-  }
+  TE_HOST_DEVICE float line_scale(float amax) const { return folded_scale(scale_up(amax)); }
 };
 
 }  // namespace te

@@ -1,15 +1,16 @@
 // A checked request to quantize, and what the host loops and the CUDA kernels share.
 //
 // Both cut the input into 128x128 tiles and each line of a tile into strips of 16 values. A format
-// (mxfp8.h, nvfp4.h, folded.h) is a struct built once per copy, with:
-//   kBlock                     elements per scale, or 0 for one scale per line
+// (mxfp8.h, nvfp4.h, folded.h, fp8.h) is a struct built once per copy, with:
+//   kBlock                     elements per scale, or kPerLine or kPerTensor
 //   kReduce                    what a first pass over the input must find
-//   block_scale(amax)          if kBlock > 0
+//   block_scale(amax)          if its scales are bytes
+//   scale(strip, multiplier)
 //   encode(strip, line, index) the codes of a strip that is already scaled
 #pragma once
 
-#include "runtime/gpu.h"
-#include "runtime/tensor.h"
+#include "cast/producers.h"
+#include "formats/fp8.h"
 
 namespace te {
 
@@ -18,7 +19,22 @@ constexpr int kStrip = 16;
 constexpr int kStripsPerLine = kTile / kStrip;
 using Strip = float[kStrip];
 
-enum class Reduce { kNothing, kTensorAmax, kLineScales };
+static_assert(kTile == kWideBlock);
+
+constexpr int kPerLine = 0, kPerTensor = -1;
+template <class Format>
+constexpr bool kHasByteScales = Format::kBlock == 16 || Format::kBlock == 32;
+
+// NVFP4's copies each have an amax, since one may be transformed. Per-tensor FP8's share a plain
+// one.
+enum class Reduce { kNothing, kCopyAmax, kPlainAmax, kLineScales };
+
+// How an amax becomes an FP32 scale.
+struct ScaleRule {
+  float epsilon;
+  float cap;  // takes the place of an infinite scale
+  bool power_of_two;
+};
 
 struct BlockScale {
   uint8_t code;
@@ -26,11 +42,18 @@ struct BlockScale {
 };
 
 struct CastJob {
-  Matrix input;
+  Matrix input;  // has the output's shape
+  Producer producer;
   Copy row, col;
   bool square_blocks, floor_scales, keep_nonfinite;
   const uint64_t* seed;
+  ScaleRule scale_rule;
+  const float* scale;  // delayed scaling, which needs no first pass
+  float* amax;
+  float* column_parts;  // [tiles_down(), cols], or null
+  const uint8_t* skip;
 
+  TE_HOST_DEVICE bool is_skipped() const { return skip && *skip; }
   TE_HOST_DEVICE const Copy& copy(bool columnwise) const { return columnwise ? col : row; }
   int64_t tiles_down() const { return ceil_div(input.rows, kTile); }
   int64_t tiles_across() const { return ceil_div(input.cols, kTile); }
@@ -40,6 +63,30 @@ TE_HOST_DEVICE void scale_strip(Strip& strip, float multiplier) {
   TE_UNROLL
   for (int i = 0; i < kStrip; ++i) strip[i] = multiply(strip[i], multiplier);
 }
+
+TE_HOST_DEVICE float sum_of(const Strip& strip) {
+  float sum = 0.f;
+  TE_UNROLL
+  for (const float value : strip) sum += value;
+  return sum;
+}
+
+// What the FP8 formats share. The element type is a run-time choice, which costs one uniform
+// branch a strip and halves the kernels to build.
+struct Fp8Elements {
+  TE_HOST_DEVICE explicit Fp8Elements(const CastJob& job)
+      : e5m2(job.row.dtype == kNVTEFloat8E5M2) {}
+
+  TE_HOST_DEVICE float largest() const { return e5m2 ? E5M2::kMax : E4M3::kMax; }
+  TE_HOST_DEVICE void scale(Strip& strip, float multiplier) const {
+    scale_strip(strip, multiplier);
+  }
+  TE_HOST_DEVICE auto encode(const Strip& strip, uint32_t /*line*/, uint32_t /*index*/) const {
+    return e5m2 ? encode_fp8<E5M2>(strip) : encode_fp8<E4M3>(strip);
+  }
+
+  bool e5m2;
+};
 
 // Writes the `index`th run of codes of a stored row, or the part of it that the copy has.
 template <int kWords>

@@ -23,7 +23,7 @@ TE_HOST_DEVICE uint32_t nvfp4_strip_amax(Strip& strip, bool transform, bool keep
 template <bool kStochastic>
 struct Nvfp4 {
   static constexpr int kBlock = 16;
-  static constexpr Reduce kReduce = Reduce::kTensorAmax;
+  static constexpr Reduce kReduce = Reduce::kCopyAmax;
 
   TE_HOST_DEVICE Nvfp4(const CastJob& job, bool columnwise) : columnwise(columnwise) {
     const Copy& copy = job.copy(columnwise);
@@ -38,6 +38,10 @@ struct Nvfp4 {
   TE_HOST_DEVICE BlockScale block_scale(float amax) const {
     const uint8_t code = encode_fp8<E4M3>(multiply(amax, amax_to_scale));
     return {code, at_most(1.f / multiply(widen(E4M3{code}), inverse_global), kFloatMax)};
+  }
+
+  TE_HOST_DEVICE void scale(Strip& strip, float multiplier) const {
+    scale_strip(strip, multiplier);
   }
 
   // The random bytes depend on the strip's place alone, so every device draws the same ones.

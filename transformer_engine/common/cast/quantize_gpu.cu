@@ -19,19 +19,21 @@ void launch(CastJob job, const Queue& queue) {
   const auto tiles = static_cast<int>(job.tiles_down() * job.tiles_across());
 
   if constexpr (Format::kReduce != Reduce::kNothing) {
-    // A small cast costs what its launches cost, so it takes one in place of three.
-    bool cooperative = true;
-    void* arguments[] = {&job, &cooperative};
-    if (tiles <= card(queue.device).cooperative_blocks) {
-      const cudaError_t status =
-          cudaLaunchCooperativeKernel(cast, tiles, kTileThreads, arguments, kBytes, stream);
-      if (status != cudaErrorCooperativeLaunchTooLarge) return check_launch("quantize_kernel");
-      cudaGetLastError();  // this process has only a share of the card
+    if (!job.scale) {
+      // A small cast costs what its launches cost, so it takes one in place of three.
+      bool cooperative = true;
+      void* arguments[] = {&job, &cooperative};
+      if (tiles <= card(queue.device).cooperative_blocks) {
+        const cudaError_t status =
+            cudaLaunchCooperativeKernel(cast, tiles, kTileThreads, arguments, kBytes, stream);
+        if (status != cudaErrorCooperativeLaunchTooLarge) return check_launch("quantize_kernel");
+        cudaGetLastError();  // this process has only a share of the card
+      }
+      reset_maxima(job, queue);
+      const auto reduce = allow_tile(reduce_kernel<Format, T>);
+      reduce<<<tiles, kTileThreads, kBytes, stream>>>(job);
+      check_launch("reduce_kernel");
     }
-    reset_maxima(job, queue);
-    const auto reduce = allow_tile(reduce_kernel<Format, T>);
-    reduce<<<tiles, kTileThreads, kBytes, stream>>>(job);
-    check_launch("reduce_kernel");
   }
   cast<<<tiles, kTileThreads, kBytes, stream>>>(job, false);
   check_launch("quantize_kernel");

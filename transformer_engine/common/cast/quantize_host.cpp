@@ -18,11 +18,41 @@ struct Lines {
   float& at(int line, int i) { return strips[line][i / kStrip][i % kStrip]; }
 };
 
+// The tile at (row0, col0) of what is cast: a part of the input, or what a producer makes of it in
+// `buffer`.
+template <class T>
+Matrix tile_at(const CastJob& job, int row0, int col0, T (&buffer)[kTile][kTile]) {
+  Matrix tile = job.input;
+  tile.data = job.input.at<T>(row0, col0);
+  tile.rows = std::min<int64_t>(kTile, job.input.rows - row0);
+  tile.cols = std::min<int64_t>(kTile, job.input.cols - col0);
+  with_producer<T>(job.producer, [&](auto tag) {
+    using Produce = typename decltype(tag)::type;
+    for (int row = 0; row < tile.rows; ++row) {
+      for (int col = 0; col < tile.cols; ++col) buffer[row][col] = *tile.at<T>(row, col);
+    }
+    for (int col = 0; col < tile.cols; col += Produce::kRun) {
+      const Produce produce{job.producer, col0 + col};
+      for (int row = 0; row < tile.rows; ++row) produce_run(produce, row0 + row, &buffer[row][col]);
+    }
+    tile = {buffer, tile.dtype, tile.rows, tile.cols, kTile, 1, true};
+  });
+  return tile;
+}
+
+template <class T>
+TE_VECTORIZED void sum_columns(const Matrix& tile, float* parts) {
+  float sums[kTile] = {};
+  for (int row = 0; row < tile.rows; ++row) {
+    for (int col = 0; col < tile.cols; ++col) sums[col] += widen(*tile.at<T>(row, col));
+  }
+  std::copy_n(sums, tile.cols, parts);
+}
+
 template <class T>
 TE_VECTORIZED void load_lines(const Matrix& input, int64_t row0, int64_t col0, bool columnwise,
                               Lines& lines) {
-  const int rows = static_cast<int>(std::min<int64_t>(kTile, input.rows - row0));
-  const int cols = static_cast<int>(std::min<int64_t>(kTile, input.cols - col0));
+  const int rows = static_cast<int>(input.rows), cols = static_cast<int>(input.cols);
   lines.first_line = columnwise ? col0 : row0;
   lines.first_strip = (columnwise ? row0 : col0) / kStrip;
   lines.count = static_cast<int>(round_up(columnwise ? cols : rows, kGemmPadding));
@@ -31,7 +61,7 @@ TE_VECTORIZED void load_lines(const Matrix& input, int64_t row0, int64_t col0, b
     memset(lines.strips, 0, lines.count * sizeof(lines.strips[0]));
   }
   for (int row = 0; row < rows; ++row) {
-    const T* from = input.at<T>(row0 + row, col0);
+    const T* from = input.at<T>(row, 0);
     float values[kTile];
     if (input.col_stride == 1) {
       for (int col = 0; col < cols; ++col) values[col] = widen(from[col]);
@@ -46,20 +76,27 @@ TE_VECTORIZED void load_lines(const Matrix& input, int64_t row0, int64_t col0, b
   }
 }
 
-// Calls body(lines, columnwise) for each tile of each copy, from several threads.
+// Calls body(lines, columnwise) for each tile of each copy, from several threads. Fills
+// `column_parts` too, unless that is null.
 template <class Body>
-void for_each_tile(const CastJob& job, bool rowwise, bool columnwise, const Body& body) {
+void for_each_tile(const CastJob& job, bool rowwise, bool columnwise, float* column_parts,
+                   const Body& body) {
   const int64_t across = job.tiles_across();
-  parallel_for(job.tiles_down() * across, job.input.rows * job.input.cols, [&](int64_t tile) {
-    Lines lines;
-    for (const bool by_column : {false, true}) {
-      if (!(by_column ? columnwise : rowwise)) continue;
-      with_wide_type(job.input.dtype, [&](auto zero) {
-        load_lines<decltype(zero)>(job.input, tile / across * kTile, tile % across * kTile,
-                                   by_column, lines);
-      });
-      body(lines, by_column);
-    }
+  parallel_for(job.tiles_down() * across, job.input.rows * job.input.cols, [&](int64_t index) {
+    const auto row0 = static_cast<int>(index / across * kTile);
+    const auto col0 = static_cast<int>(index % across * kTile);
+    with_wide_type(job.input.dtype, [&](auto zero) {
+      using T = decltype(zero);
+      T buffer[kTile][kTile];
+      const Matrix tile = tile_at(job, row0, col0, buffer);
+      if (column_parts) sum_columns<T>(tile, column_parts + row0 / kTile * job.input.cols + col0);
+      Lines lines;
+      for (const bool by_column : {false, true}) {
+        if (!(by_column ? columnwise : rowwise)) continue;
+        load_lines<T>(tile, row0, col0, by_column, lines);
+        body(lines, by_column);
+      }
+    });
   });
 }
 
@@ -73,33 +110,47 @@ TE_VECTORIZED uint32_t tile_amax(Lines& lines, bool transform, bool keep_nonfini
   return amax;
 }
 
-void find_tensor_amax(const CastJob& job) {
+void raise_plain_amax(const CastJob& job) {
+  std::mutex mutex;
+  for_each_tile(job, true, false, nullptr, [&](Lines& lines, bool) {
+    const float found = float_of(tile_amax(lines, false, false));
+    const std::lock_guard lock(mutex);
+    *job.amax = std::max(*job.amax, found);
+  });
+}
+
+void find_copy_amax(const CastJob& job) {
   const bool transformed = job.col.present && job.col.hadamard;
   std::mutex mutex;
   uint32_t amax[2] = {};
-  for_each_tile(job, job.row.present || !transformed, transformed, [&](Lines& lines, bool column) {
-    const uint32_t found = tile_amax(lines, column, job.keep_nonfinite);
-    const std::lock_guard lock(mutex);
-    amax[column] = std::max(amax[column], found);
-  });
+  for_each_tile(job, job.row.present || !transformed, transformed, nullptr,
+                [&](Lines& lines, bool column) {
+                  const uint32_t found = tile_amax(lines, column, job.keep_nonfinite);
+                  const std::lock_guard lock(mutex);
+                  amax[column] = std::max(amax[column], found);
+                });
   if (job.row.present) *job.row.amax = float_of(amax[0]);
   if (job.col.present) *job.col.amax = float_of(amax[transformed]);
 }
 
-template <class Format>
+TE_VECTORIZED void find_line_amax(const Lines& lines, float (&amax)[kTile]) {
+  std::fill_n(amax, kTile, 0.f);
+  for (int line = 0; line < lines.count; ++line) {
+    for (int i = 0; i < lines.strip_count; ++i) {
+      amax[line] = std::max(amax[line], amax_of(lines.strips[line][i]));
+    }
+  }
+}
+
 void find_line_scales(const CastJob& job) {
   std::mutex mutex;
-  for_each_tile(job, job.row.present, job.col.present, [&](Lines& lines, bool columnwise) {
-    float amax[kTile] = {};
-    for (int line = 0; line < lines.count; ++line) {
-      for (int i = 0; i < lines.strip_count; ++i) {
-        amax[line] = std::max(amax[line], amax_of(lines.strips[line][i]));
-      }
-    }
-    float* scales = job.copy(columnwise).line_scales() + lines.first_line;
+  for_each_tile(job, job.row.present, job.col.present, nullptr, [&](Lines& lines, bool columnwise) {
+    float amax[kTile];
+    find_line_amax(lines, amax);
+    float* scales = job.copy(columnwise).float_scales() + lines.first_line;
     const std::lock_guard lock(mutex);
     for (int line = 0; line < lines.count; ++line) {
-      scales[line] = std::max(scales[line], Format::line_scale(amax[line]));
+      scales[line] = std::max(scales[line], Folded(job, columnwise).line_scale(amax[line]));
     }
   });
 }
@@ -146,11 +197,23 @@ void apply_block_scales(const Format& format, const Copy& copy, bool square, Lin
   }
 }
 
-void apply_line_scales(const Copy& copy, Lines& lines) {
+template <class Format, class Multiplier>
+void scale_lines(const Format& format, Lines& lines, const Multiplier& multiplier_of) {
   for (int line = 0; line < lines.count; ++line) {
-    const float multiplier = folded_multiplier(copy.line_scales()[lines.first_line + line]);
-    for (int i = 0; i < lines.strip_count; ++i) scale_strip(lines.strips[line][i], multiplier);
+    const float multiplier = multiplier_of(line);
+    for (int i = 0; i < lines.strip_count; ++i) format.scale(lines.strips[line][i], multiplier);
   }
+}
+
+void apply_wide_block_scales(const Fp8Blocks& format, const Copy& copy, bool square, Lines& lines) {
+  float amax[kTile];
+  find_line_amax(lines, amax);
+  if (square) std::fill_n(amax, kTile, *std::max_element(amax, amax + kTile));
+  scale_lines(format, lines, [&](int line) {
+    const float scale = format.scale_for(amax[line]);
+    format.store_scale(copy, lines.first_line + line, lines.first_strip / kStripsPerLine, scale);
+    return scale;
+  });
 }
 
 // Writes a strip of FP8 codes down a column of the stored data.
@@ -165,10 +228,16 @@ template <class Format>
 TE_VECTORIZED void quantize_lines(const CastJob& job, bool columnwise, Lines& lines) {
   const Format format(job, columnwise);
   const Copy copy = job.copy(columnwise);  // a local copy, which byte stores cannot alias
-  if constexpr (Format::kBlock > 0) {
+  if constexpr (kHasByteScales<Format>) {
     apply_block_scales(format, copy, job.square_blocks, lines);
+  } else if constexpr (Format::kBlock == kTile) {
+    apply_wide_block_scales(format, copy, job.square_blocks, lines);
+  } else if constexpr (Format::kBlock == kPerLine) {
+    const float* scales = copy.float_scales() + lines.first_line;
+    scale_lines(format, lines, [&](int line) { return folded_multiplier(scales[line]); });
   } else {
-    apply_line_scales(copy, lines);
+    if (lines.first_line == 0 && lines.first_strip == 0) format.store_scale(copy);
+    scale_lines(format, lines, [&](int) { return format.multiplier; });
   }
   for (int local = 0; local < lines.count; ++local) {
     const auto line = static_cast<uint32_t>(lines.first_line + local);
@@ -187,14 +256,16 @@ TE_VECTORIZED void quantize_lines(const CastJob& job, bool columnwise, Lines& li
 }  // namespace
 
 void quantize_on_host(const CastJob& job) {
+  if (job.is_skipped()) return;
   reset_maxima(job, {kNVTEHost, nullptr});
   with_format(job, [&](auto tag) {
     using Format = typename decltype(tag)::type;
-    if constexpr (Format::kReduce == Reduce::kTensorAmax) find_tensor_amax(job);
-    if constexpr (Format::kReduce == Reduce::kLineScales) find_line_scales<Format>(job);
-    for_each_tile(job, job.row.present, job.col.present, [&](Lines& lines, bool columnwise) {
-      quantize_lines<Format>(job, columnwise, lines);
-    });
+    if (Format::kReduce == Reduce::kCopyAmax) find_copy_amax(job);
+    if (Format::kReduce == Reduce::kPlainAmax && job.amax) raise_plain_amax(job);
+    if (Format::kReduce == Reduce::kLineScales) find_line_scales(job);
+    for_each_tile(
+        job, job.row.present, job.col.present, job.column_parts,
+        [&](Lines& lines, bool columnwise) { quantize_lines<Format>(job, columnwise, lines); });
   });
 }
 

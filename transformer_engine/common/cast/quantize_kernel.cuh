@@ -19,14 +19,6 @@ struct TileScales {
 
 static_assert(Tile<float>::kBytes + sizeof(TileScales) <= 99 * 1024, "SM89 and SM120 offer 99 KB");
 
-// Four blocks leave 64 registers a thread, which spills before SM90. Four FP32 tiles do not fit.
-template <class T>
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
-constexpr int kResidentBlocks = 3;
-#else
-constexpr int kResidentBlocks = sizeof(T) == 2 ? 4 : 3;
-#endif
-
 // One copy of one tile.
 template <class Format, class T, bool kColumnwise>
 struct CopyCaster {
@@ -34,6 +26,7 @@ struct CopyCaster {
   const Format& format;
   const CastJob& job;
   TileScales& scales;
+  float whole_amax;  // of the tile, for 128x128 blocks
 
   __device__ __forceinline__ const Copy& copy() const { return job.copy(kColumnwise); }
 
@@ -62,7 +55,20 @@ struct CopyCaster {
   // Calls use(line, strip, multiplier) for each of this lane's strips, and gathers their scales.
   template <class Use>
   __device__ __forceinline__ void for_each_scaled_strip(const Use& use) const {
-    if constexpr (Format::kBlock == 0) {
+    if constexpr (Format::kBlock == kPerTensor) {
+      if (blockIdx.x == 0 && threadIdx.x == 0) format.store_scale(copy());
+      for_each_strip(own_first_line(),
+                     [&](uint32_t line, Strip& strip) { use(line, strip, format.multiplier); });
+    } else if constexpr (Format::kBlock == kTile) {
+      const uint32_t block = tile.first_strip(kColumnwise) / kStripsPerLine;
+      for_each_strip(own_first_line(), [&](uint32_t line, Strip& strip) {
+        const float scale = format.scale_for(job.square_blocks ? whole_amax : line_amax_of(strip));
+        if (own_strip() == 0) {
+          format.store_scale(copy(), tile.first_line(kColumnwise) + line, block, scale);
+        }
+        use(line, strip, scale);
+      });
+    } else if constexpr (Format::kBlock == kPerLine) {
       for_each_strip(own_first_line(), [&](uint32_t line, Strip& strip) {
         use(line, strip, scales.multipliers[kColumnwise][line]);
       });
@@ -84,7 +90,7 @@ struct CopyCaster {
     const uint32_t index = tile.first_strip(kColumnwise) + own_strip();
     for_each_scaled_strip([&](uint32_t local, Strip& strip, float multiplier) {
       const uint32_t line = tile.first_line(kColumnwise) + local;
-      scale_strip(strip, multiplier);
+      format.scale(strip, multiplier);
       store_codes(copy(), line, index, format.encode(strip, line, index));
     });
   }
@@ -134,21 +140,18 @@ __device__ __forceinline__ void load_line_multipliers(const CastJob& job, const 
                                                       TileScales& scales) {
   const OwnLine own(job, tile);
   scales.multipliers[own.columnwise][own.local] =
-      own.is_real() ? folded_multiplier(own.copy.line_scales()[own.line]) : 0.f;
+      own.is_real() ? folded_multiplier(own.copy.float_scales()[own.line]) : 0.f;
 }
 
-// The whole first pass, for a cooperative launch in which every tile is on the GPU at once.
-template <class Format, class T>
-__device__ __forceinline__ void find_maxima_together(const CastJob& job, const Tile<T>& tile) {
+// For a cooperative launch, in which every tile is on the GPU at once and the first pass is part of
+// the same kernel.
+__device__ __forceinline__ void reset_maxima_together(const CastJob& job) {
   const auto grid = cooperative_groups::this_grid();
   const ResetMaxima reset(job);
   for (uint32_t i = grid.thread_rank(); i < reset.longest(); i += grid.size()) {
     reset(0, i);
     reset(1, i);
   }
-  tile.finish_loading();
-  grid.sync();
-  raise_maxima<Format>(job, tile);
   grid.sync();
 }
 
@@ -156,23 +159,32 @@ template <class Format, class T>
 __global__ void __launch_bounds__(kTileThreads, kResidentBlocks<T>)
     quantize_kernel(const __grid_constant__ CastJob job, bool cooperative) {
   __shared__ TileScales scales;
+  constexpr bool kReduces = Format::kReduce != Reduce::kNothing;
+  constexpr bool kFolded = Format::kBlock == kPerLine;
+  if (job.is_skipped()) return;
   const Tile<T> tile(job.input, blockIdx.x);
-  tile.start_loading(job.input);
-  if constexpr (Format::kReduce != Reduce::kNothing) {
-    if (cooperative) find_maxima_together<Format>(job, tile);
+  tile.start_loading(job);
+  if (kReduces && cooperative) reset_maxima_together(job);
+  if (kFolded && !cooperative) load_line_multipliers(job, tile, scales);
+  tile.finish_loading(job);
+  if (kReduces && (cooperative || (job.scale && job.amax))) raise_maxima<Format>(job, tile);
+  if (kReduces && cooperative) cooperative_groups::this_grid().sync();
+  if (kFolded && cooperative) {
+    load_line_multipliers(job, tile, scales);
+    __syncthreads();
   }
-  const Format row_format(job, false), col_format(job, true);
-  if constexpr (Format::kBlock == 0) load_line_multipliers(job, tile, scales);
-  tile.finish_loading();
 
-  const CopyCaster<Format, T, false> rows{tile, row_format, job, scales};
-  const CopyCaster<Format, T, true> cols{tile, col_format, job, scales};
+  const Format row_format(job, false), col_format(job, true);
+  const float whole_amax = Format::kBlock == kTile && job.square_blocks ? tile_amax(tile) : 0.f;
+  const CopyCaster<Format, T, false> rows{tile, row_format, job, scales, whole_amax};
+  const CopyCaster<Format, T, true> cols{tile, col_format, job, scales, whole_amax};
   if (job.row.present) rows.cast();
   if (job.col.present && !job.col.across) cols.cast();
   if constexpr (Format::kBlock == 32) {
     if (job.col.present && job.col.across) cols.cast_across();
   }
-  if constexpr (Format::kBlock > 0) {
+  if (job.column_parts) store_column_parts(job, tile);
+  if constexpr (kHasByteScales<Format>) {
     __syncthreads();
     if (job.row.present) rows.store_scales();
     if (job.col.present) cols.store_scales();

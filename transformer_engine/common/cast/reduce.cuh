@@ -1,5 +1,5 @@
-// The maxima that some formats need before they can cast: one tile's share of them.
-// Shares merge by atomics, in an order that cannot matter.
+// One tile's share of the maxima that some formats need before they can cast, and of column sums.
+// Maxima merge by atomics, in an order that cannot matter.
 #pragma once
 
 #include "cast/formats.h"
@@ -11,9 +11,47 @@ __device__ __forceinline__ void raise_to(float* maximum, uint32_t bits) {
   atomicMax(reinterpret_cast<unsigned*>(maximum), bits);
 }
 
+// The largest of the values that the block's threads bring. Each use needs a kSlot of its own.
+template <int kSlot>
+__device__ __forceinline__ uint32_t largest_in_block(uint32_t bits) {
+  constexpr int kWarps = kTileThreads / 32;
+  __shared__ uint32_t of_warp[kWarps];
+  bits = __reduce_max_sync(kWholeWarp, bits);
+  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = bits;
+  __syncthreads();
+  return __reduce_max_sync(kWholeWarp, of_warp[threadIdx.x % kWarps]);
+}
+
+// Combines a value over the eight lanes that hold a line.
+template <class Combine>
+__device__ __forceinline__ float over_line(float value, const Combine& combine) {
+#pragma unroll
+  for (int lanes = 1; lanes < kStripsPerLine; lanes *= 2) {
+    value = combine(value, __shfl_xor_sync(kWholeWarp, value, lanes));
+  }
+  return value;
+}
+
+__device__ __forceinline__ float line_amax_of(const Strip& strip) {
+  return over_line(amax_of(strip), [](float a, float b) { return fmaxf(a, b); });
+}
+
 template <class T>
-__device__ __forceinline__ void raise_tensor_amax(const CastJob& job, const Tile<T>& tile) {
-  __shared__ uint32_t warp_amax[2][kTileThreads / 32];
+__device__ __forceinline__ float tile_amax(const Tile<T>& tile) {
+  float amax = 0.f;
+  tile.template for_each_strip<false>(
+      own_first_line(), [&](uint32_t, Strip& strip) { amax = fmaxf(amax, amax_of(strip)); });
+  return float_of(largest_in_block<0>(bits_of(amax)));
+}
+
+template <class T>
+__device__ __forceinline__ void raise_plain_amax(const CastJob& job, const Tile<T>& tile) {
+  const float amax = tile_amax(tile);
+  if (threadIdx.x == 0) raise_to(job.amax, bits_of(amax));
+}
+
+template <class T>
+__device__ __forceinline__ void raise_copy_amax(const CastJob& job, const Tile<T>& tile) {
   const bool transformed = job.col.present && job.col.hadamard;
   uint32_t plain = 0, rotated = 0;
   if (job.row.present || !transformed) {
@@ -26,29 +64,27 @@ __device__ __forceinline__ void raise_tensor_amax(const CastJob& job, const Tile
       rotated = max(rotated, nvfp4_strip_amax(strip, true, job.keep_nonfinite));
     });
   }
-  plain = __reduce_max_sync(kWholeWarp, plain);
-  rotated = __reduce_max_sync(kWholeWarp, rotated);
-  if (threadIdx.x % 32 == 0) {
-    warp_amax[0][threadIdx.x / 32] = plain;
-    warp_amax[1][threadIdx.x / 32] = transformed ? rotated : plain;
-  }
-  __syncthreads();
-
+  plain = largest_in_block<0>(plain);
+  rotated = transformed ? largest_in_block<1>(rotated) : plain;
   if (threadIdx.x < 2 && job.copy(threadIdx.x).present) {
-    uint32_t amax = 0;
-    for (const uint32_t found : warp_amax[threadIdx.x]) amax = max(amax, found);
-    raise_to(job.copy(threadIdx.x).amax, amax);
+    raise_to(job.copy(threadIdx.x).amax, threadIdx.x == 0 ? plain : rotated);
   }
+}
+
+template <class T>
+__device__ __forceinline__ void store_column_parts(const CastJob& job, const Tile<T>& tile) {
+  float* parts = job.column_parts + tile.band() * job.input.cols;
+  tile.template for_each_strip<true>(own_first_line(), [&](uint32_t local, Strip& strip) {
+    const float sum = over_line(sum_of(strip), [](float a, float b) { return a + b; });
+    const uint32_t col = tile.first_line(true) + local;
+    if (own_strip() == 0 && col < job.input.cols) parts[col] = sum;
+  });
 }
 
 template <bool kColumnwise, class T>
 __device__ __forceinline__ void find_line_amax(const Tile<T>& tile, float* line_amax) {
   tile.template for_each_strip<kColumnwise>(own_first_line(), [&](uint32_t line, Strip& strip) {
-    float amax = amax_of(strip);
-#pragma unroll
-    for (int lanes = 1; lanes < kStripsPerLine; lanes *= 2) {
-      amax = fmaxf(amax, __shfl_xor_sync(kWholeWarp, amax, lanes));
-    }
+    const float amax = line_amax_of(strip);
     if (own_strip() == 0) line_amax[line] = amax;
   });
 }
@@ -80,23 +116,26 @@ __device__ __forceinline__ void raise_line_scales(const CastJob& job, const Tile
 
   const OwnLine own(job, tile);
   if (!own.is_real()) return;
-  const float scale = Format::line_scale(line_amax[own.columnwise][own.local]);
-  raise_to(own.copy.line_scales() + own.line, bits_of(scale));
+  const float scale = Format(job, own.columnwise).line_scale(line_amax[own.columnwise][own.local]);
+  raise_to(own.copy.float_scales() + own.line, bits_of(scale));
 }
 
 template <class Format, class T>
 __device__ __forceinline__ void raise_maxima(const CastJob& job, const Tile<T>& tile) {
-  if constexpr (Format::kReduce == Reduce::kTensorAmax) raise_tensor_amax(job, tile);
+  if constexpr (Format::kReduce == Reduce::kCopyAmax) raise_copy_amax(job, tile);
+  if constexpr (Format::kReduce == Reduce::kPlainAmax) raise_plain_amax(job, tile);
   if constexpr (Format::kReduce == Reduce::kLineScales) raise_line_scales<Format>(job, tile);
 }
 
 // Tiles go last to first: the input's producer left its end in L2, and this pass leaves its
 // beginning there for the cast.
 template <class Format, class T>
-__global__ void __launch_bounds__(kTileThreads) reduce_kernel(const __grid_constant__ CastJob job) {
+__global__ void __launch_bounds__(kTileThreads, kResidentBlocks<T>)
+    reduce_kernel(const __grid_constant__ CastJob job) {
+  if (job.is_skipped()) return;
   const Tile<T> tile(job.input, gridDim.x - 1 - blockIdx.x);
-  tile.start_loading(job.input);
-  tile.finish_loading();
+  tile.start_loading(job);
+  tile.finish_loading(job);
   raise_maxima<Format>(job, tile);
 }
 

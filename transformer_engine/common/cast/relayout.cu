@@ -25,6 +25,20 @@ struct SwizzleScales {
   }
 };
 
+// One word: the four MXFP8 scales that a 128-wide block's stands for.
+struct SpreadScales {
+  Copy source, target;
+
+  TE_HOST_DEVICE void operator()(uint32_t line, uint32_t word) const {
+    const auto code =
+        static_cast<uint8_t>(bits_of(read_scale(source, line, word * kWideBlock)) >> 23);
+    Pack<uint8_t, 4> codes{};
+    TE_UNROLL
+    for (uint32_t i = 0; i < 4; ++i) codes.at[i] = (4 * word + i) * 32 < source.length ? code : 0;
+    codes.store(target.scales + target.scale_offset(line, 4 * word));
+  }
+};
+
 // A warp follows the source's contiguous axis, which for data stored across is the line.
 template <class Run>
 struct ByLine {
@@ -57,7 +71,7 @@ struct FindLineScales {
       const uint8_t code = source.scales[source.scale_offset(line, block)];
       largest = code > largest ? code : largest;
     }
-    target.line_scales()[line] = folded_scale(largest);
+    target.float_scales()[line] = folded_scale(largest);
   }
 };
 
@@ -66,8 +80,8 @@ struct FoldData {
   Copy source, target;
 
   TE_HOST_DEVICE void operator()(uint32_t line, uint32_t run) const {
-    const float ratio =
-        multiply(read_scale(source, line, 16 * run), folded_multiplier(target.line_scales()[line]));
+    const float ratio = multiply(read_scale(source, line, 16 * run),
+                                 folded_multiplier(target.float_scales()[line]));
     read_scaled<E, 16>(source, line, 16 * run, ratio)
         .store(target.data + line * target.pitch + 16 * run);
   }
@@ -80,6 +94,10 @@ int64_t blocks_of(const Copy& copy) { return ceil_div(copy.length, copy.block_le
 void swizzle_scales(const Copy& source, const Copy& target, const Queue& queue) {
   for_each(queue, target.scale_lines, target.scale_blocks / 4,
            SwizzleScales{source, target, blocks_of(source)});
+}
+
+void spread_scales(const Copy& source, const Copy& target, const Queue& queue) {
+  for_each(queue, target.scale_lines, target.scale_blocks / 4, SpreadScales{source, target});
 }
 
 void pad_data(const Copy& source, const Copy& target, const Queue& queue) {
@@ -102,6 +120,8 @@ NVTEStatus nvte_swizzle_scaling_factors(const NVTETensor* input, const NVTETenso
     Copy sources[2] = {describe_copy(input, false, "input"), describe_copy(input, true, "input")};
     Copy targets[2] = {describe_copy(output, false, "output"),
                        describe_copy(output, true, "output")};
+    require(!sources[0].has_float_scales(), "input is ", name_of(input->scaling),
+            ", whose FP32 scales are never swizzled");
     require(input->layout == kNVTELayoutPlain, "input must have the plain layout");
     require(output->layout == kNVTELayoutGemm, "output must have the GEMM layout");
     require(output->scaling == input->scaling, "output is ", name_of(output->scaling),

@@ -9,6 +9,9 @@ namespace te {
 // Plain scales to the GEMM layout's, with zero padding whatever the source's padding holds.
 void swizzle_scales(const Copy& source, const Copy& target, const Queue& queue);
 
+// Block FP8's scales, which must be powers of two, as those of MXFP8 in the GEMM layout.
+void spread_scales(const Copy& source, const Copy& target, const Queue& queue);
+
 // Plain data to the GEMM layout's: padded, and transposed if it was stored across.
 void pad_data(const Copy& source, const Copy& target, const Queue& queue);
 

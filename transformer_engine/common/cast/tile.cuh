@@ -17,6 +17,14 @@ constexpr unsigned kWholeWarp = 0xFFFFFFFFu;
 __device__ __forceinline__ uint32_t own_strip() { return threadIdx.x % kStripsPerLine; }
 __device__ __forceinline__ uint32_t own_first_line() { return threadIdx.x / 32 * kLinesPerWarp; }
 
+// Four blocks leave 64 registers a thread, which spills before SM90. Four FP32 tiles do not fit.
+template <class T>
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+constexpr int kResidentBlocks = 3;
+#else
+constexpr int kResidentBlocks = sizeof(T) == 2 ? 4 : 3;
+#endif
+
 template <class T>
 class Tile {
  public:
@@ -30,7 +38,9 @@ class Tile {
   }
 
   // Elements beyond the matrix read as zero.
-  __device__ void start_loading(const Matrix& input) const {
+  __device__ __forceinline__ void start_loading(const CastJob& job) const {
+    const Matrix& input = job.input;
+    if (job.producer.kind >= Producer::kActivation) prefetch(job);
     const int rows = static_cast<int>(input.rows) - row0,
               cols = static_cast<int>(input.cols) - col0;
     if (input.vectorized) return load_chunks(input, rows, cols);
@@ -44,10 +54,15 @@ class Tile {
     }
   }
 
-  __device__ void finish_loading() const {
+  __device__ __forceinline__ void finish_loading(const CastJob& job) const {
     ptx::wait_for_async_copies();
     __syncthreads();
+    if (job.producer.kind == Producer::kNothing) return;
+    with_producer<T>(job.producer, [&](auto tag) { produce<typename decltype(tag)::type>(job); });
+    __syncthreads();
   }
+
+  __device__ uint32_t band() const { return row0 / kTile; }
 
   __device__ uint32_t first_line(bool columnwise) const { return columnwise ? col0 : row0; }
   __device__ uint32_t first_strip(bool columnwise) const {
@@ -74,6 +89,7 @@ class Tile {
  private:
   static constexpr int kPerChunk = 16 / sizeof(T);
   static constexpr int kChunksPerRow = kTile / kPerChunk;
+  static constexpr int kRowsPerPass = kTileThreads / kChunksPerRow;
   static constexpr int kRowBytes = kTile * sizeof(T);
 
   static __device__ __forceinline__ uint8_t* chunk(uint32_t row, uint32_t index) {
@@ -83,7 +99,6 @@ class Tile {
   }
 
   __device__ __forceinline__ void load_chunks(const Matrix& input, int rows, int cols) const {
-    constexpr int kRowsPerPass = kTileThreads / kChunksPerRow;
     static_assert(kStrip % kRowsPerPass == 0, "the rows of a pass share their swizzle");
     const int index = threadIdx.x % kChunksPerRow, first = threadIdx.x / kChunksPerRow;
     const T* from = static_cast<const T*>(input.data) + (row0 + first) * input.row_stride +
@@ -102,6 +117,35 @@ class Tile {
     for (int row = first; row < kTile; row += kRowsPerPass, from += step) {
       const bool inside = row < rows && bytes > 0;
       ptx::copy_async_16(chunk(row, index), inside ? from : input.data, inside ? bytes : 0);
+    }
+  }
+
+  // An activation's other inputs are read a run at a time, and should be in L2 by then.
+  __device__ __forceinline__ void prefetch(const CastJob& job) const {
+    const Producer& producer = job.producer;
+    const int row = row0 + threadIdx.x / 2, col = col0 + threadIdx.x % 2 * (kTile / 2);
+    if (row >= job.input.rows || col >= job.input.cols) return;
+    if (producer.activation.gated) {
+      ptx::prefetch_to_l2(producer.whole.at<T>(row, producer.partner_of(col)));
+    }
+    if (producer.kind == Producer::kGradient) {
+      ptx::prefetch_to_l2(producer.gradient.at<T>(row, producer.output_of(col)));
+    }
+  }
+
+  // Each thread rewrites one column of chunks. What lies beyond the matrix stays zero.
+  template <class Produce>
+  __device__ __forceinline__ void produce(const CastJob& job) const {
+    const int index = threadIdx.x % kChunksPerRow, first = col0 + index * kPerChunk;
+    const int rows = min(kTile, static_cast<int>(job.input.rows) - row0);
+    const int cols = min(kPerChunk, static_cast<int>(job.input.cols) - first);
+#pragma unroll 1
+    for (int col = 0; col < cols; col += Produce::kRun) {
+      const Produce produce{job.producer, first + col};
+#pragma unroll 1
+      for (int row = threadIdx.x / kChunksPerRow; row < rows; row += kRowsPerPass) {
+        produce_run(produce, row0 + row, reinterpret_cast<T*>(chunk(row, index)) + col);
+      }
     }
   }
 

@@ -102,4 +102,23 @@ TE_HOST_DEVICE Pack<uint32_t, N * sizeof(T) / 4> narrow_words(const float (&valu
   }
 }
 
+// A run of more than one value is one access, which must be aligned.
+template <class T, int N>
+TE_HOST_DEVICE void load_run(const T* from, float (&values)[N]) {
+  if constexpr (N == 1) {
+    values[0] = widen(*from);
+  } else {
+    widen_words<T>(Pack<uint32_t, N * sizeof(T) / 4>::load(from), values);
+  }
+}
+
+template <class T, int N>
+TE_HOST_DEVICE void store_run(T* to, const float (&values)[N]) {
+  if constexpr (N == 1) {
+    *to = narrow<T>(values[0]);
+  } else {
+    narrow_words<T>(values).store(to);
+  }
+}
+
 }  // namespace te

@@ -2,8 +2,8 @@
 
 namespace te {
 namespace {
-// Enough for any model with fixed shapes, and a bound when every batch has its own.
-constexpr size_t kMaxCachedAlgorithms = 8192;
+// Enough for experts whose token counts change with every batch.
+constexpr size_t kMaxCachedAlgorithms = 32768;
 }  // namespace
 
 Blas::Blas(const lt::Api& api, int device) : api_(api), device_(device) {

@@ -13,7 +13,14 @@ enum ComputeType : int32_t { kCompute32F = 68 };
 enum Operation : int32_t { kOpN = 0, kOpT = 1 };
 enum PointerMode : int32_t { kPointersOnHost = 0, kPointersOnDevice = 1 };
 enum Epilogue : int32_t { kEpilogueDefault = 1, kEpilogueBias = 4 };
-enum ScaleMode : int32_t { kScalar = 0, kVec16UE4M3 = 1, kVec32UE8M0 = 2, kOuterVector = 3 };
+enum ScaleMode : int32_t {
+  kScalar = 0,
+  kVec16UE4M3 = 1,
+  kVec32UE8M0 = 2,
+  kOuterVector = 3,
+  kVec128 = 4,
+  kBlock128x128 = 5
+};
 enum ReductionScheme : uint32_t { kNoSplit = 0, kReduceInComputeType = 2 };
 enum AlgoAttribute : int32_t { kAlgoId = 0, kSplitCount = 2 };
 

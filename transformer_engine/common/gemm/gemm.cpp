@@ -17,6 +17,10 @@ NVTEGemmPath path_of(const GemmRequest& request) {
   // product has the same operands.
   const bool faulty = facts.compute_capability == 103 && facts.cublaslt_version < 130400;
   if (faulty && a.is_fp4() && round_up(a.lines, kGemmPadding) % 64 != 0) return kNVTEPathDecoded;
+  if (path == kNVTEPathSpread && !(a.power_of_two && b.power_of_two)) return kNVTEPathDecoded;
+  require(path != kNVTEPathNative || a.scaling != kNVTEFP8Block2D || b.scaling != kNVTEFP8Block2D,
+          "A and B both have 128x128 blocks, which SM90's tensor cores cannot multiply; give one "
+          "1x128 blocks, or use the \"exact\" precision");
   // Tensor cores have no E5M2 x E5M2, and block-scaled ones cannot read a scale per row.
   const bool both_e5m2 = a.dtype == kNVTEFloat8E5M2 && b.dtype == kNVTEFloat8E5M2;
   const bool folded = a.layout == kNVTELayoutFolded || b.layout == kNVTELayoutFolded;
@@ -38,14 +42,17 @@ class Gemm {
   Gemm(const GemmRequest& request, const Scalars& scalars, Workspace& workspace)
       : request_(request),
         cublas_workspace_(workspace.take(kCublasWorkspaceBytes)),
-        scalars_(scalars, request.a.amax, request.b.amax, workspace) {
+        path_(request.quantized && !is_empty() ? path_of(request) : kNVTEPathDecoded),
+        scalars_(scalars, request.a, request.b, path_, workspace) {
     if (is_empty()) return;
     if (request.quantized) {
-      const NVTEGemmPath path = path_of(request);
-      operands_.emplace(request.a, request.b, path, request.d.dtype, workspace);
+      operands_.emplace(request.a, request.b, path_, request.d.dtype, workspace);
       operands_->describe(matmul_);
+      // Block scales are applied as partial sums leave the tensor cores, which this would skip.
+      const lt::ScaleMode mode = matmul_.a.scale_mode;
       matmul_.fast_accumulation = request.config.precision == kNVTEPrecisionFast &&
-                                  (path == kNVTEPathFolded || path == kNVTEPathRounded);
+                                  path_ != kNVTEPathDecoded &&
+                                  (mode == lt::kScalar || mode == lt::kOuterVector);
     } else {
       describe_wide_operands();
     }
@@ -75,8 +82,8 @@ class Gemm {
     const Matrix &c = request_.c, &d = request_.d;
     const lt::DataType type = lt_type(d.dtype);
     if (!is_narrow(matmul_.a.type) && type != matmul_.a.type && type != lt::kF32) return false;
-    return !request_.quantized ||
-           (matmul_.m == d.cols && d.vectorized && (!c.data || c.vectorized));
+    return !request_.quantized || (matmul_.m == d.cols && matmul_.n == d.rows && d.vectorized &&
+                                   (!c.data || c.vectorized));
   }
 
   void prepare(const DeviceScalars& scalars, const Queue& queue) {
@@ -138,6 +145,7 @@ class Gemm {
 
   const GemmRequest& request_;
   void* cublas_workspace_;
+  NVTEGemmPath path_;
   DeviceScalars scalars_;
   std::optional<Operands> operands_;
   Matmul matmul_{};

@@ -27,9 +27,9 @@ Owned<lt::Desc> make_operation(const lt::Api& api, const Matmul& matmul) {
   set(lt::kTransB, matmul.b.transposed ? lt::kOpT : lt::kOpN);
   if (matmul.scalars_on_device) set(lt::kPointerMode, lt::kPointersOnDevice);
   if (matmul.fast_accumulation) set(lt::kFastAccum, int8_t{1});
-  if (matmul.scale_mode != lt::kScalar) {
-    set(lt::kAScaleMode, matmul.scale_mode);
-    set(lt::kBScaleMode, matmul.scale_mode);
+  if (matmul.a.scale_mode != lt::kScalar) {
+    set(lt::kAScaleMode, matmul.a.scale_mode);
+    set(lt::kBScaleMode, matmul.b.scale_mode);
   }
   if (matmul.bias) {
     set(lt::kEpilogue, lt::kEpilogueBias);
@@ -60,7 +60,7 @@ Matmul::Key Matmul::key() const {
           a.type, a.transposed, a.ld, alignment_of(a.data),
           b.type, b.transposed, b.ld, alignment_of(b.data),
           d_type, ldc, ldd, alignment_of(c), alignment_of(d), c == d,
-          scale_mode, a.scales != nullptr, fast_accumulation, scalars_on_device,
+          a.scale_mode, b.scale_mode, a.scales != nullptr, fast_accumulation, scalars_on_device,
           bias ? alignment_of(bias) : 0};
   // clang-format on
 }

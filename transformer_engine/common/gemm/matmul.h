@@ -17,12 +17,12 @@ struct MatmulOperand {
   lt::DataType type;
   bool transposed;
   int64_t ld;
+  lt::ScaleMode scale_mode = lt::kScalar;
 };
 
 struct Matmul {
   int64_t m, n, k;
   MatmulOperand a, b;
-  lt::ScaleMode scale_mode;
   bool fast_accumulation;
   lt::DataType d_type;  // also C's and the bias's
   const void* c;
@@ -33,7 +33,7 @@ struct Matmul {
   bool scalars_on_device;
 
   // Everything that the choice of an algorithm depends on.
-  using Key = std::array<int64_t, 22>;
+  using Key = std::array<int64_t, 23>;
   Key key() const;
 };
 

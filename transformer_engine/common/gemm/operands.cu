@@ -1,4 +1,5 @@
 #include "cast/decode.h"
+#include "cast/nvfp4.h"
 #include "cast/relayout.h"
 #include "gemm/operands.h"
 #include "runtime/for_each.h"
@@ -25,22 +26,53 @@ struct DecodeBoth {
 
 Copy reserve_decoded(const Copy& source, NVTEDType dtype, Workspace& workspace) {
   Copy target = padded_like(source, kNVTELayoutGemm);
-  const int64_t element_bytes = dtype == kNVTEFloat8E4M3 ? 1 : 2;
+  const int64_t element_bytes = dtype == kNVTEFloat8E4M3 ? 1 : size_of(dtype);
   target.dtype = dtype;
   target.pitch = round_up(source.length, kGemmPadding) * element_bytes;
   target.data = workspace.take(target.data_bytes());
   return target;
 }
 
-Copy reserve_relaid(const Copy& source, NVTELayout layout, Workspace& workspace) {
-  if (source.layout == layout) return source;
-  Copy target = padded_like(source, layout);
+Copy reserve_relaid(const Copy& source, NVTEScalingMode scaling, NVTELayout layout,
+                    Workspace& workspace) {
+  if (source.scaling == scaling && source.layout == layout) return source;
+  Copy target = source;
+  target.scaling = scaling;
+  target = padded_like(target, layout);
   // Plain data stays where it is if it has no padding to gain.
   const bool data_fits = layout == kNVTELayoutGemm && source.vectorized && !source.across &&
                          source.stored_rows == target.stored_rows && source.pitch == target.pitch;
   target.data = data_fits ? source.data : workspace.take(target.data_bytes());
-  target.scales = workspace.take(target.scale_bytes());
+  target.scales = target.has_float_scales() ? source.scales : workspace.take(target.scale_bytes());
   return target;
+}
+
+// The narrowest type that holds element times block scale exactly, and can write the output.
+NVTEDType decoded_type(const Copy& a, const Copy& b, NVTEDType output) {
+  if (a.has_wide_blocks() && !(a.power_of_two && b.power_of_two)) return kNVTEFloat32;
+  // cuBLASLt writes FP16 only from FP16.
+  const bool fits_f16 = a.scaling == kNVTENVFP4 || a.scaling == kNVTEFP8;
+  return fits_f16 && output == kNVTEFloat16 ? kNVTEFloat16 : kNVTEBFloat16;
+}
+
+lt::ScaleMode scale_mode_of(const Copy& copy) {
+  switch (copy.scaling) {
+    case kNVTEMXFP8:
+      return copy.layout == kNVTELayoutFolded ? lt::kOuterVector : lt::kVec32UE8M0;
+    case kNVTENVFP4:
+      return lt::kVec16UE4M3;
+    case kNVTEFP8Block1D:
+      return lt::kVec128;
+    case kNVTEFP8Block2D:
+      return lt::kBlock128x128;
+    default:
+      return lt::kScalar;
+  }
+}
+
+MatmulOperand operand_of(const Copy& copy, bool transposed, int64_t k) {
+  const lt::ScaleMode mode = copy.scales ? scale_mode_of(copy) : lt::kScalar;
+  return {copy.data, copy.scales, lt_type(copy.dtype), transposed, k, mode};
 }
 
 }  // namespace
@@ -64,16 +96,24 @@ lt::DataType lt_type(NVTEDType dtype) {
   }
 }
 
-DeviceScalars::DeviceScalars(const Scalars& scalars, const float* amax_a, const float* amax_b,
-                             Workspace& workspace)
-    : pointers{}, values{1.f, 0.f}, amax_a(amax_a), amax_b(amax_b), factor(1.f) {
+DeviceScalars::DeviceScalars(const Scalars& scalars, const Copy& a, const Copy& b,
+                             NVTEGemmPath path, Workspace& workspace)
+    : pointers{}, values{1.f, 0.f} {
+  if (a.scaling == kNVTENVFP4) {
+    scale_a = a.amax;
+    scale_b = b.amax;
+    unit = 1.f / (kNvfp4Max * kNvfp4Max);
+  } else if (a.scaling == kNVTEFP8 && path == kNVTEPathDecoded) {
+    scale_a = a.float_scales();
+    scale_b = b.float_scales();
+  }
   const float* given[] = {scalars.alpha, scalars.beta};
   for (const int i : {0, 1}) {
     if (scalars.on_device) pointers[i] = given[i];
     if (!scalars.on_device && given[i]) values[i] = *given[i];
   }
   float* reserved = workspace.take<float>(2);
-  target = scalars.on_device || amax_a ? reserved : nullptr;
+  target = scalars.on_device || scale_a ? reserved : nullptr;
 }
 
 void DeviceScalars::write(const Queue& queue) const {
@@ -83,31 +123,29 @@ void DeviceScalars::write(const Queue& queue) const {
 Operands::Operands(const Copy& a, const Copy& b, NVTEGemmPath path, NVTEDType output,
                    Workspace& workspace)
     : path_(path), sources_{a, b} {
-  // Decoded NVFP4 is exact in FP16 too, and cuBLASLt writes FP16 only from FP16.
-  const bool as_f16 = a.scaling == kNVTENVFP4 && output == kNVTEFloat16;
-  const NVTEDType decoded = as_f16 ? kNVTEFloat16 : kNVTEBFloat16;
   for (const int i : {0, 1}) {
-    if (path == kNVTEPathNative) {
-      targets_[i] = reserve_relaid(sources_[i], kNVTELayoutGemm, workspace);
-    } else if (path == kNVTEPathFolded) {
-      targets_[i] = reserve_relaid(sources_[i], kNVTELayoutFolded, workspace);
+    const Copy& source = sources_[i];
+    if (path == kNVTEPathDecoded || path == kNVTEPathRounded) {
+      const NVTEDType dtype =
+          path == kNVTEPathRounded ? kNVTEFloat8E4M3 : decoded_type(a, b, output);
+      targets_[i] = reserve_decoded(source, dtype, workspace);
     } else {
-      const NVTEDType dtype = path == kNVTEPathRounded ? kNVTEFloat8E4M3 : decoded;
-      targets_[i] = reserve_decoded(sources_[i], dtype, workspace);
+      targets_[i] =
+          reserve_relaid(source, path == kNVTEPathSpread ? kNVTEMXFP8 : source.scaling,
+                         path == kNVTEPathFolded ? kNVTELayoutFolded : kNVTELayoutGemm, workspace);
     }
   }
 }
 
 void Operands::describe(Matmul& matmul) const {
   const Copy &a = targets_[0], &b = targets_[1];
-  matmul.m = a.stored_rows;
-  matmul.n = b.lines;
+  // With 128-wide scales, m and n are also the strides of the scales.
+  const bool wide_blocks = path_ == kNVTEPathNative && a.has_wide_blocks();
+  matmul.m = wide_blocks ? round_up(a.lines, 4) : a.stored_rows;
+  matmul.n = wide_blocks ? round_up(b.lines, 4) : b.lines;
   matmul.k = round_up(a.length, kGemmPadding);
-  matmul.a = {a.data, a.scales, lt_type(a.dtype), true, matmul.k};
-  matmul.b = {b.data, b.scales, lt_type(b.dtype), false, matmul.k};
-  matmul.scale_mode = lt::kScalar;
-  if (path_ == kNVTEPathFolded) matmul.scale_mode = lt::kOuterVector;
-  if (path_ == kNVTEPathNative) matmul.scale_mode = a.is_fp4() ? lt::kVec16UE4M3 : lt::kVec32UE8M0;
+  matmul.a = operand_of(a, true, matmul.k);
+  matmul.b = operand_of(b, false, matmul.k);
 }
 
 template <class Out>
@@ -125,18 +163,18 @@ void Operands::decode(const DeviceScalars& scalars, const Queue& queue) const {
 void Operands::prepare(DeviceScalars scalars, const Queue& queue) const {
   if (path_ == kNVTEPathRounded) return decode<E4M3>(scalars, queue);
   if (path_ == kNVTEPathDecoded) {
-    const bool as_f16 = targets_[0].dtype == kNVTEFloat16;
-    return as_f16 ? decode<F16>(scalars, queue) : decode<BF16>(scalars, queue);
+    return with_wide_type(targets_[0].dtype,
+                          [&](auto zero) { decode<decltype(zero)>(scalars, queue); });
   }
   for (const int i : {0, 1}) {
     const Copy &source = sources_[i], &target = targets_[i];
-    if (source.layout == target.layout) continue;
     if (path_ == kNVTEPathFolded) {
-      fold(source, target, queue);
-    } else {
-      swizzle_scales(source, target, queue);
-      if (target.data != source.data) pad_data(source, target, queue);
+      if (source.layout != target.layout) fold(source, target, queue);
+      continue;
     }
+    if (target.data != source.data) pad_data(source, target, queue);
+    if (target.scales == source.scales) continue;
+    (path_ == kNVTEPathSpread ? spread_scales : swizzle_scales)(source, target, queue);
   }
   scalars.write(queue);
 }

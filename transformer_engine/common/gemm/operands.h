@@ -15,20 +15,21 @@ struct Scalars {
   bool on_device;
 };
 
-// Makes the alpha and beta that cuBLASLt reads from the device, with NVFP4's tensor scales.
+// Makes the alpha and beta that cuBLASLt reads from the device, with the tensor scales
+// that it does not apply itself.
 struct DeviceScalars {
   const float* pointers[2];  // on the device, or null for the values below
   float values[2];
-  const float *amax_a, *amax_b;
-  float factor;   // a power of two
-  float* target;  // [alpha, beta], or null if the host's values will do
+  const float *scale_a = nullptr, *scale_b = nullptr;
+  float unit = 1.f;    // what their product is counted in
+  float factor = 1.f;  // a power of two
+  float* target;       // [alpha, beta], or null if the host's values will do
 
-  DeviceScalars(const Scalars& scalars, const float* amax_a, const float* amax_b,
+  DeviceScalars(const Scalars& scalars, const Copy& a, const Copy& b, NVTEGemmPath path,
                 Workspace& workspace);
   TE_HOST_DEVICE void operator()(uint32_t = 0, uint32_t = 0) const {
-    constexpr float kInverseRanges = 1.f / (2688.f * 2688.f);
     float alpha = pointers[0] ? *pointers[0] : values[0];
-    if (amax_a) alpha = multiply(multiply(multiply(alpha, *amax_a), *amax_b), kInverseRanges);
+    if (scale_a) alpha = multiply(multiply(multiply(alpha, *scale_a), *scale_b), unit);
     target[0] = multiply(alpha, factor);
     target[1] = pointers[1] ? *pointers[1] : values[1];
   }
@@ -40,7 +41,7 @@ class Operands {
   // Only reserves workspace. `a` and `b` have the same length.
   Operands(const Copy& a, const Copy& b, NVTEGemmPath path, NVTEDType output, Workspace& workspace);
 
-  // The product is [b.lines, a.lines rounded up to 32].
+  // The product is [b.lines, a.lines], or larger by some padding.
   void describe(Matmul& matmul) const;
 
   // Queues the conversions, and the writing of `scalars` if they have a target.

@@ -7,7 +7,7 @@ namespace {
 
 // Earlier versions have no SM120 kernels, and their heuristic cache takes MXFP8 for plain FP8.
 constexpr int kBlackwellCublasLt = 120804;
-constexpr int kOuterVectorCublasLt = 120900;
+constexpr int kHopperScalingCublasLt = 120900;
 
 std::string describe_version(int version) {
   if (version == 0) return "none";
@@ -40,29 +40,46 @@ PathChoice choose_on_hopper(const NVTEDeviceFacts& facts, NVTEScalingMode scalin
     if (precision != kNVTEPrecisionFast) return {kNVTEPathDecoded, "SM90 has no FP4 tensor cores"};
     return {kNVTEPathRounded, "\"fast\" precision lets SM90 run FP4 on its FP8 tensor cores"};
   }
-  if (facts.cublaslt_version < kOuterVectorCublasLt) {
+  if (facts.cublaslt_version < kHopperScalingCublasLt) {
     return {kNVTEPathDecoded, "row-folded MXFP8 needs cuBLASLt 12.9 or later"};
   }
   return {kNVTEPathFolded, "SM90's FP8 tensor cores take one scale per row"};
+}
+
+PathChoice choose_for_block_fp8(const NVTEDeviceFacts& facts) {
+  if (facts.compute_capability != 90) {
+    return {kNVTEPathDecoded, "the card's tensor cores take no 128-wide scales"};
+  }
+  if (facts.cublaslt_version < kHopperScalingCublasLt) {
+    return {kNVTEPathDecoded, "128-wide scales need cuBLASLt 12.9 or later"};
+  }
+  return {kNVTEPathNative, "SM90's FP8 tensor cores take 128-wide scales"};
 }
 
 }  // namespace
 
 PathChoice choose_path(const NVTEDeviceFacts& facts, NVTEScalingMode scaling,
                        NVTEMatmulPrecision precision) {
-  require(scaling == kNVTEMXFP8 || scaling == kNVTENVFP4, "scaling must be MXFP8 or NVFP4, not ",
-          name_of(scaling));
+  require(is_quantized(scaling), "scaling must be MXFP8, NVFP4 or FP8, not ", name_of(scaling));
   require(precision >= kNVTEPrecisionDefault && precision <= kNVTEPrecisionFast, "precision ",
           precision, " is not an NVTEMatmulPrecision");
   if (facts.compute_capability == 0) return {kNVTEPathDecoded, "a CPU multiplies in FP32"};
   require_usable_gpu(facts);
   if (precision == kNVTEPrecisionExact) return {kNVTEPathDecoded, "the precision is \"exact\""};
+  if (scaling == kNVTEFP8) {
+    if (facts.compute_capability < 89)
+      return {kNVTEPathDecoded, "the card has no FP8 tensor cores"};
+    return {kNVTEPathNative, "the card has FP8 tensor cores"};
+  }
+  const bool block_fp8 = scaling == kNVTEFP8Block1D || scaling == kNVTEFP8Block2D;
   if (is_blackwell(facts)) {
     if (facts.native_disabled) {
       return {kNVTEPathDecoded, "NVTE_DISABLE_NATIVE_BLOCK_SCALING is set"};
     }
+    if (block_fp8) return {kNVTEPathSpread, "MXFP8 tensor cores take power-of-two block scales"};
     return {kNVTEPathNative, "the card has block-scaled tensor cores"};
   }
+  if (block_fp8) return choose_for_block_fp8(facts);
   if (facts.compute_capability == 90) return choose_on_hopper(facts, scaling, precision);
   return {kNVTEPathDecoded, "the card has no block-scaled or row-scaled tensor cores"};
 }

@@ -19,11 +19,10 @@ bool has_every_layout(int device, lt::ScaleMode scale_mode) {
   Matmul matmul{};
   matmul.m = matmul.n = matmul.k = matmul.ldc = matmul.ldd = kSize;
   matmul.c = matmul.d = unread;
-  matmul.scale_mode = scale_mode;
   matmul.d_type = lt::kBF16;
   for (const auto& [transa, transb] : {std::pair{false, false}, {false, true}, {true, true}}) {
-    matmul.a = {unread, unread, lt::kE4M3, transa, kSize};
-    matmul.b = {unread, unread, lt::kE4M3, transb, kSize};
+    matmul.a = {unread, unread, lt::kE4M3, transa, kSize, scale_mode};
+    matmul.b = {unread, unread, lt::kE4M3, transb, kSize, scale_mode};
     if (!blas_of(device).has_kernel(matmul)) return false;
   }
   return true;

@@ -7,6 +7,10 @@ const char* layout_name(bool transa, bool transb) {
   return transa ? (transb ? "TT" : "TN") : (transb ? "NT" : "NN");
 }
 
+NVTEScalingMode family_of(NVTEScalingMode scaling) {
+  return scaling == kNVTEFP8Block2D ? kNVTEFP8Block1D : scaling;
+}
+
 Copy view_operand(const NVTETensor* tensor, const char* name, bool columnwise, const char* layout) {
   const Copy copy = view_copy(tensor, columnwise, name);
   require(copy.present || copy.lines * copy.length == 0, "layout ", layout, " needs the ",
@@ -23,8 +27,8 @@ GemmRequest::GemmRequest(bool transa, bool transb, const NVTETensor* A, const NV
     : transa(transa), transb(transb), config(given ? *given : NVTEMatmulConfig{}) {
   const char* layout = layout_name(transa, transb);
   require(A != nullptr && B != nullptr, A ? "B" : "A", " is NULL");
-  require(A->scaling == B->scaling, "A is ", name_of(A->scaling), " but B is ",
-          name_of(B->scaling));
+  require(family_of(A->scaling) == family_of(B->scaling), "A is ", name_of(A->scaling),
+          " but B is ", name_of(B->scaling));
   quantized = A->scaling != kNVTEHighPrecision;
   if (quantized) {
     a = view_operand(A, "A", !transa, layout);

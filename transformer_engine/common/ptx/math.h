@@ -25,6 +25,18 @@ __device__ __forceinline__ float max_nan(float a, float b) {
   return result;
 }
 
+__device__ __forceinline__ float exp2_approx(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+__device__ __forceinline__ float reciprocal_approx(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 // Each pair conversion puts `low` in the low bits.
 
 __device__ __forceinline__ uint32_t to_bf16x2(float low, float high) {

@@ -1,6 +1,7 @@
 #include "runtime/tensor.h"
 
 #include <iterator>
+#include <tuple>
 
 namespace te {
 namespace {
@@ -21,24 +22,37 @@ void check_extents(const NVTETensor& tensor, const char* name) {
 }
 
 void check_wide_format(const NVTETensor& tensor, const char* name) {
-  const NVTEDType dtype = tensor.dtype;
   require(tensor.scaling == kNVTEHighPrecision, name, " must be a high-precision tensor, not ",
           name_of(tensor.scaling));
-  require(dtype == kNVTEFloat32 || dtype == kNVTEFloat16 || dtype == kNVTEBFloat16, name,
-          " has dtype ", name_of(dtype), "; expected FP32, FP16 or BF16");
+  require_wide_dtype(tensor.dtype, name);
 }
 
 void check_quantized_format(const NVTETensor& tensor, const char* name) {
-  const bool mxfp8 = tensor.scaling == kNVTEMXFP8;
-  require(mxfp8 || tensor.scaling == kNVTENVFP4, name, " must be MXFP8 or NVFP4, not ",
+  const bool mxfp8 = tensor.scaling == kNVTEMXFP8, nvfp4 = tensor.scaling == kNVTENVFP4;
+  require(is_quantized(tensor.scaling), name, " must be MXFP8, NVFP4 or FP8, not ",
           name_of(tensor.scaling));
   const bool fp8 = tensor.dtype == kNVTEFloat8E4M3 || tensor.dtype == kNVTEFloat8E5M2;
-  require(mxfp8 ? fp8 : tensor.dtype == kNVTEFloat4E2M1, name, " is ", name_of(tensor.scaling),
+  require(nvfp4 ? tensor.dtype == kNVTEFloat4E2M1 : fp8, name, " is ", name_of(tensor.scaling),
           ", which has no elements of dtype ", name_of(tensor.dtype));
   require(tensor.layout == kNVTELayoutPlain || tensor.layout == kNVTELayoutGemm ||
               (mxfp8 && tensor.layout == kNVTELayoutFolded),
           name, " is ", name_of(tensor.scaling), ", which has no layout ", tensor.layout);
-  require(!(mxfp8 && tensor.hadamard), name, ".hadamard is set, but only NVFP4 has the transform");
+  require(nvfp4 || !tensor.hadamard, name, ".hadamard is set, but only NVFP4 has the transform");
+}
+
+// Lines and blocks, with padding.
+std::pair<int64_t, int64_t> scale_extents(const Copy& copy) {
+  const int64_t blocks = ceil_div(copy.length, copy.block_length());
+  switch (copy.scaling) {
+    case kNVTEFP8:
+      return {1, 1};
+    case kNVTEFP8Block1D:
+      return {round_up(copy.lines, 4), blocks};
+    case kNVTEFP8Block2D:
+      return {ceil_div(copy.lines, kWideBlock), round_up(blocks, 4)};
+    default:
+      return {round_up(copy.lines, kScaleTileLines), round_up(blocks, kScaleTileBlocks)};
+  }
 }
 
 // Fills in the storage sizes from the copy's format, layout, lines and length.
@@ -55,8 +69,7 @@ void size_storage(Copy& copy) {
   }
   copy.pitch = copy.is_fp4() ? ceil_div(stored_length, 2) : stored_length;
   copy.vectorized = copy.pitch % (copy.is_fp4() ? 8 : 16) == 0;
-  copy.scale_lines = round_up(copy.lines, kScaleTileLines);
-  copy.scale_blocks = round_up(ceil_div(copy.length, copy.block_length()), kScaleTileBlocks);
+  std::tie(copy.scale_lines, copy.scale_blocks) = scale_extents(copy);
 }
 
 }  // namespace
@@ -68,7 +81,8 @@ const char* name_of(NVTEDType dtype) {
 }
 
 const char* name_of(NVTEScalingMode scaling) {
-  static const char* const kNames[] = {"high precision", "MXFP8", "NVFP4"};
+  static const char* const kNames[] = {"high precision", "MXFP8",     "NVFP4",
+                                       "per-tensor FP8", "1x128 FP8", "128x128 FP8"};
   return look_up(kNames, scaling);
 }
 
@@ -105,6 +119,7 @@ Copy describe_copy(const NVTETensor* pointer, bool columnwise, const char* name)
   copy.scaling = tensor.scaling;
   copy.layout = tensor.layout;
   copy.hadamard = columnwise && tensor.hadamard;
+  copy.power_of_two = tensor.power_of_two_scales != 0;
   copy.across = columnwise && tensor.scaling == kNVTEMXFP8 && tensor.layout == kNVTELayoutPlain;
   copy.lines = columnwise ? tensor.cols : tensor.rows;
   copy.length = columnwise ? tensor.rows : tensor.cols;
@@ -141,6 +156,11 @@ Copy padded_like(const Copy& source, NVTELayout layout) {
   return copy;
 }
 
+void require_wide_dtype(NVTEDType dtype, const char* name) {
+  require(dtype == kNVTEFloat32 || dtype == kNVTEFloat16 || dtype == kNVTEBFloat16, name,
+          " has dtype ", name_of(dtype), "; expected FP32, FP16 or BF16");
+}
+
 void require_same_device(const NVTETensor& tensor, const char* name, const NVTETensor& other,
                          const char* other_name) {
   require(tensor.device == other.device, name, " is on device ", tensor.device, " but ", other_name,
@@ -160,7 +180,10 @@ NVTEStatus nvte_get_copy_sizes(const NVTETensor* tensor, int columnwise, NVTECop
   return guarded([&] {
     const Copy copy = describe_copy(tensor, columnwise, "tensor");
     NVTECopySizes result{copy.stored_rows, copy.pitch, copy.scale_lines, copy.scale_blocks};
-    if (copy.across) std::swap(result.scale_rows, result.scale_row_bytes);
+    if (copy.across || copy.scaling == kNVTEFP8Block1D) {
+      std::swap(result.scale_rows, result.scale_row_bytes);
+    }
+    if (copy.has_float_scales()) result.scale_row_bytes *= sizeof(float);
     if (copy.layout == kNVTELayoutFolded) {
       result.scale_rows = copy.stored_rows;
       result.scale_row_bytes = sizeof(float);
@@ -173,7 +196,8 @@ NVTEStatus nvte_create_tensor(NVTEScalingMode scaling, NVTEDType dtype, int64_t 
                               int device, NVTETensor** tensor) {
   return guarded([&] {
     NVTETensor*& result = deref(tensor, "tensor");
-    const NVTETensor made{device, dtype, scaling, kNVTELayoutPlain, 0, rows, cols, cols, 1, {}, {}};
+    const NVTETensor made{device, dtype, scaling, kNVTELayoutPlain, 0, rows, cols, cols, 1,
+                          {},     {},    0};
     (scaling == kNVTEHighPrecision ? check_wide_format : check_quantized_format)(made, "tensor");
     check_extents(made, "tensor");
     result = new NVTETensor(made);

@@ -11,6 +11,7 @@ namespace te {
 
 constexpr int kGemmPadding = 32;  // whole MXFP8 blocks, and 16 bytes of FP4
 constexpr int kScaleTileLines = 128, kScaleTileBlocks = 4;
+constexpr int kWideBlock = 128;  // of block FP8
 
 // A strided high-precision matrix.
 struct Matrix {
@@ -35,15 +36,26 @@ struct Copy {
   NVTELayout layout;
   bool present;
   bool hadamard;
-  bool across;      // plain MXFP8 columns: lines are the columns of the stored data and scales
-  bool vectorized;  // each run of 16 elements is whole and aligned
+  bool power_of_two;  // every scale is one
+  bool across;        // plain MXFP8 columns: lines are the columns of the stored data and scales
+  bool vectorized;    // each run of 16 elements is whole and aligned
   int64_t lines, length;
   int64_t stored_rows, pitch;         // the data is [stored_rows, pitch] bytes
   int64_t scale_lines, scale_blocks;  // with padding
 
   TE_HOST_DEVICE bool is_fp4() const { return dtype == kNVTEFloat4E2M1; }
-  TE_HOST_DEVICE int block_length() const { return scaling == kNVTENVFP4 ? 16 : 32; }
-  TE_HOST_DEVICE float* line_scales() const { return reinterpret_cast<float*>(scales); }
+  TE_HOST_DEVICE bool has_float_scales() const { return scaling >= kNVTEFP8; }
+  TE_HOST_DEVICE bool has_wide_blocks() const { return scaling >= kNVTEFP8Block1D; }
+  TE_HOST_DEVICE int block_length() const {
+    return has_wide_blocks() ? kWideBlock : scaling == kNVTENVFP4 ? 16 : 32;
+  }
+  TE_HOST_DEVICE float* float_scales() const { return reinterpret_cast<float*>(scales); }
+
+  // The layouts that cuBLASLt reads on Hopper.
+  TE_HOST_DEVICE int64_t float_scale_offset(uint32_t line, uint32_t block) const {
+    if (scaling == kNVTEFP8Block1D) return block * scale_lines + line;
+    return line / kWideBlock * scale_blocks + block;
+  }
 
   TE_HOST_DEVICE int64_t scale_offset(uint32_t line, uint32_t block) const {
     if (layout == kNVTELayoutGemm) {
@@ -55,12 +67,16 @@ struct Copy {
 
   int64_t data_bytes() const { return stored_rows * pitch; }
   int64_t scale_bytes() const {
+    if (has_float_scales()) return scale_lines * scale_blocks * 4;
     return layout == kNVTELayoutFolded ? stored_rows * 4 : scale_lines * scale_blocks;
   }
 };
 
 const char* name_of(NVTEDType dtype);
 const char* name_of(NVTEScalingMode scaling);
+inline bool is_quantized(NVTEScalingMode scaling) {
+  return scaling >= kNVTEMXFP8 && scaling <= kNVTEFP8Block2D;
+}
 inline int64_t size_of(NVTEDType wide) { return wide == kNVTEFloat32 ? 4 : 2; }
 
 // These check the tensor, and name it as `name` if it is wrong.
@@ -72,6 +88,7 @@ Copy describe_copy(const NVTETensor* tensor, bool columnwise, const char* name);
 // A copy of the same lines in the GEMM or folded layout, with no pointers.
 Copy padded_like(const Copy& source, NVTELayout layout);
 
+void require_wide_dtype(NVTEDType dtype, const char* name);
 void require_same_device(const NVTETensor& tensor, const char* name, const NVTETensor& other,
                          const char* other_name);
 void require_shape(const NVTETensor& tensor, const char* name, int64_t rows, int64_t cols);

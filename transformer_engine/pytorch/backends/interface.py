@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from transformer_engine.common.activations import Activation
 from transformer_engine.common.spec import CastSpec, copy_shapes
 
 WIDE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -36,12 +37,66 @@ class Operand(NamedTuple):
     def length(self) -> int:
         return self.rows if self.columnwise else self.cols
 
+    def tensors(self) -> list[Tensor]:
+        return [self.data, self.scale] + ([] if self.amax is None else [self.amax])
+
 
 class Quantized(NamedTuple):
     """The copies that a cast was asked for."""
 
     row: Operand | None
     col: Operand | None
+
+    @property
+    def spec(self) -> CastSpec:
+        first = self.col if self.row is None else self.row
+        assert first is not None
+        return first.spec
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for copy in self if copy is not None for tensor in copy.tensors()]
+
+
+class Norm(NamedTuple):
+    """(x - mean) * rstd * gamma + beta along each row, in FP32. RMSNorm has no mean."""
+
+    mean: Tensor | None
+    rstd: Tensor
+    gamma: Tensor
+    beta: Tensor | None
+    zero_centered: bool  # gamma + 1 takes the place of gamma
+
+
+class Delayed(NamedTuple):
+    """A cast multiplies by scales[index], and raises amaxes[index] to its input's amax."""
+
+    scales: Tensor
+    amaxes: Tensor
+    index: int  # type: ignore[assignment]
+    # Set in compiled code, where both tensors are a handle that state/delayed.py redeems later.
+    ticket: str | None = None
+
+    def next(self) -> Delayed:
+        return Delayed(self.scales, self.amaxes, self.index + 1, self.ticket)
+
+
+class Fusion(NamedTuple):
+    """What a cast does besides. What it computes is rounded to the input's type, then cast."""
+
+    norm: Norm | None = None  # of the input, or:
+    activation: Activation | None = None
+    gradient: Tensor | None = None  # of the activation's output; its input's is then cast
+    sums: Tensor | None = None  # receives the sum of each column
+    delayed: Delayed | None = None
+    skip: Tensor | None = None  # a bool; if it is true when the cast runs, nothing is written
+
+    def output_width(self, width: int) -> int:
+        if self.activation is None or self.gradient is not None:
+            return width
+        return self.activation.output_width(width)
+
+
+NO_FUSION = Fusion()
 
 
 class Epilogue(NamedTuple):
@@ -64,8 +119,24 @@ class Backend(Protocol):
         """How its products run there, and why."""
 
     def quantize(
-        self, x: Tensor, spec: CastSpec, row: bool, col: bool, seed: Tensor | None
+        self,
+        x: Tensor,
+        spec: CastSpec,
+        row: bool,
+        col: bool,
+        seed: Tensor | None,
+        fusion: Fusion = ...,
     ) -> Quantized: ...
+
+    def quantize_into(
+        self, x: Tensor, copies: Quantized, seed: Tensor | None, fusion: Fusion = ...
+    ) -> None: ...
+
+    def norm_statistics(self, x: Tensor, epsilon: float, norm: Norm) -> None:
+        """Fills the norm's mean and rstd."""
+
+    def norm_backward(self, dy: Tensor, x: Tensor, norm: Norm) -> list[Tensor]:
+        """dx, dgamma and, if the norm has a beta, dbeta."""
 
     def dequantize(self, operand: Operand, dtype: torch.dtype) -> Tensor: ...
 
@@ -84,7 +155,7 @@ class Storage(NamedTuple):
 
 def storage_of(spec: CastSpec, rows: int, cols: int, columnwise: bool) -> Storage:
     data_shape, scale_shape = copy_shapes(spec, rows, cols, columnwise)
-    scale_dtype = torch.float32 if spec.layout == "folded" else torch.uint8
+    scale_dtype = torch.float32 if spec.layout == "folded" or spec.scale == "fp32" else torch.uint8
     return Storage(data_shape, scale_shape, scale_dtype, spec.format == "nvfp4")
 
 
@@ -101,6 +172,25 @@ def empty_operand(
     scale = empty(*scale_shape, dtype=scale_dtype, device=device)
     amax = empty(1, dtype=torch.float32, device=device) if has_amax else None
     return Operand(data, scale, amax, spec, columnwise, rows, cols)
+
+
+def empty_copies(
+    spec: CastSpec,
+    rows: int,
+    cols: int,
+    row: bool,
+    col: bool,
+    device: torch.device,
+    empty: Callable[..., Tensor] = torch.empty,
+) -> Quantized:
+    return Quantized(
+        empty_operand(spec, rows, cols, False, device, empty) if row else None,
+        empty_operand(spec, rows, cols, True, device, empty) if col else None,
+    )
+
+
+def empty_norm_gradients(x: Tensor, norm: Norm) -> list[Tensor]:
+    return [like.new_empty(like.shape) for like in (x, norm.gamma, norm.beta) if like is not None]
 
 
 def draw_seed(device: torch.device) -> Tensor:

@@ -1,78 +1,137 @@
-"""A quantized linear layer: three casts and three products.
+"""The one autograd function behind every linear layer.
 
-x is [M, K], w is [N, K], and y and dy are [M, N].
+It runs a chain, [norm] dense [activation dense], or a group of dense layers on consecutive rows. A
+norm or an activation in a chain is computed by the cast of the product that follows it, and an
+activation's gradient by the cast of the dy that it becomes, so neither is ever stored.
 """
 
 from __future__ import annotations
 
-from typing import Any
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from transformer_engine.common.activations import Activation
 from transformer_engine.common.plan import LinearPlan
-from transformer_engine.pytorch.kernels import Kernels, Operand, place, run_sequence
+from transformer_engine.pytorch.backends.reference.activations import apply as activate
+from transformer_engine.pytorch.functional import dense, saving
+from transformer_engine.pytorch.functional.dense import Dense, Note, Wanted
+from transformer_engine.pytorch.functional.norm import Normalization, normalize
+from transformer_engine.pytorch.functional.streams import side_by_side
+from transformer_engine.pytorch.kernels import Norm, norm_backward, norm_of, place
+
+__all__ = ["Dense", "Normalization", "activate", "linear"]
 
 
-def _tensors(copy: Operand | None) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    return (None, None, None) if copy is None else (copy.data, copy.scale, copy.amax)
+class _Job(NamedTuple):
+    layers: Sequence[Dense]
+    plan: LinearPlan | None
+    dtype: torch.dtype
+    norm: Normalization | None
+    activation: Activation | None
+    bounds: (
+        Sequence[int] | None
+    )  # in a group, layer i takes the rows from bounds[i] to bounds[i + 1]
 
 
-def _forward(
-    kernels: Kernels,
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
-    plan: LinearPlan,
-    dtype: torch.dtype,
-    need_dx: bool,
-    need_dw: bool,
-) -> tuple[Tensor | None, ...]:
-    """y, then the tensors of the column copies of x and w, which the gradients need."""
-    x_row, x_col = kernels.quantize(x, plan.x, col=need_dw)
-    w_row, w_col = kernels.quantize(w, plan.w, col=need_dx)
-    assert x_row is not None and w_row is not None
-    y = kernels.gemm(x_row, w_row, dtype, plan.precision, bias)
-    return y, *_tensors(x_col), *_tensors(w_col)
+# The output; what each layer keeps, three values apiece, then what a norm keeps; each layer's note.
+_Forward = tuple[Tensor, list[Any], list[Note]]
+_FIRST_WEIGHT = 4  # among the function's arguments
 
 
-def _backward(
-    kernels: Kernels,
-    dy: Tensor,
-    x_data: Tensor | None,
-    x_scale: Tensor,
-    x_amax: Tensor | None,
-    w_data: Tensor | None,
-    w_scale: Tensor,
-    w_amax: Tensor | None,
-    plan: LinearPlan,
-    k: int,
-    x_dtype: torch.dtype,
-    w_dtype: torch.dtype,
-) -> tuple[Tensor | None, Tensor | None]:
-    """dx and dw, each if the copy that it needs was kept."""
-    m, n = dy.shape
-    dx = dw = None
-    dy_row, dy_col = kernels.quantize(dy, plan.dy, row=w_data is not None, col=x_data is not None)
-    if dy_row is not None and w_data is not None:
-        w_col = Operand(w_data, w_scale, w_amax, plan.w, True, n, k)
-        dx = kernels.gemm(dy_row, w_col, x_dtype, plan.precision)  # [M, N] [K, N]^T
-    if dy_col is not None and x_data is not None:
-        x_col = Operand(x_data, x_scale, x_amax, plan.x, True, m, k)
-        dw = kernels.gemm(dy_col, x_col, w_dtype, plan.precision)  # [N, M] [K, M]^T
-    return dx, dw
+def _wanted(layer: Dense, dx: torch.dtype | None, needs: Sequence[bool], index: int) -> Wanted:
+    at = _FIRST_WEIGHT + 2 * index
+    dbias = layer.bias.dtype if needs[at + 1] and layer.bias is not None else None
+    return Wanted(dx, layer.weight.dtype if needs[at] else None, dbias)
+
+
+def _chain_forward(job: _Job, x: Tensor, needs: Sequence[bool]) -> _Forward:
+    norm = None
+    if job.norm is not None:
+        gamma, beta, *settings = job.norm
+        norm = norm_of(
+            x, gamma.contiguous(), beta if beta is None else beta.contiguous(), *settings
+        )  # type: ignore[arg-type]
+    kept: list[Any] = []
+    notes = []
+    for index, layer in enumerate(job.layers):
+        dx = x.dtype if any(needs[: _FIRST_WEIGHT + 2 * index]) else None
+        producer = (norm, None) if index == 0 else (None, job.activation)
+        y, x_kept, w_kept, note = dense.forward(
+            x, layer, job.plan, job.dtype, _wanted(layer, dx, needs, index), *producer
+        )
+        # The gradient of a norm or an activation needs its input.
+        produced = producer[0] is not None or producer[1] is not None
+        kept += (x_kept, w_kept, x if produced and dx is not None else None)
+        notes.append(note)
+        x = y
+    if norm is not None:
+        kept += (norm.mean, norm.rstd, norm.gamma, norm.beta)
+    return x, kept, notes
+
+
+def _chain_backward(ctx: Any, dy: Tensor, kept: list[Any]) -> list[Tensor | None]:
+    count = len(ctx.notes)
+    gradients: list[Tensor | None] = [None] * (2 * count)
+    activation = y = None
+    for index in reversed(range(count)):
+        x_kept, w_kept, x = kept[3 * index : 3 * index + 3]
+        dy, gradients[2 * index], gradients[2 * index + 1] = dense.backward(
+            dy, x_kept, w_kept, ctx.notes[index], None, activation, y
+        )
+        if dy is None:
+            return [None, None, None, *gradients]
+        activation, y = ctx.activation, x
+    if y is None:
+        return [dy, None, None, *gradients]
+    mean, rstd, gamma, beta = (t if t is None else t.contiguous() for t in kept[3 * count :])
+    return [*norm_backward(dy, y, Norm(mean, rstd, gamma, beta, ctx.zero_centered)), *gradients]
+
+
+def _group_forward(job: _Job, x: Tensor, needs: Sequence[bool], bounds: Sequence[int]) -> _Forward:
+    y = x.new_empty(len(x), job.layers[0].weight.shape[0], dtype=job.dtype)
+
+    def expert(index: int) -> Any:
+        layer, rows = job.layers[index], slice(bounds[index], bounds[index + 1])
+        wanted = _wanted(layer, x.dtype if needs[1] else None, needs, index)
+        return dense.forward(x[rows], layer, job.plan, y[rows], wanted)
+
+    results = side_by_side(x, len(job.layers), expert)
+    kept = [value for result in results for value in (result[1], result[2], None)]
+    return y, kept, [result[3] for result in results]
+
+
+def _group_backward(ctx: Any, dy: Tensor, kept: list[Any]) -> list[Tensor | None]:
+    dtype = ctx.notes[0].wanted.dx
+    dx = None if dtype is None else dy.new_empty(len(dy), ctx.width, dtype=dtype)
+
+    def expert(index: int) -> Any:
+        rows, note = slice(ctx.bounds[index], ctx.bounds[index + 1]), ctx.notes[index]
+        x_kept, w_kept = kept[3 * index], kept[3 * index + 1]
+        return dense.backward(dy[rows], x_kept, w_kept, note, None if dx is None else dx[rows])
+
+    results = side_by_side(dy, len(ctx.notes), expert)
+    return [dx, None, None, *[gradient for result in results for gradient in result[1:]]]
+
+
+def _forward(job: _Job, x: Tensor, needs: Sequence[bool]) -> _Forward:
+    if job.bounds is None:
+        return _chain_forward(job, x, needs)
+    return _group_forward(job, x, needs, job.bounds)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, plan: LinearPlan, dtype: torch.dtype
-    ) -> Any:
-        need_dx, need_dw = ctx.needs_input_grad[:2]
-        y, *kept = run_sequence(_forward, (x, w, _as(bias, dtype)), (plan, dtype, need_dx, need_dw))
-        ctx.save_for_backward(*kept)
-        ctx.settings = plan, x.shape[1], x.dtype, w.dtype
-        ctx.bias_dtype = None if bias is None else bias.dtype
+    def forward(ctx: Any, job: _Job, x: Tensor, *parameters: Tensor | None) -> Tensor:
+        """`parameters` shows autograd the job's gamma and beta, then its weights and biases."""
+        y, kept, notes = _forward(job, x, ctx.needs_input_grad)
+        saving.save(ctx, kept)
+        ctx.notes, ctx.activation, ctx.bounds = notes, job.activation, job.bounds
+        ctx.width = x.shape[1]
+        ctx.zero_centered = job.norm is not None and job.norm.zero_centered_gamma
         return y
 
     @staticmethod
@@ -84,31 +143,46 @@ class _Linear(torch.autograd.Function):
             )
         if not torch.compiler.is_compiling() and dy._is_zerotensor():
             dy = torch.zeros(dy.shape, dtype=dy.dtype, device=dy.device)  # that kind has no memory
-        # A saved-tensor hook need not give back the same strides.
-        kept = [tensor if tensor is None else tensor.contiguous() for tensor in ctx.saved_tensors]
-        dx, dw = run_sequence(_backward, (dy, *kept), ctx.settings)
-        dbias = dy.sum(0, dtype=ctx.bias_dtype) if ctx.needs_input_grad[2] else None
-        return dx, dw, dbias, None, None
+        run = _chain_backward if ctx.bounds is None else _group_backward
+        return (None, *run(ctx, dy, saving.restore(ctx)))
 
 
 # `apply` without its Python wrapper, which only serves transforms that are refused below.
 _apply_eagerly = super(torch.autograd.Function, _Linear).apply
 
 
-def _as(bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    if bias is None or (bias.dtype == dtype and bias.is_contiguous()):
-        return bias
-    return bias.to(dtype).contiguous()
-
-
-def _check_operands(x: Tensor, w: Tensor, bias: Tensor | None) -> None:
-    """Parameters can be reassigned, and native code reads whatever it is pointed at."""
-    if bias is not None and (bias.shape != w.shape[:1] or bias.device != x.device):
+def _check_vector(name: str, vector: Tensor | None, size: int, device: torch.device) -> None:
+    if vector is not None and (vector.shape != (size,) or vector.device != device):
         raise ValueError(
-            f"bias is {list(bias.shape)} on {bias.device}; expected [{w.shape[0]}] on {x.device}"
+            f"{name} is {list(vector.shape)} on {vector.device}; expected [{size}] on {device}"
         )
-    if x.layout != torch.strided or w.layout != torch.strided:
-        raise TypeError(f"inp is {x.layout} and weight is {w.layout}; both must be dense")
+
+
+def _parameters_of(job: _Job, x: Tensor) -> list[Tensor | None]:
+    """Checked, since parameters can be reassigned and native code reads what it is pointed at."""
+    device, width = x.device, x.shape[1]
+    parameters: list[Tensor | None] = [None, None]
+    if job.norm is not None:
+        parameters = [job.norm.gamma, job.norm.beta]
+        _check_vector("layer_norm_weight", job.norm.gamma, width, device)
+        _check_vector("layer_norm_bias", job.norm.beta, width, device)
+    height = job.layers[0].weight.shape[0]
+    for layer in job.layers:
+        weight = layer.weight
+        if x.layout != torch.strided or weight.layout != torch.strided:
+            raise TypeError(f"inp is {x.layout} and weight is {weight.layout}; both must be dense")
+        if job.bounds is None:
+            height = weight.shape[0]
+        if weight.shape != (height, width) or weight.device != device:
+            raise ValueError(
+                f"a weight is {list(weight.shape)} on {weight.device}; expected "
+                f"[{height}, {width}] on {device}"
+            )
+        _check_vector("bias", layer.bias, height, device)
+        parameters += (weight, layer.bias)
+        if job.bounds is None:
+            width = height if job.activation is None else job.activation.output_width(height)
+    return parameters
 
 
 def _refuse_transforms() -> None:
@@ -124,24 +198,58 @@ def _refuse_transforms() -> None:
         )
 
 
-def linear(
-    x: Tensor, w: Tensor, bias: Tensor | None, plan: LinearPlan | None, dtype: torch.dtype
-) -> Tensor:
-    """x w^T + bias over x's last axis, in `dtype`. Without a plan nothing is quantized."""
-    if plan is None:
-        return torch.nn.functional.linear(x, w, bias)
+def _apply(job: _Job, x: Tensor) -> Tensor:
     compiling = torch.compiler.is_compiling()
     if not compiling:
         _refuse_transforms()
-    _check_operands(x, w, bias)
-    if x.dim() != 2:
-        leading = x.shape[:-1]
-        y: Tensor = linear(x.reshape(leading.numel(), x.shape[-1]), w, bias, plan, dtype)
-        return y.view(*leading, w.shape[0])
-
-    plan = place(plan, x.device)
+    matrix = x if x.dim() == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    parameters = _parameters_of(job, matrix)
+    y: Tensor
     if torch.is_grad_enabled():
-        y = (_Linear.apply if compiling else _apply_eagerly)(x, w, bias, plan, dtype)
+        y = (_Linear.apply if compiling else _apply_eagerly)(job, matrix, *parameters)
     else:
-        y = run_sequence(_forward, (x, w, _as(bias, dtype)), (plan, dtype, False, False))[0]
-    return y
+        y = _forward(job, matrix, [False] * (2 + len(parameters)))[0]
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
+
+
+def _unfused(x: Tensor, layer: Dense, plan: LinearPlan | None, dtype: torch.dtype) -> Tensor:
+    if plan is None and layer.scaling is not None:
+        layer.scaling.calibrate(layer.product, x, layer.weight)
+    if plan is None and not layer.packed and layer.main_grad_beta is None:
+        return torch.nn.functional.linear(x, layer.weight, layer.bias)
+    return _apply(_Job([layer], plan, dtype, None, None, None), x)
+
+
+def linear(
+    x: Tensor,
+    layers: Sequence[Dense],
+    plan: LinearPlan | None,
+    dtype: torch.dtype,
+    norm: Normalization | None = None,
+    activation: Activation | None = None,
+    splits: Sequence[int] | None = None,
+) -> Tensor:
+    """The layers along x's last axis, with a result in `dtype`. Without a plan nothing is cast.
+
+    They follow one another, after `norm` and with `activation` between them. With `splits`, which
+    goes with neither, each instead takes that many of x's rows.
+    """
+    if plan is not None:
+        plan = place(plan, x.device)
+    if splits is not None:
+        if plan is None and layers[0].scaling is not None:
+            for layer, rows in zip(layers, x.flatten(0, -2).split(list(splits)), strict=True):
+                layers[0].scaling.calibrate(layer.product, rows, layer.weight)
+        return _apply(_Job(layers, plan, dtype, None, None, [0, *itertools.accumulate(splits)]), x)
+    keeps_inputs = plan is None or plan.backward_override is not None
+    if not (keeps_inputs or any(layer.keep_input for layer in layers)):
+        return _apply(_Job(layers, plan, dtype, norm, activation, None), x)
+
+    # Backward needs each product's input in high precision, so there is nothing to fuse.
+    if norm is not None:
+        x = normalize(x, norm, x.dtype)
+    for index, layer in enumerate(layers):
+        if index > 0 and activation is not None:
+            x = activate(x, activation)
+        x = _unfused(x, layer, plan, dtype)
+    return x

@@ -2,72 +2,147 @@
 
 from __future__ import annotations
 
+import ast
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from transformer_engine.common.activations import Activation
 from transformer_engine.common.spec import MAX_ELEMENTS, MAX_EXTENT, CastSpec
 from transformer_engine.pytorch.backends.interface import (
+    NO_FUSION,
+    Delayed,
+    Fusion,
+    Norm,
     Operand,
     Quantized,
     draw_seed,
-    empty_operand,
+    empty_copies,
 )
 from transformer_engine.pytorch.kernels import operators
 from transformer_engine.pytorch.kernels.routes import backend_for
+from transformer_engine.pytorch.state.delayed import redeem
+
+# How a Fusion crosses an operator. The amax that a delayed cast raises is no declared output: to a
+# compiler that would be state which backward changes, and which a recomputation changes twice.
+_FUSION_SCHEMA = (
+    "Tensor? mean=None, Tensor? rstd=None, Tensor? gamma=None, Tensor? beta=None, "
+    "bool zero_centered=False, str? activation=None, Tensor? gradient=None, ScalarType? sums=None, "
+    "Tensor? scales=None, Tensor? amaxes=None, int index=0, str? ticket=None"
+)
+_NO_NORM, _NOT_DELAYED = (None, None, None, None, False), (None, None, 0, None)
+_NOTHING_FUSED = (*_NO_NORM, None, None, None, *_NOT_DELAYED)
 
 
-def _run_quantize(
-    x: Tensor, spec: CastSpec, row: bool, col: bool, seed: Tensor | None
-) -> Quantized:
+def _flatten(fusion: Fusion) -> list[Any]:
+    norm, activation, gradient, sums, delayed, _ = fusion
+    flat = [
+        *(_NO_NORM if norm is None else norm),
+        None if activation is None else operators.spec_to_text(activation),
+        gradient,
+        None if sums is None else sums.dtype,
+        *(_NOT_DELAYED if delayed is None else delayed),
+    ]
+    return [value.detach() if isinstance(value, Tensor) else value for value in flat]
+
+
+def _unflatten(x: Tensor, given: tuple[Any, ...]) -> Fusion:
+    """With new memory for the sums. The dispatcher leaves out trailing defaults."""
+    flat = given + _NOTHING_FUSED[len(given) :]
+    norm, (activation, gradient, sums), delayed = Norm(*flat[:5]), flat[5:8], Delayed(*flat[8:])
+    fusion = Fusion(
+        None if norm.rstd is None else norm,
+        activation and Activation(*ast.literal_eval(activation)),
+        gradient,
+        delayed=None if delayed.scales is None else delayed,
+    )
+    if sums is None:
+        return fusion
+    return fusion._replace(sums=x.new_empty(fusion.output_width(x.shape[1]), dtype=sums))
+
+
+def _check_size(x: Tensor) -> None:
     rows, cols = x.shape
     if rows > MAX_EXTENT or cols > MAX_EXTENT or rows * cols > MAX_ELEMENTS:
         raise ValueError(
             f"cannot quantize a [{rows}, {cols}] matrix: each extent is limited to {MAX_EXTENT} "
             "and their product to 2^40"
         )
-    return backend_for(x.device).quantize(x, spec, row, col, seed)
 
 
-def _flat(copies: Quantized) -> list[Tensor]:
-    return [tensor for copy in copies if copy is not None for tensor in operators.tensors_of(copy)]
+def _flat(copies: Quantized, fusion: Fusion) -> list[Tensor]:
+    return copies.tensors() + ([] if fusion.sums is None else [fusion.sums])
 
 
-def _quantize_flat(x: Tensor, spec: str, row: bool, col: bool, seed: Tensor | None) -> list[Tensor]:
-    return _flat(_run_quantize(x, operators.spec_from_text(spec), row, col, seed))
+def _quantize_flat(
+    x: Tensor, spec: str, row: bool, col: bool, seed: Tensor | None, *flat: Any
+) -> list[Tensor]:
+    _check_size(x)
+    fusion = _unflatten(x, flat)
+    if fusion.delayed is not None and fusion.delayed.ticket is not None:
+        fusion = fusion._replace(delayed=redeem(fusion.delayed, x.device))
+    backend = backend_for(x.device)
+    return _flat(
+        backend.quantize(x, operators.spec_from_text(spec), row, col, seed, fusion), fusion
+    )
 
 
-def _quantize_fake(x: Tensor, spec: str, row: bool, col: bool, seed: Tensor | None) -> list[Tensor]:
-    def empty(columnwise: bool) -> Operand:
-        rows, cols = x.shape
-        return empty_operand(operators.spec_from_text(spec), rows, cols, columnwise, x.device)
+def _quantize_fake(
+    x: Tensor, spec: str, row: bool, col: bool, seed: Tensor | None, *flat: Any
+) -> list[Tensor]:
+    fusion = _unflatten(x, flat)
+    shape = x.shape[0], fusion.output_width(x.shape[1])
+    return _flat(empty_copies(operators.spec_from_text(spec), *shape, row, col, x.device), fusion)
 
-    return _flat(Quantized(empty(False) if row else None, empty(True) if col else None))
 
-
-_QUANTIZE = operators.define(
-    "quantize(Tensor x, str spec, bool row, bool col, Tensor? seed) -> Tensor[]",
-    _quantize_flat,
-    _quantize_fake,
+_SCHEMA = f"(Tensor x, str spec, bool row, bool col, Tensor? seed, {_FUSION_SCHEMA}) -> Tensor[]"
+_QUANTIZE = operators.define(f"quantize{_SCHEMA}", _quantize_flat, _quantize_fake)
+# Redeeming a ticket is Python, which a CUDA graph made by the compiler would skip.
+_QUANTIZE_DELAYED = operators.define(
+    f"quantize_delayed{_SCHEMA}", _quantize_flat, _quantize_fake, torch.Tag.cudagraph_unsafe
 )
 
 
-def quantize(x: Tensor, spec: CastSpec, row: bool = True, col: bool = True) -> Quantized:
+def quantize(
+    x: Tensor, spec: CastSpec, row: bool = True, col: bool = True, fusion: Fusion = NO_FUSION
+) -> Quantized:
     """The row copy, the column copy or both of a high-precision matrix, from one read."""
     if not (row or col):
         return Quantized(None, None)
     seed = draw_seed(x.device) if spec.stochastic else None
     if not operators.is_traced(x):
-        return _run_quantize(x, spec, row, col, seed)
+        _check_size(x)
+        return backend_for(x.device).quantize(x, spec, row, col, seed, fusion)
 
-    tensors = _QUANTIZE(x.detach(), operators.spec_to_text(spec), row, col, seed)
-    rows, cols = x.shape
+    operator = _QUANTIZE if fusion.delayed is None else _QUANTIZE_DELAYED
+    tensors = operator(x.detach(), operators.spec_to_text(spec), row, col, seed, *_flatten(fusion))
+    if fusion.sums is not None:
+        fusion.sums.copy_(tensors[-1])
+        tensors = tensors[:-1]
+    rows, cols = x.shape[0], fusion.output_width(x.shape[1])
     count = len(tensors) // 2 if row and col else len(tensors)
     return Quantized(
         operators.operand_from(tensors[:count], spec, False, rows, cols) if row else None,
         operators.operand_from(tensors[-count:], spec, True, rows, cols) if col else None,
     )
+
+
+def quantize_into(x: Tensor, copies: Quantized, fusion: Fusion = NO_FUSION) -> None:
+    """Casts x, which has their shape and device, into existing copies.
+
+    Unless the cast may be skipped, autograd learns that they changed.
+    """
+    spec, targets = copies.spec, copies.tensors()
+    if operators.is_traced(x) or operators.is_traced(targets[0]):
+        made = quantize(x, spec, copies.row is not None, copies.col is not None, fusion)
+        for target, source in zip(targets, made.tensors(), strict=True):
+            target.copy_(source)
+        return
+    seed = draw_seed(x.device) if spec.stochastic else None
+    backend_for(x.device).quantize_into(x, copies, seed, fusion)
+    if fusion.skip is None:
+        torch.autograd.graph.increment_version(targets)
 
 
 def _run_dequantize(operand: Operand, dtype: torch.dtype) -> Tensor:

@@ -31,10 +31,9 @@ class Finding(NamedTuple):
 def count_differences(got: Operand, expected: Operand) -> int:
     """How many stored values differ, padding included. Any NaN equals any NaN."""
     total = 0
-    for ours, theirs in zip(got[:3], expected[:3], strict=True):
-        if ours is not None and theirs is not None:
-            ours = ours.to(theirs.device)
-            total += int(((ours != theirs) & ~(ours.isnan() & theirs.isnan())).sum())
+    for ours, theirs in zip(got.tensors(), expected.tensors(), strict=True):
+        ours = ours.to(theirs.device)
+        total += int(((ours != theirs) & ~(ours.isnan() & theirs.isnan())).sum())
     return total
 
 
@@ -44,7 +43,7 @@ def exact_product(a: Operand, b: Operand, path: str) -> Tensor:
 
 
 def relative_error(got: Tensor, expected: Tensor) -> float:
-    return float((got.to(expected) - expected).norm() / expected.norm())
+    return float(((got.to(expected) - expected).norm() / expected.norm()).detach())
 
 
 def _cast_both_ways(

@@ -9,7 +9,14 @@ import torch
 
 from transformer_engine.common.library import facts_of
 from transformer_engine.common.plan import plan_for
-from transformer_engine.common.recipe import Format, MXFP8BlockScaling, NVFP4BlockScaling, Recipe
+from transformer_engine.common.recipe import (
+    Float8BlockScaling,
+    Float8CurrentScaling,
+    Format,
+    MXFP8BlockScaling,
+    NVFP4BlockScaling,
+    Recipe,
+)
 from transformer_engine.common.spec import CastSpec
 from transformer_engine.pytorch.backends import native
 from transformer_engine.pytorch.backends.interface import Backend
@@ -21,6 +28,8 @@ _RUN_BY_US = (0, 90)  # the host and Hopper
 _RECIPES: dict[str, list[Recipe]] = {
     "mxfp8": [MXFP8BlockScaling(), MXFP8BlockScaling(fp8_format=Format.HYBRID)],
     "nvfp4": [NVFP4BlockScaling(False, False, False)],
+    "fp8": [Float8CurrentScaling()],
+    "fp8_block": [Float8BlockScaling(), Float8BlockScaling(True, Format.HYBRID)],
 }
 # More than one scale tile each way, straight into the output; and ragged, through scratch memory.
 _LAYERS = (((200, 160, 288), torch.bfloat16), ((75, 100, 37), torch.float32))
@@ -48,11 +57,10 @@ def _check(device: torch.device, format: str, precision: str) -> Route:
     if not failed:
         return route
     only_products = not any(what.startswith("cast") for what in failed)
-    way_out = (
-        "NVTE_DISABLE_NATIVE_BLOCK_SCALING=1 for the decoded product"
-        if only_products and route.path == "native"
-        else "NVTE_BACKEND=reference for plain PyTorch"
-    )
+    way_out = "NVTE_BACKEND=reference for plain PyTorch"
+    if only_products and route.path != "decoded":
+        switch = "MATMUL_PRECISION=exact" if format == "fp8" else "DISABLE_NATIVE_BLOCK_SCALING=1"
+        way_out = f"NVTE_{switch} for the decoded product"
     raise RuntimeError(
         f"the {route.path} {format} path on SM{capability} disagrees with the reference in: "
         f"{', '.join(dict.fromkeys(failed))}. Set {way_out}, which has the same "

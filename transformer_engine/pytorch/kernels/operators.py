@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -44,7 +44,8 @@ def define(
     return operator
 
 
-def spec_to_text(spec: CastSpec) -> str:
+def spec_to_text(spec: Iterable[object]) -> str:
+    """For a CastSpec, or any other tuple of literals."""
     return ",".join([repr(field) for field in spec])
 
 
@@ -53,10 +54,6 @@ def spec_from_text(text: str) -> CastSpec:
     spec = CastSpec(*ast.literal_eval(text))
     spec.validate()
     return spec
-
-
-def tensors_of(operand: Operand) -> list[Tensor]:
-    return [operand.data, operand.scale] + ([] if operand.amax is None else [operand.amax])
 
 
 def operand_from(
@@ -73,7 +70,7 @@ def operand_schema(name: str) -> str:
 
 def flatten(operand: Operand) -> tuple[list[Tensor], str, bool, list[int]]:
     shape = [operand.rows, operand.cols]
-    return tensors_of(operand), spec_to_text(operand.spec), operand.columnwise, shape
+    return operand.tensors(), spec_to_text(operand.spec), operand.columnwise, shape
 
 
 def unflatten(tensors: Sequence[Tensor], spec: str, columnwise: bool, shape: list[int]) -> Operand:

@@ -78,14 +78,27 @@ def gemm_into(a: Operand, b: Operand, out: Tensor, precision: str, epilogue: Epi
         torch.autograd.graph.increment_version(out)  # autograd cannot see a raw write
 
 
-def plain_gemm_into(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue) -> None:
-    """The same for high-precision matrices of one dtype, which `out` need not share."""
-    bias, alpha, beta = epilogue
+def _plain_into(
+    a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, alpha: float, beta: float
+) -> None:
     if a.dtype == out.dtype:
         out.addmm_(a, b.T, beta=beta, alpha=alpha)
     elif out.is_cuda and out.dtype == torch.float32:
         torch.addmm(out, a, b.T, torch.float32, beta=beta, alpha=alpha, out=out)
     else:
-        multiply(a.float(), b.float(), alpha, out, epilogue._replace(bias=None))
+        multiply(a.float(), b.float(), alpha, out, Epilogue(None, alpha, beta))
     if bias is not None:
         out.add_(bias)
+
+
+_PLAIN_GEMM_INTO = operators.define(
+    "plain_gemm_into(Tensor a, Tensor b, Tensor(a!) out, Tensor? bias, float alpha, float beta) "
+    "-> ()",
+    _plain_into,
+    lambda *arguments: None,
+)
+
+
+def plain_gemm_into(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue) -> None:
+    """`gemm_into` for high-precision matrices of one dtype, which `out` need not share."""
+    (_PLAIN_GEMM_INTO if torch.compiler.is_compiling() else _plain_into)(a, b, out, *epilogue)

@@ -15,12 +15,12 @@ from torch import Tensor
 
 from transformer_engine.pytorch.backends import native
 from transformer_engine.pytorch.backends.native.products import uses_cublaslt
-from transformer_engine.pytorch.backends.native.recording import Recording
+from transformer_engine.pytorch.backends.native.recording import BUNDLES, Recording
 from transformer_engine.pytorch.kernels import casts, products
 from transformer_engine.pytorch.kernels.operators import is_traced
 from transformer_engine.pytorch.kernels.routes import backend_for
 
-_MAX_REMEMBERED = 4096
+_MAX_REMEMBERED = 16384  # experts come with thousands of different token counts
 _recordings: dict[Hashable, Recording | None] = {}  # None: seen once
 
 
@@ -29,41 +29,57 @@ class Kernels:
 
     quantize = staticmethod(casts.quantize)
     gemm = staticmethod(products.gemm)
+    gemm_into = staticmethod(products.gemm_into)
+
+    @staticmethod
+    def empty_vector(like: Tensor, size: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=like.device)
 
 
-def _can_record(first: Tensor, tensors: Sequence[Tensor | None]) -> bool:
-    if any(is_traced(tensor) or tensor.is_neg() for tensor in tensors if tensor is not None):
+def _describe(arguments: Sequence[Any], key: list[Hashable], tensors: list[Tensor]) -> None:
+    """Lists the tensors among the arguments, and all that a recording depends on."""
+    for argument in arguments:
+        kind = type(argument)
+        if kind in BUNDLES:
+            key.append(kind)
+            _describe(argument, key, tensors)
+        elif argument is None or not isinstance(argument, Tensor):
+            key.append(argument)
+        else:
+            tensors.append(argument)
+            # Bytes are those of an operand, whose other fields give their shapes.
+            dtype = argument.dtype
+            if dtype is not torch.uint8:
+                key.append((kind, argument.shape, argument.stride(), dtype, argument.is_neg()))
+
+
+def _can_record(first: Tensor, tensors: Sequence[Tensor]) -> bool:
+    if any(is_traced(tensor) or tensor.is_neg() for tensor in tensors):
         return False
     return backend_for(first.device).NAME == native.NAME and uses_cublaslt(first.device)
 
 
-def run_sequence(
-    function: Callable[..., Sequence[Any]],
-    tensors: Sequence[Tensor | None],
-    settings: tuple[Hashable, ...],
-) -> Sequence[Any]:
-    """function(Kernels, *tensors, *settings), for tensors on one device; the first is not None."""
-    first = tensors[0]
-    assert first is not None
-    if is_traced(first):
-        return function(Kernels, *tensors, *settings)
+def run_sequence(function: Callable[..., Sequence[Any]], *arguments: Any) -> Sequence[Any]:
+    """function(Kernels, *arguments). The first is a tensor, and all tensors are on its device.
 
-    # Bytes are those of an earlier cast, whose shapes follow from the other arguments.
-    forms = [
-        t
-        if t is None
-        else t.dtype is torch.uint8 or (type(t), t.shape, t.stride(), t.dtype, t.is_neg())
-        for t in tensors
-    ]
-    key = (function, settings, first.device, *forms)
+    A tensor that the function writes to must be 16-byte aligned, as a recording assumes.
+    """
+    first = arguments[0]
+    if is_traced(first):
+        return function(Kernels, *arguments)
+
+    forms: list[Hashable] = [function, first.device]
+    tensors: list[Tensor] = []
+    _describe(arguments, forms, tensors)
+    key = tuple(forms)
     recording = _recordings.get(key)
     if recording is not None:
         return recording(tensors)
 
     # Only what has run the usual way, with all its checks, is recorded.
-    results = function(Kernels, *tensors, *settings)
+    results = function(Kernels, *arguments)
     if key in _recordings:
-        _recordings[key] = Recording(lambda *t: function(*t, *settings), tensors, first.device)
+        _recordings[key] = Recording(function, arguments, first.device)
     elif _can_record(first, tensors):
         if len(_recordings) >= _MAX_REMEMBERED:
             _recordings.clear()

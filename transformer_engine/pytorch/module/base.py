@@ -7,11 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from transformer_engine.common.arguments import refuse
 from transformer_engine.common.plan import LinearPlan
 from transformer_engine.pytorch.kernels import WIDE_DTYPES
 from transformer_engine.pytorch.quantization import default_device
+from transformer_engine.pytorch.state import extra_state
 from transformer_engine.pytorch.state.checkpoints import pin_checkpoints
 from transformer_engine.pytorch.state.current import STATE
+from transformer_engine.pytorch.state.delayed import DelayedState
+from transformer_engine.pytorch.tensor import QuantizedTensor
 
 
 def resolve_device(device: torch.device | str | int | None) -> torch.device:
@@ -38,6 +42,39 @@ def resolve_dtype(params_dtype: torch.dtype | None) -> torch.dtype:
     return dtype
 
 
+def materialize(module: torch.nn.Module) -> None:
+    """Gives a module on the meta device memory on the default device."""
+    if any(parameter.is_meta for parameter in module.parameters(recurse=False)):
+        module.to_empty(device=resolve_device(None), recurse=False)
+
+
+def refuse_parallelism(owner: str, tp_group: Any, tp_size: int) -> None:
+    """On one rank, every tensor-parallel mode is the plain layer."""
+    alone = hasattr(tp_group, "size") and tp_group.size() == 1
+    refuse(owner, tp_size=(tp_size, 1), tp_group=(None if alone else tp_group, None))
+
+
+def plain_input(inp: Tensor, trailing: tuple[int, ...], name: str) -> Tensor:
+    """`inp`, dequantized if need be. Checks that its shape ends as the argument `name` says."""
+    if not isinstance(inp, Tensor):
+        raise TypeError(f"inp must be a tensor, not {type(inp).__name__}")
+    if inp.shape[-len(trailing) :] != trailing:
+        last = "dimension" if len(trailing) == 1 else "dimensions"
+        raise ValueError(
+            f"inp has shape {list(inp.shape)}; its last {last} must be "
+            f"{name}={', '.join(map(str, trailing))}"
+        )
+    return inp.dequantize() if isinstance(inp, QuantizedTensor) else inp
+
+
+def autocast_dtype(inp: Tensor) -> torch.dtype | None:
+    """What torch.autocast asks for, if it is on."""
+    kind = inp.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return None
+
+
 def output_dtype(inp: Tensor, weight: Tensor, quantized: bool) -> torch.dtype:
     """The dtype that torch.autocast asks for, else the input's. Checks that the two can meet."""
     device, dtype = inp.device, inp.dtype
@@ -47,8 +84,9 @@ def output_dtype(inp: Tensor, weight: Tensor, quantized: bool) -> torch.dtype:
         raise TypeError(f"inp has dtype {dtype}; expected float32, float16 or bfloat16")
     if quantized and weight.dtype not in WIDE_DTYPES:
         raise TypeError(f"weight has dtype {weight.dtype}; expected float32, float16 or bfloat16")
-    if not inp.is_meta and torch.is_autocast_enabled(kind := device.type):
-        return torch.get_autocast_dtype(kind)
+    asked = autocast_dtype(inp)
+    if asked is not None:
+        return asked
     if dtype != weight.dtype:
         raise TypeError(
             f"inp has dtype {dtype} but the layer's weight has {weight.dtype}; convert one of "
@@ -60,9 +98,24 @@ def output_dtype(inp: Tensor, weight: Tensor, quantized: bool) -> torch.dtype:
 class TransformerEngineBaseModule(torch.nn.Module):
     """The base of the layers that follow autocast."""
 
-    def __init__(self, name: str | None = None) -> None:
+    def __init__(self, name: str | None = None, products: int = 0) -> None:
+        """`products` is the number of weights that the layer multiplies by."""
         super().__init__()
         self.name = name
+        self._scaling = DelayedState(products)
+
+    @property
+    def fp8_meta(self) -> dict[str, Any]:
+        """For reading. Under delayed scaling, "scaling_fwd" and "scaling_bwd" each have a `scale`
+        and an `amax_history`, with entries (x, w, y) and (dy, dx) for each product."""
+        state = self._scaling
+        # Megatron would unpickle the `_extra_state` of a layer that sets "fp8_checkpoint".
+        meta: dict[str, Any] = {"num_gemms": state.products, "fp8_checkpoint": False}
+        if state.forward is not None:
+            meta |= {"scaling_fwd": state.forward, "scaling_bwd": state.gradient}
+        if state.rule is not None:
+            meta |= {"recipe": state.rule.recipe(), "fp8_group": state.group}
+        return meta
 
     def current_plan(self) -> LinearPlan | None:
         """The plan for the forward pass that is starting, or None for high precision."""
@@ -70,17 +123,17 @@ class TransformerEngineBaseModule(torch.nn.Module):
         return STATE.plan()
 
     def get_extra_state(self) -> Tensor:
-        """Empty: block scaling carries nothing from one step to the next."""
-        return torch.empty(0, dtype=torch.uint8, device="cpu")
+        """The delayed scales and their history, or nothing: no other recipe carries any state."""
+        return extra_state.encode(self._scaling)
 
     def set_extra_state(self, state: Any) -> None:
-        if state is not None and not (isinstance(state, Tensor) and state.numel() == 0):
-            raise ValueError(
-                "_extra_state is not empty: it holds Transformer Engine's pickled delayed-scaling "
-                "state, which is not loaded. Delete the `_extra_state` keys to load the weights."
-            )
+        """An empty tensor resets the scales; None leaves them as they are."""
+        if state is not None:
+            extra_state.restore(self._scaling, extra_state.decode(state, self._scaling.products))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         # The state dicts of PyTorch's own layers have no such key. This dict is PyTorch's copy.
-        state_dict.setdefault(f"{prefix}_extra_state", None)
+        key = f"{prefix}_extra_state"
+        # What cannot be read is refused before any parameter changes.
+        extra_state.decode(state_dict.setdefault(key, None), self._scaling.products, key)
         super()._load_from_state_dict(state_dict, prefix, *rest)

@@ -2,40 +2,48 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from transformer_engine.common.arguments import check_count, refuse
+from transformer_engine.common.arguments import refuse
 from transformer_engine.pytorch.functional.linear import linear
 from transformer_engine.pytorch.module.base import (
-    TransformerEngineBaseModule,
     output_dtype,
+    plain_input,
+    refuse_parallelism,
     resolve_device,
     resolve_dtype,
 )
-from transformer_engine.pytorch.tensor import QuantizedTensor
+from transformer_engine.pytorch.module.dense import (
+    InitMethod,
+    bias_to_return,
+)
+from transformer_engine.pytorch.module.projection import Projection, Split
 
-DEFAULT_INIT_STD = 0.023
 
-
-class Linear(TransformerEngineBaseModule):
+class Linear(Projection):
     """y = x W^T + b, quantized forward and backward when called under `autocast`.
 
     Args:
         in_features, out_features: any sizes; padding stays inside the layer.
+        fuse_wgrad_accumulation: add the weight's gradient to `weight.main_grad`, not `.grad`.
+        get_rng_state_tracker, rng_tracker_name: the weight is drawn inside the tracker's `fork`.
         init_method: fills the [out_features, in_features] weight in place. By default it is drawn
             from N(0, 0.023^2). The bias starts at zero.
-        get_rng_state_tracker, rng_tracker_name: the weight is drawn inside the tracker's `fork`.
         bias: with False, `.bias` is an empty tensor and not part of the state dict.
         return_bias: return (x W^T, bias) and leave the sum to the caller.
         params_dtype: PyTorch's default dtype if None.
+        parameters_split: names, or names with row counts, that cut the weight and the bias into
+            the parameters `<name>_weight` and `<name>_bias`.
         device: the GPU if there is one, else the CPU, if None.
+        save_original_input: keep the input itself for backward, which costs nothing if another
+            layer keeps it too.
 
-    The other arguments are refused unless they are at their defaults.
+    The tensor-parallel arguments are taken for one rank. The others are refused unless they are at
+    their defaults.
     """
 
     def __init__(
@@ -48,12 +56,12 @@ class Linear(TransformerEngineBaseModule):
         tp_size: int = 1,
         get_rng_state_tracker: Callable[[], Any] | None = None,
         rng_tracker_name: str | None = None,
-        init_method: Callable[[Tensor], object] | None = None,
+        init_method: InitMethod | None = None,
         bias: bool = True,
         return_bias: bool = False,
         params_dtype: torch.dtype | None = None,
         parallel_mode: str | None = None,
-        parameters_split: object = None,
+        parameters_split: Split = None,
         device: torch.device | str | int | None = None,
         ub_overlap_ag: bool = False,
         ub_overlap_rs: bool = False,
@@ -66,55 +74,32 @@ class Linear(TransformerEngineBaseModule):
         save_original_input: bool = False,
         name: str | None = None,
     ) -> None:
-        super().__init__(name)
+        super().__init__(
+            1,
+            name,
+            fuse_wgrad_accumulation,
+            get_rng_state_tracker,
+            rng_tracker_name,
+            save_original_input,
+        )
+        refuse_parallelism("Linear", tp_group, tp_size)
         refuse(
             "Linear",
-            sequence_parallel=(sequence_parallel, False),
-            fuse_wgrad_accumulation=(fuse_wgrad_accumulation, False),
-            tp_group=(tp_group, None),
-            tp_size=(tp_size, 1),
-            parallel_mode=(parallel_mode, None),
-            parameters_split=(parameters_split, None),
             ub_overlap_ag=(ub_overlap_ag, False),
             ub_overlap_rs=(ub_overlap_rs, False),
             ub_overlap_rs_dgrad=(ub_overlap_rs_dgrad, False),
             ub_bulk_dgrad=(ub_bulk_dgrad, False),
             ub_bulk_wgrad=(ub_bulk_wgrad, False),
-            ub_name=(ub_name, None),
             delay_wgrad_compute=(delay_wgrad_compute, False),
             symmetric_ar_type=(symmetric_ar_type, None),
-            save_original_input=(save_original_input, False),
         )
-        if init_method is not None and not callable(init_method):
-            raise TypeError(f"init_method must be callable, not {init_method!r}")
-        self.in_features = check_count("in_features", in_features)
-        self.out_features = check_count("out_features", out_features)
-        self.use_bias, self.return_bias = bool(bias), return_bias
-        self.init_method = init_method
-        self.get_rng_state_tracker, self.rng_tracker_name = get_rng_state_tracker, rng_tracker_name
-
+        self.note_parallelism(tp_group, sequence_parallel, parallel_mode, ub_name)
+        self.return_bias = return_bias
         dtype, device = resolve_dtype(params_dtype), resolve_device(device)
-        weight = torch.empty(self.out_features, self.in_features, dtype=dtype, device=device)
-        self.weight = torch.nn.Parameter(weight)
-        self.bias: Tensor
-        if bias:
-            self.bias = torch.nn.Parameter(weight.new_empty(self.out_features))
-        else:
-            self.bias = weight.new_empty(0)
-        self.reset_parameters()
-
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
-        fork: Any = contextlib.nullcontext()
-        if self.get_rng_state_tracker is not None:
-            names = () if self.rng_tracker_name is None else (self.rng_tracker_name,)
-            fork = self.get_rng_state_tracker().fork(*names)
-        with fork:
-            if self.init_method is None:
-                self.weight.normal_(0, DEFAULT_INIT_STD)
-            else:
-                self.init_method(self.weight)
-        self.bias.zero_()
+        self.add_projection(
+            in_features, out_features, bias, parameters_split, dtype, device, init_method
+        )
+        self.initialize(device)
 
     def forward(
         self,
@@ -123,31 +108,16 @@ class Linear(TransformerEngineBaseModule):
         fp8_output: bool = False,
         fp8_grad: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """`inp` is [..., in_features]. The weight is cast anew whatever `is_first_microbatch`."""
+        """`inp` is [..., in_features].
+
+        With `is_first_microbatch` True the weight's copies are kept, and with False they are used
+        again if the weight is unchanged. True also makes the gradient overwrite `main_grad`.
+        """
         if fp8_output or fp8_grad:
             refuse("Linear", fp8_output=(fp8_output, False), fp8_grad=(fp8_grad, False))
-        if not isinstance(inp, Tensor):
-            raise TypeError(f"inp must be a tensor, not {type(inp).__name__}")
-        weight = self.weight
-        if inp.dim() == 0 or inp.shape[-1] != weight.shape[1]:
-            raise ValueError(
-                f"inp has shape {list(inp.shape)}; its last dimension must be "
-                f"in_features={weight.shape[1]}"
-            )
-        plan = self.current_plan()
+        weight, bias, plan = self._matrix(), self._bias(), self.current_plan()
+        inp = plain_input(inp, (weight.shape[1],), "in_features")
         dtype = output_dtype(inp, weight, plan is not None)
-        if isinstance(inp, QuantizedTensor):
-            inp = inp.dequantize()
-        bias: Tensor | None = self.bias
-        if bias is not None and not self.use_bias and bias.numel() == 0:
-            bias = None
-        if not self.return_bias:
-            return linear(inp, weight, bias, plan, dtype)
-        y = linear(inp, weight, None, plan, dtype)
-        return y, y.new_empty(0) if bias is None else bias.to(y.dtype)
-
-    def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.use_bias}"
-        )
+        layer = self.dense(0, weight, None if self.return_bias else bias, plan, is_first_microbatch)
+        y = linear(inp, [layer], plan, dtype)
+        return (y, bias_to_return(bias, y)) if self.return_bias else y

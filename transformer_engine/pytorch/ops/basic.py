@@ -7,8 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from transformer_engine.common.arguments import check_bool, check_count
-from transformer_engine.common.ranges import check_number
+from transformer_engine.common.arguments import check_bool, check_count, check_number
 from transformer_engine.pytorch.ops.op import FusibleOperation, check_tensor
 
 

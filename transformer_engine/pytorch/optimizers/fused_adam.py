@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from transformer_engine.common.arguments import check_bool, check_choice, refuse
-from transformer_engine.common.ranges import check_number
+from transformer_engine.common.arguments import check_bool, check_choice, check_number, refuse
 from transformer_engine.pytorch.optimizers import masters
 from transformer_engine.pytorch.tensor import QuantizedTensor
 from transformer_engine.pytorch.tensor.storage import check_wide_dtype

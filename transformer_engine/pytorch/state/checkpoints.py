@@ -22,14 +22,29 @@ from transformer_engine.pytorch.state.current import STATE
 
 
 class Pinned:
-    """A function that always runs under the setting of the moment when this was made."""
+    """A function that always runs under the setting of the moment when this was made.
+
+    Its layers cast with the delayed scales that they had in the first pass, and record no amax.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._plan, self._precision = STATE.scope.plan, STATE.current_precision()
+        self._setting, self._precision = STATE.scope.setting, STATE.current_precision()
+        self._snapshots = list(STATE.scope.replay or ())
+        self.follow_scales()
+
+    def follow_scales(self) -> None:
+        """Makes the layers that run next keep their scales for the recomputation."""
+        if STATE.scope.replay is not None:
+            return
+        if STATE.snapshots is None:
+            STATE.snapshots = {}
+        if not self._snapshots or self._snapshots[-1] is not STATE.snapshots:
+            self._snapshots.append(STATE.snapshots)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        scope = STATE.enter(self._plan, self._precision)
+        scope = STATE.enter(self._setting)
+        scope.precision, scope.replay = self._precision, self._snapshots
         try:
             return self._function(*args, **kwargs)
         finally:
@@ -50,7 +65,7 @@ def _pin_reentrant() -> None:
             node = frame.f_locals.get(code.co_varnames[0])
             if isinstance(node, BackwardCFunction):
                 if isinstance(node.apply, Pinned):
-                    return
+                    return node.apply.follow_scales()
                 _pin_backward(node)
         frame = frame.f_back
 
@@ -73,7 +88,7 @@ def _pin_non_reentrant() -> None:
             checkpoint = _checkpoint_behind(hooks[0])
             if checkpoint is not None:
                 if isinstance(checkpoint.recompute_fn, Pinned):
-                    return
+                    return checkpoint.recompute_fn.follow_scales()
                 checkpoint.recompute_fn = Pinned(checkpoint.recompute_fn)
             _autograd._pop_saved_tensors_default_hooks()
             lifted.append(hooks)

@@ -2,36 +2,68 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
+import torch
+
 from transformer_engine.common.arguments import env_choice
-from transformer_engine.common.plan import PRECISIONS, LinearPlan
+from transformer_engine.common.plan import PRECISIONS, LinearPlan, ScaleUpdate
+from transformer_engine.common.recipe import Recipe
+from transformer_engine.common.spec import CastSpec
+
+# The delayed scales that layers found, by their state, while one outermost autocast was open.
+Snapshots = dict[Any, torch.Tensor]
+
+
+class Setting(NamedTuple):
+    """What an autocast asks for."""
+
+    plan: LinearPlan | None = None  # None if it is disabled
+    recipe: Recipe | None = None
+    scale_update: ScaleUpdate | None = None  # under delayed scaling, enabled or calibrating
+    calibrating: bool = False
+    group: Any = None  # over which amaxes are reduced
+    graph: bool = False  # a graph is being made, and its user's autocast will update the scales
+    traced: bool = False  # it was entered in compiled code
 
 
 class Scope:
-    """One entry into an autocast. The plan is None if it is disabled."""
+    """One entry into an autocast, or into a checkpoint's recomputation."""
 
-    def __init__(self, plan: LinearPlan | None, precision: str | None, outer: Scope | None) -> None:
-        self.plan = plan
-        self.precision = precision  # takes the place of the global one, in a recomputation
+    def __init__(self, setting: Setting, outer: Scope | None) -> None:
+        self.setting = setting
         self.outer = outer
         self.left = False
+        # What a recomputation takes from its first pass. Inner scopes inherit both.
+        self.precision: str | None = None if outer is None else outer.precision
+        self.replay: list[Snapshots] | None = None if outer is None else outer.replay
+
+
+class WeightInit(NamedTuple):
+    """What quantized_model_init asks for."""
+
+    spec: CastSpec | None = None  # None if weights are held in high precision
+    preserve: bool = False
 
 
 class State:
     def __init__(self) -> None:
-        self.scope = Scope(None, None, None)
+        self.scope = Scope(Setting(), None)
         self.precision = env_choice("NVTE_MATMUL_PRECISION", PRECISIONS, "default")
+        self.snapshots: Snapshots | None = None  # None until a checkpoint needs them
+        self.weight_init = WeightInit()
 
     def current_precision(self) -> str:
         return self.scope.precision or self.precision
 
     def plan(self) -> LinearPlan | None:
-        plan, precision = self.scope.plan, self.current_precision()
+        plan, precision = self.scope.setting.plan, self.current_precision()
         if plan is None or plan.precision == precision:
             return plan
-        return LinearPlan(plan.x, plan.w, plan.dy, precision)
+        return plan.with_precision(precision)
 
-    def enter(self, plan: LinearPlan | None, precision: str | None = None) -> Scope:
-        scope = Scope(plan, precision or self.scope.precision, self.scope)
+    def enter(self, setting: Setting) -> Scope:
+        scope = Scope(setting, self.scope)
         self.scope = scope
         return scope
 

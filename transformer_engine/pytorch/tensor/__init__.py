@@ -2,6 +2,17 @@
 
 import torch
 
+from transformer_engine.pytorch.tensor.float8_blockwise_tensor import (
+    Float8BlockQuantizer,
+    Float8BlockwiseQTensor,
+    Float8BlockwiseQTensorStorage,
+)
+from transformer_engine.pytorch.tensor.float8_tensor import (
+    Float8CurrentScalingQuantizer,
+    Float8Quantizer,
+    Float8Tensor,
+    Float8TensorStorage,
+)
 from transformer_engine.pytorch.tensor.mxfp8_tensor import (
     MXFP8Quantizer,
     MXFP8Tensor,
@@ -17,6 +28,13 @@ from transformer_engine.pytorch.tensor.quantizer import Quantizer
 from transformer_engine.pytorch.tensor.storage import QuantizedTensorStorage
 
 __all__ = [
+    "Float8BlockQuantizer",
+    "Float8BlockwiseQTensor",
+    "Float8BlockwiseQTensorStorage",
+    "Float8CurrentScalingQuantizer",
+    "Float8Quantizer",
+    "Float8Tensor",
+    "Float8TensorStorage",
     "MXFP8Quantizer",
     "MXFP8Tensor",
     "MXFP8TensorStorage",
@@ -28,4 +46,10 @@ __all__ = [
     "Quantizer",
 ]
 
-torch.serialization.add_safe_globals([rebuild, MXFP8Tensor, NVFP4Tensor])
+TENSOR_CLASSES: dict[str, type[QuantizedTensor]] = {
+    "fp8": Float8Tensor,
+    "fp8_block": Float8BlockwiseQTensor,
+    "mxfp8": MXFP8Tensor,
+    "nvfp4": NVFP4Tensor,
+}
+torch.serialization.add_safe_globals([rebuild, *TENSOR_CLASSES.values()])

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
 from transformer_engine.common.spec import CastSpec
-from transformer_engine.pytorch.kernels import WIDE_DTYPES, Operand, Quantized, check_operand
+from transformer_engine.pytorch.kernels import WIDE_DTYPES, check_operand
 from transformer_engine.pytorch.tensor.storage import (
-    FIELDS,
     QuantizedTensorStorage,
     as_matrix_shape,
     check_wide_dtype,
+    copies_from,
 )
 from transformer_engine.pytorch.tensor.values import StandIn
 
@@ -89,17 +89,12 @@ class QuantizedTensor(QuantizedTensorStorage, StandIn):  # type: ignore[misc]
         shape: Sequence[int] | None = None,
     ) -> QuantizedTensor:
         """A tensor of the same class around change(t) for each stored tensor t."""
-        rows, cols = as_matrix_shape(self._shape)
         held = {name: change(tensor) for name, tensor in self._held().items()}
-        copies = _copies_from(held, self._spec, rows, cols)
+        copies = copies_from(held, self._spec, self._shape)
         made: QuantizedTensor = self.from_copies(
             copies, self._shape if shape is None else shape, self.dtype
         )
         return made
-
-    def _held(self) -> dict[str, Tensor]:
-        tensors = {name: getattr(self, name) for names in FIELDS.values() for name in names}
-        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
     def _assign(self, source: Tensor) -> None:
         if (
@@ -151,7 +146,7 @@ class QuantizedTensor(QuantizedTensorStorage, StandIn):  # type: ignore[misc]
         held: dict[str, Tensor], context: Any, shape: Sequence[int], strides: Sequence[int]
     ) -> Any:
         cls, spec, dtype = context
-        return cls.from_copies(_copies_from(held, spec, *as_matrix_shape(shape)), shape, dtype)
+        return cls.from_copies(copies_from(held, spec, shape), shape, dtype)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         description = (type(self), self._spec._asdict(), list(self._shape), self.dtype)
@@ -173,16 +168,6 @@ def _plain(tensor: Tensor) -> Tensor:
     return tensor._plain() if isinstance(tensor, StandIn) else tensor
 
 
-def _copies_from(held: dict[str, Any], spec: CastSpec, rows: int, cols: int) -> Quantized:
-    def copy(columnwise: bool) -> Operand | None:
-        data, scale, amax = (held.get(name) for name in FIELDS[columnwise])
-        if data is None:
-            return None
-        return Operand(data, scale, amax, spec, columnwise, rows, cols)  # type: ignore[arg-type]
-
-    return Quantized(copy(False), copy(True))
-
-
 def rebuild(
     version: int,
     cls: type[QuantizedTensor],
@@ -201,7 +186,7 @@ def rebuild(
         )
     spec = CastSpec(**spec_fields)
     spec.validate()
-    copies = _copies_from(held, spec, *as_matrix_shape(shape))
+    copies = copies_from(held, spec, shape)
     if not any(copies):
         raise ValueError("a saved quantized tensor has neither rowwise_data nor columnwise_data")
     for copy in filter(None, copies):

@@ -70,6 +70,10 @@ class Quantizer(abc.ABC):
         spec = self._plain_spec()
         return spec.with_layout("gemm") if self.optimize_for_gemm else spec
 
+    def _fusion(self, device: torch.device) -> kernels.Fusion:
+        """What a cast on that device needs besides the spec."""
+        return kernels.NO_FUSION
+
     def set_usage(self, *, rowwise: bool | None = None, columnwise: bool | None = None) -> None:
         if rowwise is not None:
             self.rowwise_usage = rowwise
@@ -85,7 +89,8 @@ class Quantizer(abc.ABC):
         if not (self.rowwise_usage or self.columnwise_usage):
             raise ValueError("the quantizer has neither rowwise nor columnwise usage")
         matrix = values.reshape(as_matrix_shape(values.shape))
-        copies = kernels.quantize(matrix, self.spec, self.rowwise_usage, self.columnwise_usage)
+        usage = self.rowwise_usage, self.columnwise_usage
+        copies = kernels.quantize(matrix, self.spec, *usage, self._fusion(values.device))
         cls = self.storage_class if self.internal else self.tensor_class
         return cls.from_copies(copies, values.shape, dtype)
 
@@ -119,9 +124,9 @@ class Quantizer(abc.ABC):
                 f"src is {list(values.shape)} on {values.device} but dst is {list(dst.size())} "
                 f"on {device}"
             )
+        dst._overwrite(values.detach(), self._fusion(device))
         if isinstance(dst, QuantizedTensor):
-            return dst.quantize_(values)
-        dst._overwrite(values)
+            torch.autograd.graph.increment_version(dst)
         return dst
 
     def make_empty(

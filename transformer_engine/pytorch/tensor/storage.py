@@ -11,7 +11,7 @@ from torch import Tensor
 
 from transformer_engine.common.spec import CastSpec, is_stored_across
 from transformer_engine.pytorch import kernels
-from transformer_engine.pytorch.kernels import WIDE_DTYPES, Operand, Quantized
+from transformer_engine.pytorch.kernels import WIDE_DTYPES, Fusion, Operand, Quantized
 
 # The attributes of each copy, in the order of Operand's tensors.
 FIELDS = {
@@ -28,6 +28,19 @@ def as_matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
 def check_wide_dtype(name: str, dtype: object) -> None:
     if dtype not in WIDE_DTYPES:
         raise TypeError(f"{name} is {dtype}; expected float32, float16 or bfloat16")
+
+
+def copies_from(held: dict[str, Any], spec: CastSpec, shape: Sequence[int]) -> Quantized:
+    """The copies whose tensors are given under the names of FIELDS."""
+
+    def copy(columnwise: bool) -> Operand | None:
+        data, scale, amax = FIELDS[columnwise]
+        if data not in held:
+            return None
+        rows, cols = as_matrix_shape(shape)
+        return Operand(held[data], held.get(scale), held.get(amax), spec, columnwise, rows, cols)  # type: ignore[arg-type]
+
+    return Quantized(copy(False), copy(True))
 
 
 class QuantizedTensorStorage:
@@ -63,13 +76,14 @@ class QuantizedTensorStorage:
                 setattr(self, name, None if copy is None else copy[position])
 
     def operand(self, columnwise: bool) -> Operand | None:
-        data, scale, amax = (getattr(self, name) for name in FIELDS[columnwise])
-        if data is None:
-            return None
-        return Operand(data, scale, amax, self._spec, columnwise, *as_matrix_shape(self._shape))
+        return self.copies()[columnwise]
 
     def copies(self) -> Quantized:
-        return Quantized(self.operand(False), self.operand(True))
+        return copies_from(self._held(), self._spec, self._shape)
+
+    def _held(self) -> dict[str, Tensor]:
+        tensors = {name: getattr(self, name) for names in FIELDS.values() for name in names}
+        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
     def size(self, dim: int | None = None) -> Any:
         return self._shape if dim is None else self._shape[dim]
@@ -120,12 +134,9 @@ class QuantizedTensorStorage:
         matrix = values.reshape(as_matrix_shape(values.shape))
         return kernels.quantize(matrix, self._spec, *self.get_usages().values())
 
-    def _overwrite(self, values: Tensor) -> None:
+    def _overwrite(self, values: Tensor, fusion: Fusion = kernels.NO_FUSION) -> None:
         """Casts `values`, of this shape and device, into the copies that are held."""
-        for old, new in zip(self.copies(), self._cast_alike(values), strict=True):
-            for target, source in zip((old or ())[:3], (new or ())[:3], strict=True):
-                if isinstance(target, Tensor) and isinstance(source, Tensor):
-                    target.copy_(source)
+        kernels.quantize_into(values.reshape(as_matrix_shape(values.shape)), self.copies(), fusion)
 
     def __repr__(self) -> str:
         held = " and ".join(side for side, present in self.get_usages().items() if present)

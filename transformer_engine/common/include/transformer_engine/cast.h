@@ -1,4 +1,4 @@
-/* Casts to and from the block-scaled formats. The host and every GPU give the same bytes. */
+/* Casts to and from the narrow formats. The host and every GPU give the same bytes. */
 #ifndef TRANSFORMER_ENGINE_CAST_H_
 #define TRANSFORMER_ENGINE_CAST_H_
 
@@ -9,7 +9,8 @@ extern "C" {
 #endif
 
 typedef struct {
-  /* (32, E8M0) for MXFP8, (16, E4M3) for NVFP4, or both zero for those of the output. */
+  /* (32, E8M0) for MXFP8, (16, E4M3) for NVFP4, (0 or 128, FP32) for per-tensor or block FP8, or
+   * both zero for those of the output. */
   int32_t block_length;
   NVTEDType scale_dtype;
   int32_t square_blocks; /* one scale per 32x32 or 16x16 tile */
@@ -18,6 +19,14 @@ typedef struct {
       keep_nonfinite; /* a NaN or infinity in the input makes every product with it non-finite */
   /* NVFP4: round stochastically with this seed, which lives on the tensors' device. */
   const uint64_t* rng_seed;
+  float amax_epsilon; /* FP32 scales are those of an amax of at least this */
+  /* Per-tensor FP8; both live on the tensors' device. With `scale` (delayed scaling) the cast
+   * multiplies by it, and raises `amax`, if given, to the input's. Without (current scaling) it
+   * sets `amax` to the input's and takes the scale from that. */
+  const float* scale;
+  float* amax;
+  /* A byte on the tensors' device, or NULL. If it is set when the cast runs, nothing is written. */
+  const uint8_t* skip;
 } NVTEQuantizationConfig;
 
 /* Writes every copy that `output` has, padding included. `config` may be NULL. */
@@ -30,7 +39,7 @@ NVTE_API NVTEStatus nvte_quantize(const NVTETensor* input, const NVTETensor* out
 NVTE_API NVTEStatus nvte_dequantize(const NVTETensor* input, const NVTETensor* output,
                                     NVTEStream stream);
 
-/* Element times block scale, without NVFP4's tensor scale: the operand that tensor cores see.
+/* Element times block scale, without a tensor's scale: the operand that tensor cores see.
  * `output` is contiguous, with one row per line of the copy and its length rounded up to 32. */
 NVTE_API NVTEStatus nvte_decode(const NVTETensor* input, int columnwise, const NVTETensor* output,
                                 NVTEStream stream);

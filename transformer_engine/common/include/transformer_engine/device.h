@@ -34,9 +34,12 @@ typedef enum {
 
 typedef enum {
   kNVTEPathDecoded = 0, /* element times block scale in 16 bits (FP32 on the host): exact */
-  kNVTEPathNative = 1,  /* block-scaled tensor cores */
+  kNVTEPathNative = 1,  /* tensor cores that take the format's own scales */
   kNVTEPathFolded = 2,  /* MXFP8 with one scale per row, on FP8 tensor cores */
-  kNVTEPathRounded = 3  /* decoded NVFP4 rounded to E4M3, on FP8 tensor cores */
+  kNVTEPathRounded = 3, /* decoded NVFP4 rounded to E4M3, on FP8 tensor cores */
+  /* Block FP8 as MXFP8, with each scale repeated: exact. Scales that are not powers of two cannot
+   * be, and take the decoded product in FP32. */
+  kNVTEPathSpread = 4
 } NVTEGemmPath;
 
 /* A pure function of its arguments. `reason` may be NULL, and receives a static string. Fails with

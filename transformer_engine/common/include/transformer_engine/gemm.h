@@ -30,8 +30,8 @@ typedef struct {
  *   NT      0      1        [K, N]   [K, M]   B^T A       column, column
  *   TT      1      1        [N, K]   [K, M]   B^T A^T     row, column
  *
- * A and B have the same scaling mode. A NULL alpha is 1. A NULL beta is 0, and C may then be NULL;
- * otherwise C has D's shape and type, and may be D. `config` may be NULL.
+ * A and B have the same scaling mode, or both have block FP8. A NULL alpha is 1. A NULL beta is 0,
+ * and C may then be NULL; otherwise C has D's shape and type, and may be D. `config` may be NULL.
  */
 NVTE_API NVTEStatus nvte_cublas_gemm_v2(int transa, int transb, const float* alpha,
                                         const NVTETensor* A, const NVTETensor* B, const float* beta,

@@ -49,15 +49,18 @@ typedef enum {
 typedef enum {
   kNVTEHighPrecision = 0, /* FP32, FP16 or BF16 without scales */
   kNVTEMXFP8 = 1,         /* E4M3 or E5M2, one E8M0 scale per 32 */
-  kNVTENVFP4 = 2          /* E2M1, one E4M3 scale per 16, one FP32 amax per copy */
+  kNVTENVFP4 = 2,         /* E2M1, one E4M3 scale per 16, one FP32 amax per copy */
+  kNVTEFP8 = 3,           /* E4M3 or E5M2, one FP32 scale per copy */
+  kNVTEFP8Block1D = 4,    /* E4M3 or E5M2, one FP32 scale per 128 */
+  kNVTEFP8Block2D = 5     /* E4M3 or E5M2, one FP32 scale per 128x128 tile */
 } NVTEScalingMode;
 
 /* How a quantized copy is stored. nvte_get_copy_sizes gives the shapes. */
 typedef enum {
-  /* Unpadded data and row-major scales. MXFP8's column copy is not transposed; NVFP4's is. */
+  /* Unpadded data and row-major scales. The column copy is transposed, except MXFP8's. */
   kNVTELayoutPlain = 0,
   /* What block-scaled tensor cores read: data zero-padded to multiples of 32 both ways, the column
-   * copy transposed, scales swizzled in 128x4 tiles. */
+   * copy transposed, one-byte scales swizzled in 128x4 tiles. FP32 scales stay as they are. */
   kNVTELayoutGemm = 1,
   /* MXFP8 for Hopper: data as above, with one power-of-two FP32 scale per stored row. */
   kNVTELayoutFolded = 2
@@ -87,6 +90,7 @@ typedef struct {
   int64_t row_stride, col_stride; /* in elements; high precision only */
   NVTECopy rowwise;               /* blocks run along each row */
   NVTECopy columnwise;            /* blocks run along each column */
+  int32_t power_of_two_scales;    /* FP32 scales: a cast rounds them down, a product relies on it */
 } NVTETensor;
 
 typedef struct {

@@ -5,11 +5,22 @@ from __future__ import annotations
 import torch
 
 from transformer_engine.common.library import choose_path, core, facts_of
-from transformer_engine.pytorch.backends.native.casts import dequantize, quantize
+from transformer_engine.pytorch.backends.native.casts import dequantize, quantize, quantize_into
 from transformer_engine.pytorch.backends.native.fields import index_of
+from transformer_engine.pytorch.backends.native.norms import norm_backward, norm_statistics
 from transformer_engine.pytorch.backends.native.products import gemm
 
-__all__ = ["NAME", "dequantize", "gemm", "path", "quantize", "why_not"]
+__all__ = [
+    "NAME",
+    "dequantize",
+    "gemm",
+    "norm_backward",
+    "norm_statistics",
+    "path",
+    "quantize",
+    "quantize_into",
+    "why_not",
+]
 
 NAME = "native"
 _REBUILD = "with nvcc on the PATH, run `pip install .` in the source folder on this machine"

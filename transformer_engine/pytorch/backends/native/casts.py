@@ -7,27 +7,37 @@ from torch import Tensor
 
 from transformer_engine.common.library import core
 from transformer_engine.common.spec import GEMM_PADDING, CastSpec, round_up
-from transformer_engine.pytorch.backends.interface import Operand, Quantized, empty_operand
+from transformer_engine.pytorch.backends.interface import (
+    NO_FUSION,
+    Fusion,
+    Operand,
+    Quantized,
+    empty_copies,
+)
 from transformer_engine.pytorch.backends.native.fields import (
     enter,
     matrix_fields,
     quantize_call,
     quantized_fields,
+    scratch_for,
 )
 
 
-def quantize_into(x: Tensor, first: Operand, second: Operand | None, seed: Tensor | None) -> None:
-    """Fills one or both copies of x."""
+def quantize_into(
+    x: Tensor, copies: Quantized, seed: Tensor | None, fusion: Fusion = NO_FUSION
+) -> None:
     index, x = x.get_device(), x.resolve_neg()
-    core.quantize(quantize_call(x, first, second, seed, index), enter(index))
+    scratch = scratch_for(x, copies.spec, fusion, torch.empty, x.device)
+    core.quantize(quantize_call(x, copies, seed, fusion, scratch, index), enter(index))
 
 
-def quantize(x: Tensor, spec: CastSpec, row: bool, col: bool, seed: Tensor | None) -> Quantized:
-    (rows, cols), device = x.shape, x.device
-    first = empty_operand(spec, rows, cols, not row, device)
-    second = empty_operand(spec, rows, cols, True, device) if row and col else None
-    quantize_into(x, first, second, seed)
-    return Quantized(first, second) if row else Quantized(None, first)
+def quantize(
+    x: Tensor, spec: CastSpec, row: bool, col: bool, seed: Tensor | None, fusion: Fusion = NO_FUSION
+) -> Quantized:
+    rows, width = x.shape
+    copies = empty_copies(spec, rows, fusion.output_width(width), row, col, x.device)
+    quantize_into(x, copies, seed, fusion)
+    return copies
 
 
 def dequantize(operand: Operand, dtype: torch.dtype) -> Tensor:

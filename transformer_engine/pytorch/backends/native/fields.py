@@ -3,25 +3,36 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from transformer_engine.common.activations import FUNCTIONS
 from transformer_engine.common.library import (
     HOST,
     LAYOUTS,
     NARROW_DTYPES,
     SCALING_MODES,
+    SQUARE_FP8_MODE,
     DType,
     core,
 )
 from transformer_engine.common.plan import PRECISIONS
-from transformer_engine.common.spec import CastSpec
-from transformer_engine.pytorch.backends.interface import Epilogue, Operand
+from transformer_engine.common.spec import CastSpec, ceil_div
+from transformer_engine.pytorch.backends.interface import Epilogue, Fusion, Norm, Operand, Quantized
 
 if TYPE_CHECKING:
-    from transformer_engine.common._core import CopyFields, GemmCall, QuantizeCall, TensorFields
+    from transformer_engine.common._core import (
+        CopyFields,
+        FusionFields,
+        GemmCall,
+        NormFields,
+        QuantizeCall,
+        TensorFields,
+        VectorFields,
+    )
 
 _WIDE_DTYPES = {
     torch.float32: DType.kFloat32.value,
@@ -49,7 +60,20 @@ def matrix_fields(x: Tensor, index: int) -> TensorFields:
     rows, cols = x.shape
     row_stride, col_stride = x.stride()
     dtype, values = _WIDE_DTYPES[x.dtype], (x.data_ptr(), 0, 0)
-    return index, dtype, 0, 0, False, rows, cols, row_stride, col_stride, values, None
+    return index, dtype, 0, 0, False, rows, cols, row_stride, col_stride, values, None, False
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def vector_fields(vector: Tensor | None) -> VectorFields:
+    return (0, 0) if vector is None else (vector.data_ptr(), _WIDE_DTYPES[vector.dtype])
+
+
+def norm_fields(norm: Norm) -> NormFields:
+    mean, rstd, gamma, beta, zero_centered = norm
+    return _address(mean), rstd.data_ptr(), vector_fields(gamma), vector_fields(beta), zero_centered
 
 
 @functools.cache
@@ -57,14 +81,18 @@ def format_fields(spec: CastSpec) -> tuple[int, int, int, int]:
     """The core's numbers for the element type, scaling mode, layout and scale type."""
     spec.validate()
     element, scale = NARROW_DTYPES[spec.element].value, NARROW_DTYPES[spec.scale].value
-    return element, SCALING_MODES[spec.format], LAYOUTS[spec.layout], scale
+    mode = (
+        SQUARE_FP8_MODE
+        if spec.format == "fp8_block" and spec.square
+        else SCALING_MODES[spec.format]
+    )
+    return element, mode, LAYOUTS[spec.layout], scale
 
 
 def _copy_fields(operand: Operand | None) -> CopyFields | None:
     if operand is None:
         return None
-    amax = operand.amax
-    return operand.data.data_ptr(), operand.scale.data_ptr(), 0 if amax is None else amax.data_ptr()
+    return operand.data.data_ptr(), operand.scale.data_ptr(), _address(operand.amax)
 
 
 def quantized_fields(first: Operand, index: int, second: Operand | None = None) -> TensorFields:
@@ -74,23 +102,78 @@ def quantized_fields(first: Operand, index: int, second: Operand | None = None) 
     row, col = _copy_fields(first), _copy_fields(second)
     if columnwise:
         row, col = col, row
-    return index, dtype, scaling, layout, spec.hadamard, rows, cols, 0, 0, row, col
+    return (
+        index,
+        dtype,
+        scaling,
+        layout,
+        spec.hadamard,
+        rows,
+        cols,
+        0,
+        0,
+        row,
+        col,
+        spec.power_of_two,
+    )
+
+
+_ROWS_PER_PARTIAL_SUM = 128
+
+
+def scratch_for(
+    x: Tensor, spec: CastSpec, fusion: Fusion, empty: Callable[..., Tensor], device: torch.device
+) -> Tensor | None:
+    """What a cast needs for partial column sums and, after them, for a tensor's amax."""
+    floats = int(spec.block == 0 and fusion.delayed is None)
+    if fusion.sums is not None:
+        floats += ceil_div(x.shape[0], _ROWS_PER_PARTIAL_SUM) * fusion.sums.shape[0]
+    return empty(floats, dtype=torch.float32, device=device) if floats else None
+
+
+def _fusion_fields(fusion: Fusion, scratch: Tensor | None, index: int) -> FusionFields | None:
+    norm, activation, gradient, sums, _, _ = fusion
+    if norm is None and activation is None and sums is None:
+        return None
+    return (
+        norm and norm_fields(norm),
+        activation and (FUNCTIONS.index(activation.function), *activation[1:]),
+        None if gradient is None else matrix_fields(gradient, index),
+        vector_fields(sums),
+        _address(scratch),
+    )
 
 
 def quantize_call(
-    x: Tensor, first: Operand, second: Operand | None, seed: Tensor | None, index: int
+    x: Tensor,
+    copies: Quantized,
+    seed: Tensor | None,
+    fusion: Fusion,
+    scratch: Tensor | None,
+    index: int,
 ) -> QuantizeCall:
-    spec = first.spec
-    return (
-        matrix_fields(x, index),
-        quantized_fields(first, index, second),
+    first, second = copies if copies.row else (copies.col, None)
+    assert first is not None
+    spec, scale, amax = first.spec, 0, 0
+    if fusion.delayed is not None:
+        scales, amaxes, entry, _ = fusion.delayed
+        scale, amax = scales.data_ptr() + 4 * entry, amaxes.data_ptr() + 4 * entry
+    elif spec.block == 0 and scratch is not None:
+        amax = scratch.data_ptr() + 4 * (scratch.shape[0] - 1)
+    config = (
         spec.block,
         format_fields(spec)[3],
         spec.square,
         spec.floor,
         spec.keep_nonfinite,
-        0 if seed is None else seed.data_ptr(),
+        _address(seed),
+        spec.epsilon,
+        scale,
+        amax,
+        _address(fusion.skip),
     )
+    output = quantized_fields(first, index, second)
+    return matrix_fields(x, index), output, config, _fusion_fields(fusion, scratch, index)
 
 
 def gemm_call(
@@ -104,7 +187,7 @@ def gemm_call(
         quantized_fields(b, index),
         quantized_fields(a, index),
         matrix_fields(out, index),
-        0 if bias is None else bias.data_ptr(),
+        _address(bias),
         alpha,
         beta,
         PRECISIONS.index(precision),

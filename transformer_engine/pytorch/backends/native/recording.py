@@ -13,22 +13,29 @@ from torch import Tensor
 from transformer_engine.common.library import HOST, core
 from transformer_engine.common.spec import CastSpec, round_up
 from transformer_engine.pytorch.backends.interface import (
+    NO_FUSION,
+    Delayed,
     Epilogue,
+    Fusion,
+    Norm,
     Operand,
     Quantized,
     draw_seed,
-    empty_operand,
+    empty_copies,
 )
 from transformer_engine.pytorch.backends.native.fields import (
     enter,
     gemm_call,
     index_of,
     quantize_call,
+    scratch_for,
 )
 from transformer_engine.pytorch.backends.native.products import ALIGNMENT, aligned_address
 
 # What PyTorch's compiled code allocates with. It skips the dispatcher, and takes half the time.
 _empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+# The arguments, besides tensors, that are searched for tensors.
+BUNDLES = frozenset((Delayed, Fusion, Norm, Operand))
 
 
 class _Placeholder:
@@ -52,7 +59,7 @@ class _Placeholder:
 
 
 class _Recorder:
-    """Has the `quantize` and `gemm` of `kernels`, and notes what they would do."""
+    """Has the functions of `Kernels`, and notes what they would do."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.index = device, index_of(device)
@@ -65,51 +72,78 @@ class _Recorder:
         self.made.append(_Placeholder(shape, dtype))
         return self.made[-1]
 
-    def quantize(self, x: Tensor, spec: CastSpec, row: bool = True, col: bool = True) -> Quantized:
-        def empty(columnwise: bool) -> Operand:
-            return empty_operand(spec, x.shape[0], x.shape[1], columnwise, self.device, self._empty)
+    def empty_vector(self, like: Tensor, size: int, dtype: torch.dtype) -> Tensor:
+        vector: Tensor = self._empty(size, dtype=dtype, device=self.device)
+        return vector
 
-        copies = Quantized(empty(False) if row else None, empty(True) if col else None)
-        first, second = copies if row else (copies.col, None)
-        if first is not None:
+    def quantize(
+        self,
+        x: Tensor,
+        spec: CastSpec,
+        row: bool = True,
+        col: bool = True,
+        fusion: Fusion = NO_FUSION,
+    ) -> Quantized:
+        rows, cols = x.shape[0], fusion.output_width(x.shape[1])
+        copies = empty_copies(spec, rows, cols, row, col, self.device, self._empty)
+        if row or col:
             if spec.stochastic:
                 self.seeds.append(_Placeholder((1,), torch.int64))
             seed = self.seeds[-1] if spec.stochastic else None
-            call = functools.partial(quantize_call, x, first, second, seed, self.index)
+            scratch = scratch_for(x, spec, fusion, self._empty, self.device)
+            call = functools.partial(quantize_call, x, copies, seed, fusion, scratch, self.index)
             self.calls.append((False, call))
         return copies
+
+    def gemm_into(
+        self, a: Operand, b: Operand, out: Tensor, precision: str, epilogue: Epilogue
+    ) -> None:
+        call = functools.partial(gemm_call, a, b, out, precision, epilogue, self.index)
+        self.calls.append((True, call))
 
     def gemm(
         self, a: Operand, b: Operand, dtype: torch.dtype, precision: str, bias: Tensor | None = None
     ) -> Tensor:
         out: Tensor = self._empty(a.lines, b.lines, dtype=dtype, device=self.device)
-        call = functools.partial(gemm_call, a, b, out, precision, Epilogue(bias), self.index)
-        self.calls.append((True, call))
+        self.gemm_into(a, b, out, precision, Epilogue(bias))
         return out
 
 
-class Recording:
-    """What `function(recorder, *tensors)` does, for tensors of these shapes, strides and types.
+def _stand_in(argument: Any, placeholders: list[_Placeholder]) -> Any:
+    """The argument with a placeholder for each of its tensors."""
+    if isinstance(argument, Tensor):
+        placeholders.append(_Placeholder(argument.shape, argument.dtype, argument.stride()))
+        return placeholders[-1]
+    if type(argument) in BUNDLES:
+        return type(argument)(*(_stand_in(field, placeholders) for field in argument))
+    return argument
 
-    The function returns tensors that its casts and products made, or None. All its other tensors
-    share one allocation with the products' workspace.
+
+class Recording:
+    """What `function(recorder, *arguments)` does, for tensors of these shapes, strides and types.
+
+    The function returns tensors and operands that it made, or None. All its other tensors share
+    one allocation with the products' workspace.
     """
 
     def __init__(
-        self,
-        function: Callable[..., Sequence[Any]],
-        tensors: Sequence[Tensor | None],
-        device: torch.device,
+        self, function: Callable[..., Sequence[Any]], arguments: Sequence[Any], device: torch.device
     ) -> None:
         recorder = _Recorder(device)
-        inputs = [
-            None if t is None else _Placeholder(t.shape, t.dtype, t.stride()) for t in tensors
-        ]
-        outputs = function(recorder, *inputs)
-        self._outputs = [o and (o.shape, o.stride(), o.dtype) for o in outputs]
+        inputs: list[_Placeholder] = []
+        results = function(recorder, *(_stand_in(argument, inputs) for argument in arguments))
+        # For each result: the position of its first tensor, and an operand's other fields.
+        self._results: list[tuple[int, Any] | None] = []
+        outputs: list[Any] = []
+        for result in results:
+            is_operand = isinstance(result, Operand)
+            self._results.append(result and (len(outputs), result if is_operand else None))
+            if result is not None:
+                outputs += result.tensors() if is_operand else [result]
+        self._outputs = [(output.shape, output.stride(), output.dtype) for output in outputs]
         self._device, self._index, self._seeds = device, recorder.index, len(recorder.seeds)
 
-        own_buffers = [p for p in (*inputs, *outputs, *recorder.seeds) if p is not None]
+        own_buffers = [*inputs, *outputs, *recorder.seeds]
         for buffer, placeholder in enumerate(own_buffers):
             placeholder.place(buffer)
         self._temporaries = 0
@@ -127,15 +161,23 @@ class Recording:
     def _empty(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
 
-    def __call__(self, tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Any]:
+        """`tensors` are those among the arguments, in order."""
         index = self._index
         on_current_gpu = index != HOST and index == torch._C._cuda_getDevice()
         empty = _empty_on_current_gpu if on_current_gpu else self._empty
-        outputs = [output and empty(*output) for output in self._outputs]
+        outputs = [empty(*output) for output in self._outputs]
         seeds = [draw_seed(self._device) for _ in range(self._seeds)]
         memory = empty((self._temporaries + self._workspace + ALIGNMENT,), (1,), torch.uint8)
         address = aligned_address(memory)
-        buffers = [t.data_ptr() for t in (*tensors, *outputs, *seeds) if t is not None]
+        buffers = [t.data_ptr() for t in (*tensors, *outputs, *seeds)]
         buffers.append(address)
         self._program.run(buffers, address + self._temporaries, self._workspace, enter(index))
-        return outputs
+        return [result and _result(outputs, *result) for result in self._results]
+
+
+def _result(outputs: list[Tensor], first: int, operand: Operand | None) -> Tensor | Operand:
+    if operand is None:
+        return outputs[first]
+    amax = None if operand.amax is None else outputs[first + 2]
+    return Operand(outputs[first], outputs[first + 1], amax, *operand[3:])

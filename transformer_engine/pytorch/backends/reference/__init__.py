@@ -4,10 +4,21 @@ from __future__ import annotations
 
 import torch
 
-from transformer_engine.pytorch.backends.reference.casts import dequantize, quantize
+from transformer_engine.pytorch.backends.reference.casts import dequantize, quantize, quantize_into
+from transformer_engine.pytorch.backends.reference.norms import norm_backward, norm_statistics
 from transformer_engine.pytorch.backends.reference.products import gemm
 
-__all__ = ["NAME", "dequantize", "gemm", "path", "quantize", "why_not"]
+__all__ = [
+    "NAME",
+    "dequantize",
+    "gemm",
+    "norm_backward",
+    "norm_statistics",
+    "path",
+    "quantize",
+    "quantize_into",
+    "why_not",
+]
 
 NAME = "reference"
 

@@ -1,4 +1,4 @@
-"""MXFP8 and NVFP4. Every product and quotient is one FP32 operation, in the order written."""
+"""The casts. Every product and quotient is one FP32 operation, in the order written."""
 
 from __future__ import annotations
 
@@ -6,8 +6,20 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.spec import GEMM_PADDING, CastSpec, round_up
-from transformer_engine.pytorch.backends.interface import Operand, Quantized
-from transformer_engine.pytorch.backends.reference import elements, hadamard, layouts
+from transformer_engine.pytorch.backends.interface import (
+    NO_FUSION,
+    Delayed,
+    Fusion,
+    Operand,
+    Quantized,
+)
+from transformer_engine.pytorch.backends.reference import (
+    activations,
+    elements,
+    hadamard,
+    layouts,
+    norms,
+)
 from transformer_engine.pytorch.backends.reference.philox import rounding_bytes
 
 NVFP4_RANGE = elements.LARGEST["e4m3"] * elements.LARGEST["e2m1"]
@@ -40,7 +52,9 @@ def _block_amax(lines: Tensor, spec: CastSpec) -> Tensor:
 
 def _spread(scales: Tensor, spec: CastSpec) -> Tensor:
     """Block scales, repeated for each element."""
-    return scales if spec.layout == "folded" else scales.repeat_interleave(spec.block, dim=1)
+    if spec.layout == "folded" or spec.block == 0:
+        return scales
+    return scales.repeat_interleave(spec.block, dim=1)
 
 
 def _mxfp8(lines: Tensor, spec: CastSpec) -> tuple[Tensor, Tensor]:
@@ -79,41 +93,99 @@ def _nvfp4(
     return elements.encode_e2m1_stochastic(scaled, random), scales, amax
 
 
-def _quantize_copy(x: Tensor, spec: CastSpec, columnwise: bool, seed: Tensor | None) -> Operand:
+def float_scales(amax: Tensor, spec: CastSpec, cap: float = _FLOAT_MAX) -> Tensor:
+    """The FP32 scale of each amax. `cap` takes the place of an infinite one."""
+    amax = amax.clamp(min=spec.epsilon)
+    scales = _divide(elements.LARGEST[spec.element], amax).nan_to_num(posinf=cap)
+    scales = torch.where((amax > 0) & amax.isfinite(), scales, 1)
+    return (
+        (scales.view(torch.int32) & 0x7F800000).view(torch.float32) if spec.power_of_two else scales
+    )
+
+
+def _fp8(
+    lines: Tensor, spec: CastSpec, dtype: torch.dtype, delayed: Delayed | None
+) -> tuple[Tensor, Tensor]:
+    if spec.block > 0:
+        scales = float_scales(_block_amax(lines, spec), spec, torch.finfo(dtype).max)
+    else:
+        amax = largest(_magnitudes(lines).flatten())
+        scales = float_scales(amax, spec)
+        if delayed is not None:
+            scales = delayed.scales.view(-1)[delayed.index, None]
+            delayed.amaxes.view(-1)[delayed.index].clamp_(min=amax[0])
+    scaled = lines * _spread(scales, spec)
+    if spec.keep_nonfinite:
+        scaled = scaled.masked_fill(lines.isinf(), torch.nan)
+    return elements.encode(scaled, spec.element), _divide(1, scales)
+
+
+def _quantize_copy(
+    x: Tensor, spec: CastSpec, columnwise: bool, seed: Tensor | None, delayed: Delayed | None
+) -> Operand:
     rows, cols = x.shape
-    padded = layouts.fit(x.float(), round_up(rows, GEMM_PADDING), round_up(cols, GEMM_PADDING))
+    padding = max(GEMM_PADDING, spec.block)
+    padded = layouts.fit(x.float(), round_up(rows, padding), round_up(cols, padding))
     lines = padded.T.contiguous() if columnwise else padded
     amax = None
     if spec.format == "nvfp4":
         codes, scales, amax = _nvfp4(lines, spec, columnwise, seed)
-    else:
+    elif spec.format == "mxfp8":
         codes, scales = _mxfp8(lines, spec)
+    else:
+        codes, scales = _fp8(lines, spec, x.dtype, delayed)
     data, scales = layouts.store(codes, scales, spec, columnwise, rows, cols)
     return Operand(data, scales, amax, spec, columnwise, rows, cols)
 
 
-def quantize(x: Tensor, spec: CastSpec, row: bool, col: bool, seed: Tensor | None) -> Quantized:
-    x = x.detach()
+def produce(x: Tensor, fusion: Fusion) -> Tensor:
+    """What a fused cast quantizes."""
+    if fusion.norm is not None:
+        return norms.apply(x, fusion.norm).to(x.dtype)
+    if fusion.activation is None:
+        return x
+    if fusion.gradient is None:
+        return activations.apply(x.float(), fusion.activation).to(x.dtype)
+    return activations.gradient(fusion.gradient.float(), x.float(), fusion.activation).to(x.dtype)
+
+
+@torch.no_grad()
+def quantize(
+    x: Tensor, spec: CastSpec, row: bool, col: bool, seed: Tensor | None, fusion: Fusion = NO_FUSION
+) -> Quantized:
+    x = produce(x, fusion)
+    if fusion.sums is not None:
+        fusion.sums.copy_(x.sum(0, dtype=torch.float32))
     return Quantized(
-        _quantize_copy(x, spec, False, seed) if row else None,
-        _quantize_copy(x, spec, True, seed) if col else None,
+        _quantize_copy(x, spec, False, seed, fusion.delayed) if row else None,
+        _quantize_copy(x, spec, True, seed, fusion.delayed) if col else None,
     )
+
+
+def quantize_into(
+    x: Tensor, copies: Quantized, seed: Tensor | None, fusion: Fusion = NO_FUSION
+) -> None:
+    if fusion.skip is not None and fusion.skip:
+        return
+    made = quantize(x, copies.spec, copies.row is not None, copies.col is not None, seed, fusion)
+    for target, source in zip(copies.tensors(), made.tensors(), strict=True):
+        target.data.copy_(source)  # as the core's write, unseen by autograd
 
 
 def read(operand: Operand) -> tuple[Tensor, Tensor]:
     """The elements, [lines, length padded to 32], and the block scale of each, in FP32."""
     spec = operand.spec
     codes, scales = layouts.load(operand)
-    if spec.layout != "folded":
+    if not scales.is_floating_point():
         scales = elements.decode(scales, spec.scale)
-    return elements.decode(codes, spec.element), _spread(scales, spec)
+    return elements.decode(codes, spec.element), _spread(scales, spec)[:, : codes.shape[1]]
 
 
 def dequantize(operand: Operand, dtype: torch.dtype) -> Tensor:
     values, scales = read(operand)
     if operand.amax is not None:
         scales = scales * operand.amax * (1 / NVFP4_RANGE)
-    lines = values * scales
+    lines = values * (operand.scale if operand.spec.block == 0 else scales)
     if operand.columnwise and operand.spec.hadamard:
         lines = hadamard.inverse(lines)
     lines = lines[:, : operand.length].to(dtype)

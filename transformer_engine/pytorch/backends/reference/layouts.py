@@ -44,7 +44,12 @@ def store(
     data_shape, scale_shape = copy_shapes(spec, rows, cols, columnwise)
     if spec.layout == "folded":
         return codes.contiguous(), scales.flatten()
+    if spec.block == 0:
+        return fit(codes, *data_shape), scales
     scales = scales[: cols if columnwise else rows]
+    if spec.format == "fp8_block":
+        scales = scales[:: spec.block] if spec.square else scales.T
+        return fit(codes, *data_shape), fit(scales, *scale_shape)
     if is_stored_across(spec, columnwise):
         codes, scales = codes.T, scales.T
     if spec.element == "e2m1":
@@ -56,7 +61,7 @@ def store(
 
 
 def load(operand: Operand) -> tuple[Tensor, Tensor]:
-    """Codes [lines, length padded to 32], and scales [lines, blocks] (or [lines, 1] if folded)."""
+    """Codes [lines, length padded to 32], and block scales [lines, blocks] or [lines, 1]."""
     spec, codes, scales = operand.spec, operand.data, operand.scale
     length = round_up(operand.length, GEMM_PADDING)
     if is_stored_across(spec, operand.columnwise):
@@ -66,7 +71,11 @@ def load(operand: Operand) -> tuple[Tensor, Tensor]:
     codes = fit(codes, operand.lines, length)
     if spec.layout == "folded":
         return codes, scales[: operand.lines, None]
-    if spec.layout == "gemm":
+    if spec.block == 0:
+        return codes, scales.new_ones(operand.lines, 1)
+    if spec.format == "fp8_block":
+        scales = scales.repeat_interleave(spec.block, dim=0) if spec.square else scales.T
+    elif spec.layout == "gemm":
         scales = unswizzle(scales)
     scales = scales[:, : ceil_div(operand.length, spec.block)]
-    return codes, fit(scales, operand.lines, length // spec.block)
+    return codes, fit(scales, operand.lines, ceil_div(length, spec.block))

@@ -24,6 +24,8 @@ def decode(operand: Operand, path: str = "decoded") -> Tensor:
 
 def tensor_scale(a: Operand, b: Operand, alpha: float) -> Tensor | float:
     """What the product of decoded operands is multiplied by."""
+    if a.spec.block == 0:
+        return b.scale * alpha * a.scale
     if a.amax is None or b.amax is None:
         return alpha
     return b.amax * alpha * a.amax * (1 / NVFP4_RANGE**2)

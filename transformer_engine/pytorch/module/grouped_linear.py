@@ -1,0 +1,146 @@
+"""te.GroupedLinear."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from transformer_engine.common.arguments import check_callable, check_count, refuse
+from transformer_engine.pytorch.functional.linear import linear
+from transformer_engine.pytorch.module.base import (
+    output_dtype,
+    plain_input,
+    refuse_parallelism,
+    resolve_device,
+    resolve_dtype,
+)
+from transformer_engine.pytorch.module.dense import (
+    DenseModule,
+    InitMethod,
+    bias_or_none,
+    bias_to_return,
+)
+
+
+def _checked_splits(m_splits: Sequence[int] | Tensor, experts: int, rows: int) -> list[int]:
+    given = m_splits.tolist() if isinstance(m_splits, Tensor) else m_splits
+    if not isinstance(given, list | tuple):
+        raise TypeError(f"m_splits must be a list of token counts, not {m_splits!r}")
+    if len(given) != experts:
+        raise ValueError(f"m_splits has {len(given)} entries; expected num_gemms={experts}")
+    # An int passes unconverted, since a compiler may be treating it as a symbol.
+    splits = [n if type(n) is int and n >= 0 else check_count("m_splits", n) for n in given]
+    if sum(splits) != rows:
+        raise ValueError(f"m_splits adds up to {sum(splits)} tokens, but inp has {rows} rows")
+    return splits
+
+
+class GroupedLinear(DenseModule):
+    """`num_gemms` linear layers, each on its own run of the input's rows.
+
+    The parameters are `weight0`, `bias0`, `weight1` and so on. Each expert gives the bits of a
+    `Linear`, whose arguments these are. With `return_bias`, a list of the biases is returned too.
+    """
+
+    # Megatron would unpickle the `_extra_state` of a layer that sets either.
+    fp8 = fp8_calibration = False
+
+    def __init__(
+        self,
+        num_gemms: int,
+        in_features: int,
+        out_features: int,
+        sequence_parallel: bool = False,
+        fuse_wgrad_accumulation: bool = False,
+        tp_group: object = None,
+        tp_size: int = 1,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        rng_tracker_name: str | None = None,
+        init_method: InitMethod | None = None,
+        bias: bool = True,
+        return_bias: bool = False,
+        params_dtype: torch.dtype | None = None,
+        parallel_mode: str | None = None,
+        device: torch.device | str | int | None = None,
+        ub_overlap_rs: bool = False,
+        ub_overlap_ag: bool = False,
+        ub_name: str | None = None,
+        delay_wgrad_compute: bool = False,
+        save_original_input: bool = False,
+        single_grouped_weight: bool = False,
+        single_grouped_bias: bool = False,
+        name: str | None = None,
+        use_grouped_tensor: bool | None = None,
+    ) -> None:
+        self.num_gemms = check_count("num_gemms", num_gemms, 1)
+        super().__init__(
+            self.num_gemms,
+            name,
+            fuse_wgrad_accumulation,
+            get_rng_state_tracker,
+            rng_tracker_name,
+            save_original_input,
+        )
+        refuse_parallelism("GroupedLinear", tp_group, tp_size)
+        refuse(
+            "GroupedLinear",
+            ub_overlap_rs=(ub_overlap_rs, False),
+            ub_overlap_ag=(ub_overlap_ag, False),
+            delay_wgrad_compute=(delay_wgrad_compute, False),
+            single_grouped_weight=(single_grouped_weight, False),
+            single_grouped_bias=(single_grouped_bias, False),
+            use_grouped_tensor=(bool(use_grouped_tensor), False),
+        )
+        self.note_parallelism(tp_group, sequence_parallel, parallel_mode, ub_name)
+        check_callable("init_method", init_method)
+        self.in_features = check_count("in_features", in_features)
+        self.out_features = check_count("out_features", out_features)
+        self.use_bias, self.return_bias = bool(bias), return_bias
+
+        dtype, device = resolve_dtype(params_dtype), resolve_device(device)
+        shape = self.out_features, self.in_features
+        for index in range(self.num_gemms):
+            self.add_weight(f"weight{index}", shape, dtype, device, init_method)
+            self.add_vector(f"bias{index}", self.out_features if bias else None, dtype, device)
+        self.initialize(device)
+
+    def init_fp8_metadata(self, num_gemms: int = 1) -> None:
+        """Megatron calls this before it loads a state dict. Scales are made on first use."""
+
+    def forward(
+        self,
+        inp: Tensor,
+        m_splits: Sequence[int] | Tensor,
+        is_first_microbatch: bool | None = None,
+        out: Tensor | None = None,
+        dgrad_out: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, list[Tensor]]:
+        """`m_splits` gives each expert's number of rows, which may be 0, and adds up to all rows.
+
+        Reading it from a tensor on a GPU waits for that GPU.
+        """
+        if out is not None or dgrad_out is not None:
+            refuse("GroupedLinear", out=(out, None), dgrad_out=(dgrad_out, None))
+        plan, experts = self.current_plan(), range(self.num_gemms)
+        weights = [getattr(self, f"weight{index}") for index in experts]
+        biases = [bias_or_none(getattr(self, f"bias{index}"), self.use_bias) for index in experts]
+        inp = plain_input(inp, (weights[0].shape[1],), "in_features")
+        splits = _checked_splits(m_splits, self.num_gemms, inp.shape[:-1].numel())
+        dtype = output_dtype(inp, weights[0], plan is not None)
+        layers = [
+            self.dense(
+                i, weights[i], None if self.return_bias else biases[i], plan, is_first_microbatch
+            )
+            for i in experts
+        ]
+        y = linear(inp, layers, plan, dtype, splits=splits)
+        return (y, [bias_to_return(bias, y) for bias in biases]) if self.return_bias else y
+
+    def extra_repr(self) -> str:
+        return (
+            f"num_gemms={self.num_gemms}, in_features={self.in_features}, "
+            f"out_features={self.out_features}, bias={self.use_bias}"
+        )

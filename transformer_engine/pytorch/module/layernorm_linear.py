@@ -1,0 +1,104 @@
+"""te.LayerNormLinear."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from transformer_engine.common.arguments import check_count, refuse
+from transformer_engine.pytorch.functional.linear import linear
+from transformer_engine.pytorch.module.base import (
+    output_dtype,
+    plain_input,
+    refuse_parallelism,
+    resolve_device,
+    resolve_dtype,
+)
+from transformer_engine.pytorch.module.dense import (
+    InitMethod,
+)
+from transformer_engine.pytorch.module.norms import OpensWithNorm
+from transformer_engine.pytorch.module.projection import Projection, Split
+
+
+class LayerNormLinear(OpensWithNorm, Projection):
+    """A LayerNorm or RMSNorm, then a `Linear`. Under `autocast` the norm is part of the cast.
+
+    Args:
+        eps, zero_centered_gamma: as for `LayerNorm`.
+        normalization: "LayerNorm" or "RMSNorm".
+        return_layernorm_output: return the norm's output too, after y and any bias. On one rank
+            `return_layernorm_output_gathered` changes nothing.
+
+    The other arguments are those of `Linear`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        eps: float = 1e-05,
+        sequence_parallel: bool = False,
+        fuse_wgrad_accumulation: bool = False,
+        tp_group: object = None,
+        tp_size: int = 1,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        init_method: InitMethod | None = None,
+        bias: bool = True,
+        normalization: str = "LayerNorm",
+        return_bias: bool = False,
+        params_dtype: torch.dtype | None = None,
+        parallel_mode: str | None = None,
+        return_layernorm_output: bool = False,
+        return_layernorm_output_gathered: bool = False,
+        parameters_split: Split = None,
+        zero_centered_gamma: bool = False,
+        device: torch.device | str | int | None = None,
+        ub_overlap_ag: bool = False,
+        ub_overlap_rs: bool = False,
+        ub_overlap_rs_dgrad: bool = False,
+        ub_bulk_wgrad: bool = False,
+        ub_bulk_dgrad: bool = False,
+        ub_name: str | None = None,
+        delay_wgrad_compute: bool = False,
+        symmetric_ar_type: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(1, name, fuse_wgrad_accumulation, get_rng_state_tracker)
+        refuse_parallelism("LayerNormLinear", tp_group, tp_size)
+        refuse(
+            "LayerNormLinear",
+            ub_overlap_ag=(ub_overlap_ag, False),
+            ub_overlap_rs=(ub_overlap_rs, False),
+            ub_overlap_rs_dgrad=(ub_overlap_rs_dgrad, False),
+            ub_bulk_dgrad=(ub_bulk_dgrad, False),
+            ub_bulk_wgrad=(ub_bulk_wgrad, False),
+            delay_wgrad_compute=(delay_wgrad_compute, False),
+            symmetric_ar_type=(symmetric_ar_type, None),
+        )
+        self.note_parallelism(tp_group, sequence_parallel, parallel_mode, ub_name)
+        self.return_bias, self.return_layernorm_output = return_bias, return_layernorm_output
+        dtype, device = resolve_dtype(params_dtype), resolve_device(device)
+        size = check_count("in_features", in_features)
+        self.add_norm(size, normalization, eps, zero_centered_gamma, dtype, device)
+        self.add_projection(size, out_features, bias, parameters_split, dtype, device, init_method)
+        self.initialize(device)
+
+    def forward(
+        self,
+        inp: Tensor,
+        is_first_microbatch: bool | None = None,
+        fp8_output: bool = False,
+        fp8_grad: bool = False,
+    ) -> Tensor | tuple[Tensor, ...]:
+        if fp8_output or fp8_grad:
+            refuse("LayerNormLinear", fp8_output=(fp8_output, False), fp8_grad=(fp8_grad, False))
+        weight, bias, plan = self._matrix(), self._bias(), self.current_plan()
+        inp = plain_input(inp, (weight.shape[1],), "in_features")
+        dtype = output_dtype(inp, weight, plan is not None)
+        x, norm = self.open(inp)
+        layer = self.dense(0, weight, None if self.return_bias else bias, plan, is_first_microbatch)
+        return self.results(linear(x, [layer], plan, dtype, norm), bias, x)

@@ -1,0 +1,141 @@
+"""te.LayerNormMLP."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+
+from transformer_engine.common.activations import activation_named
+from transformer_engine.common.arguments import check_callable, check_count, refuse
+from transformer_engine.pytorch.functional.linear import linear
+from transformer_engine.pytorch.module.base import (
+    output_dtype,
+    plain_input,
+    refuse_parallelism,
+    resolve_device,
+    resolve_dtype,
+)
+from transformer_engine.pytorch.module.dense import (
+    InitMethod,
+    bias_or_none,
+)
+from transformer_engine.pytorch.module.norms import OpensWithNorm
+
+
+class LayerNormMLP(OpensWithNorm):
+    """A norm, a linear layer, an activation and a second linear layer.
+
+    Under `autocast` the norm and the activation are parts of the casts that follow them.
+
+    Args:
+        activation: "gelu" (the tanh form), "qgelu", "relu", "srelu" or "silu"; or, gated, "geglu",
+            "qgeglu", "reglu", "sreglu", "swiglu", "clamped_swiglu" or "glu". A gated layer's
+            `fc1_weight` has 2 * ffn_hidden_size rows: the gate's, then the others.
+        activation_params: "limit", "alpha" and "glu_linear_offset" of "clamped_swiglu".
+        init_method, output_layer_init_method: for `fc1_weight` and `fc2_weight`.
+        return_bias: leave out `fc2_bias` and return it.
+        seq_length, micro_batch_size: not needed; nothing is compiled at run time.
+        checkpoint: keep only the input, and run the layer again during backward.
+
+    The other arguments are those of `LayerNormLinear`.
+    """
+
+    fc1_weight: Tensor
+    fc1_bias: Tensor
+    fc2_weight: Tensor
+    fc2_bias: Tensor
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        eps: float = 1e-05,
+        sequence_parallel: bool = False,
+        return_bias: bool = False,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        tp_group: object = None,
+        tp_size: int = 1,
+        init_method: InitMethod | None = None,
+        bias: bool = True,
+        normalization: str = "LayerNorm",
+        activation: str = "gelu",
+        activation_params: Mapping[str, float] | None = None,
+        output_layer_init_method: InitMethod | None = None,
+        fuse_wgrad_accumulation: bool = False,
+        params_dtype: torch.dtype | None = None,
+        return_layernorm_output: bool = False,
+        return_layernorm_output_gathered: bool = False,
+        seq_length: int | None = None,
+        micro_batch_size: int | None = None,
+        set_parallel_mode: bool = False,
+        zero_centered_gamma: bool = False,
+        device: torch.device | str | int | None = None,
+        ub_overlap_ag: bool = False,
+        name: str | None = None,
+        ub_overlap_rs: bool = False,
+        ub_overlap_rs_dgrad: bool = False,
+        ub_bulk_dgrad: bool = False,
+        ub_bulk_wgrad: bool = False,
+        delay_wgrad_compute: bool = False,
+        symmetric_ar_type: str | None = None,
+        checkpoint: bool = False,
+    ) -> None:
+        super().__init__(2, name, fuse_wgrad_accumulation, get_rng_state_tracker)
+        refuse_parallelism("LayerNormMLP", tp_group, tp_size)
+        refuse(
+            "LayerNormMLP",
+            ub_overlap_ag=(ub_overlap_ag, False),
+            ub_overlap_rs=(ub_overlap_rs, False),
+            ub_overlap_rs_dgrad=(ub_overlap_rs_dgrad, False),
+            ub_bulk_dgrad=(ub_bulk_dgrad, False),
+            ub_bulk_wgrad=(ub_bulk_wgrad, False),
+            delay_wgrad_compute=(delay_wgrad_compute, False),
+            symmetric_ar_type=(symmetric_ar_type, None),
+        )
+        self.note_parallelism(tp_group, sequence_parallel, None, None)
+        check_callable("init_method", init_method)
+        check_callable("output_layer_init_method", output_layer_init_method)
+        self._activation = activation_named(activation, activation_params)
+        self.activation, self.checkpoint, self.use_bias = activation, checkpoint, bool(bias)
+        self.return_bias, self.return_layernorm_output = return_bias, return_layernorm_output
+        self.hidden_size = hidden = check_count("hidden_size", hidden_size)
+        self.ffn_hidden_size = inner = check_count("ffn_hidden_size", ffn_hidden_size)
+
+        dtype, device = resolve_dtype(params_dtype), resolve_device(device)
+        rows = 2 * inner if self._activation.gated else inner
+        self.add_norm(hidden, normalization, eps, zero_centered_gamma, dtype, device)
+        self.add_weight("fc1_weight", (rows, hidden), dtype, device, init_method)
+        self.add_vector("fc1_bias", rows if bias else None, dtype, device)
+        self.add_weight("fc2_weight", (hidden, inner), dtype, device, output_layer_init_method)
+        self.add_vector("fc2_bias", hidden if bias else None, dtype, device)
+        self.initialize(device)
+
+    def _run(self, inp: Tensor, is_first_microbatch: bool | None) -> Tensor | tuple[Tensor, ...]:
+        plan, first, second = self.current_plan(), self.fc1_weight, self.fc2_weight
+        inp = plain_input(inp, (first.shape[1],), "hidden_size")
+        dtype = output_dtype(inp, first, plan is not None)
+        x, norm = self.open(inp)
+        inner, outer = (bias_or_none(b, self.use_bias) for b in (self.fc1_bias, self.fc2_bias))
+        layers = [
+            self.dense(0, first, inner, plan, is_first_microbatch),
+            self.dense(1, second, None if self.return_bias else outer, plan, is_first_microbatch),
+        ]
+        return self.results(linear(x, layers, plan, dtype, norm, self._activation), outer, x)
+
+    def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
+        if self.checkpoint and torch.is_grad_enabled():
+            return torch.utils.checkpoint.checkpoint(
+                self._run, inp, is_first_microbatch, use_reentrant=False, preserve_rng_state=False
+            )
+        return self._run(inp, is_first_microbatch)
+
+    def extra_repr(self) -> str:
+        return (
+            f"hidden_size={self.hidden_size}, ffn_hidden_size={self.ffn_hidden_size}, "
+            f"normalization={self.normalization}, activation={self.activation}, "
+            f"bias={self.use_bias}"
+        )

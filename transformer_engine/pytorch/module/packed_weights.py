@@ -1,0 +1,86 @@
+"""Weights that are held only in low precision, as quantized_model_init asks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from transformer_engine.common.spec import CastSpec
+from transformer_engine.pytorch import kernels
+from transformer_engine.pytorch.kernels import Quantized
+from transformer_engine.pytorch.state.current import WeightInit
+from transformer_engine.pytorch.tensor import (
+    TENSOR_CLASSES,
+    QuantizedTensor,
+    QuantizedTensorStorage,
+)
+from transformer_engine.pytorch.tensor.storage import check_wide_dtype, copies_from
+
+
+def pack(values: Tensor, spec: CastSpec) -> QuantizedTensor:
+    """Without gradients there is no use for a column copy."""
+    check_wide_dtype("the dtype of a weight under quantized_model_init", values.dtype)
+    copies = kernels.quantize(values, spec, True, torch.is_grad_enabled())
+    packed: QuantizedTensor
+    packed = TENSOR_CLASSES[spec.format].from_copies(copies, values.shape, values.dtype)
+    return packed
+
+
+class _InitialValue:
+    def __init__(self, values: Tensor) -> None:
+        self._values: Tensor | None = values.detach().cpu()
+
+    def get(self) -> Tensor | None:
+        return self._values
+
+    def clear(self) -> None:
+        self._values = None
+
+
+def fill(weight: QuantizedTensor, values: Tensor, init: WeightInit) -> None:
+    """Gives a weight its first values."""
+    weight.quantize_(values)
+    if init.preserve:
+        # Clients take the presence of these two as the sign that there is such a value.
+        initial = _InitialValue(values)
+        vars(weight).update(
+            get_high_precision_init_val=initial.get, clear_high_precision_init_val=initial.clear
+        )
+
+
+def converted(weight: QuantizedTensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
+    """What a module's `to`, `half` or `to_empty` makes of a weight, which keeps its bytes."""
+    form = convert(torch.empty(0, dtype=weight.dtype, device=weight.device))
+    if (form.dtype, form.device) == (weight.dtype, weight.device):
+        return weight.share_memory_() if form.is_shared() and form.is_cpu else weight
+    check_wide_dtype("the dtype of a quantized weight", form.dtype)
+    held = {
+        name: torch.zeros_like(t, device=form.device) if t.is_meta else t.to(form.device)
+        for name, t in weight._held().items()
+    }
+    copies = copies_from(held, weight._spec, weight.shape)
+    moved: Tensor = weight.from_copies(copies, weight.shape, form.dtype)
+    return moved
+
+
+def copies_for(weight: QuantizedTensor, spec: CastSpec | None) -> Quantized:
+    """The copies that a layer multiplies under a recipe whose weights are cast to `spec`."""
+    held = weight._spec
+    # The compiler would take a method of the tensor for an operator.
+    row, col = copies_from(QuantizedTensorStorage._held(weight), held, weight.shape)
+    if spec is not None and (held.format, held.square) != (spec.format, spec.square):
+        raise ValueError(
+            f"the weight is held in {_describe(held)}, but the autocast's recipe casts weights to "
+            f"{_describe(spec)}; give quantized_model_init and autocast the same recipe"
+        )
+    if row is None:
+        raise ValueError("the weight has no rowwise copy, which the forward pass needs")
+    if col is None and spec is not None and torch.is_grad_enabled():
+        col = kernels.quantize(kernels.dequantize(row, torch.float32), held, False, True).col
+    return Quantized(row, col)
+
+
+def _describe(spec: CastSpec) -> str:
+    return f"{spec.format} with square blocks" if spec.square else spec.format

@@ -1,0 +1,84 @@
+"""The weight and bias of Linear and LayerNormLinear, which `parameters_split` may cut by rows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from transformer_engine.common.arguments import check_callable, check_count
+from transformer_engine.pytorch.module.dense import DenseModule, InitMethod, bias_or_none
+
+Split = Sequence[str] | Mapping[str, int] | None
+
+
+def _rows_by_prefix(split: Split, rows: int) -> dict[str, int]:
+    if split is None:
+        return {"": rows}
+    if isinstance(split, str) or not isinstance(split, Sequence | Mapping) or not split:
+        raise TypeError(f"parameters_split must be a tuple or dict of names, not {split!r}")
+    parts = {}
+    for name in split:
+        if not isinstance(name, str) or not name.rstrip("_") or "." in name:
+            raise ValueError(f"parameters_split has the name {name!r}, which no parameter can take")
+        size = split[name] if isinstance(split, Mapping) else rows // len(split)
+        parts[f"{name.rstrip('_')}_"] = check_count(f"parameters_split[{name!r}]", size, 1)
+    if len(parts) != len(split) or sum(parts.values()) != rows:
+        raise ValueError(
+            f"parameters_split is {split!r}, which does not divide out_features={rows} among "
+            "different names"
+        )
+    return parts
+
+
+class Projection(DenseModule):
+    weight: Tensor
+    bias: Tensor
+
+    def add_projection(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool,
+        split: Split,
+        dtype: torch.dtype,
+        device: torch.device,
+        init_method: InitMethod | None,
+    ) -> None:
+        check_callable("init_method", init_method)
+        self.in_features = check_count("in_features", in_features)
+        self.out_features = check_count("out_features", out_features)
+        self.use_bias, self.init_method = bool(bias), init_method
+        parts = _rows_by_prefix(split, self.out_features)
+        if len(parts) > 1 and (self.fuse_wgrad_accumulation or self._weight_init.spec is not None):
+            raise NotImplementedError(
+                "parameters_split does not go with fuse_wgrad_accumulation or "
+                "quantized_model_init, which need the weight in one piece; in an attention layer, "
+                "set fuse_qkv_params=True"
+            )
+        self.weight_names = [f"{prefix}weight" for prefix in parts]
+        self.bias_names = [f"{prefix}bias" for prefix in parts]
+        for name, rows in zip(self.weight_names, parts.values(), strict=True):
+            self.add_weight(name, (rows, self.in_features), dtype, device, init_method)
+        for name, rows in zip(self.bias_names, parts.values(), strict=True):
+            self.add_vector(name, rows if bias else None, dtype, device)
+
+    def _joined(self, names: list[str]) -> Tensor:
+        if len(names) > 1:
+            return torch.cat([getattr(self, name) for name in names])
+        whole: Tensor = getattr(self, names[0])
+        return whole
+
+    def _matrix(self) -> Tensor:
+        """The [out_features, in_features] weight."""
+        return self._joined(self.weight_names)
+
+    def _bias(self) -> Tensor | None:
+        return bias_or_none(self._joined(self.bias_names), self.use_bias)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.use_bias}"
+        )

@@ -1,0 +1,64 @@
+"""Keeps a weight's copies from one microbatch to the next, without letting them go stale.
+
+Version counters miss writes through `.data`, through a flat buffer and by PyTorch's fused
+optimizers. So each later microbatch compares a checksum of the weight, on its device, and casts it
+again only if that changed. This reads the weight once, and waits for nothing.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from transformer_engine.common.spec import CastSpec
+from transformer_engine.pytorch import kernels
+from transformer_engine.pytorch.kernels import Delayed, Fusion, Quantized
+
+
+def _checksum(weight: Tensor) -> Tensor:
+    """The bits of each stored row, added up as integers that wrap around."""
+    rows = (weight.T if weight.T.is_contiguous() else weight).contiguous()
+    per_word = 8 // rows.element_size()
+    if rows.shape[1] % per_word == 0 and rows.storage_offset() % per_word == 0:
+        words = rows.view(-1).view(torch.int64).view(len(rows), -1)
+    else:
+        words = rows.view(torch.int16 if per_word == 4 else torch.int32)
+    return words.sum(1)
+
+
+class _Entry(NamedTuple):
+    form: tuple[object, ...]
+    copies: Quantized
+    checksum: Tensor
+
+
+class WeightCache:
+    """One entry for each of a layer's weights. A copy or a pickle of it starts empty."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, _Entry] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WeightCache, ()
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+    def copies_of(
+        self, index: int, weight: Tensor, spec: CastSpec, delayed: Delayed | None, refresh: bool
+    ) -> Quantized:
+        col = torch.is_grad_enabled() or weight.requires_grad
+        weight = weight.detach()
+        inference = torch.is_inference_mode_enabled()
+        form = (spec, delayed is None, col, weight.shape, weight.dtype, weight.device, inference)
+        checksum, entry = _checksum(weight), self._entries.pop(index, None)
+        if refresh or entry is None or entry.form != form:
+            del entry  # frees the old copies first
+            copies = kernels.quantize(weight, spec, True, col, Fusion(delayed=delayed))
+        else:
+            copies, unchanged = entry.copies, checksum.eq(entry.checksum).all()
+            kernels.quantize_into(weight, copies, Fusion(delayed=delayed, skip=unchanged))
+        self._entries[index] = _Entry(form, copies, checksum)
+        return copies

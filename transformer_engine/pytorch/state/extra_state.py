@@ -1,0 +1,102 @@
+"""A layer's `_extra_state`: bytes that any tensor file can hold, and that are never unpickled.
+
+It is empty unless the layer has run under delayed scaling. Otherwise, in little-endian order:
+
+    "OTE", then the format version as one byte
+    uint32 products, uint32 steps
+    float32 scale [3 * products], amax [3 * products] and history [3 * products, steps]
+    the same three for gradients, with 2 * products
+"""
+
+from __future__ import annotations
+
+import struct
+
+import torch
+from torch import Tensor
+
+from transformer_engine.pytorch.state.amax_history import AmaxHistory
+from transformer_engine.pytorch.state.delayed import (
+    FORWARD_ENTRIES,
+    GRADIENT_ENTRIES,
+    DelayedState,
+)
+
+VERSION = 1
+_MAGIC = b"OTE"
+_HEADER = struct.Struct("<3sBII")
+_WAY_OUT = "Delete the `_extra_state` keys to load the weights; delayed scales settle in one step."
+
+Histories = tuple[AmaxHistory, AmaxHistory]
+
+
+def empty() -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device="cpu")
+
+
+def encode(state: DelayedState) -> Tensor:
+    if state.forward is None or state.gradient is None:
+        return empty()
+    header = _HEADER.pack(_MAGIC, VERSION, state.products, state.forward.past.shape[1])
+    floats = torch.cat([t.flatten() for t in (*state.forward.tensors(), *state.gradient.tensors())])
+    return torch.cat((empty().new_tensor(list(header)), floats.cpu().view(torch.uint8)))
+
+
+def decode(stored: object, products: int, key: str = "_extra_state") -> Histories | None:
+    """The forward and gradient histories, or None if it is empty. Raises if it cannot be read."""
+    if stored is None or (isinstance(stored, Tensor) and stored.numel() == 0):
+        return None
+    is_bytes = isinstance(stored, Tensor) and stored.dtype == torch.uint8 and stored.dim() == 1
+    data = stored.cpu() if isinstance(stored, Tensor) and is_bytes else empty()
+    header = bytes(data[: _HEADER.size].tolist())
+    if not header.startswith(_MAGIC):
+        raise ValueError(
+            f"{key} is not in this library's format. Transformer Engine stores its delayed-scaling "
+            f"state there as a pickle, which is never loaded. {_WAY_OUT}"
+        )
+    _, version, stored_products, steps = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
+    if version != VERSION:
+        raise ValueError(
+            f"{key} has format version {version}, but this release reads version {VERSION}; "
+            "upgrade transformer_engine"
+        )
+    counts = (FORWARD_ENTRIES * stored_products, GRADIENT_ENTRIES * stored_products)
+    sizes = [count * (2 + steps) for count in counts]
+    if steps == 0 or len(data) != _HEADER.size + 4 * sum(sizes):
+        raise ValueError(
+            f"{key} has {len(data)} bytes, which its header does not describe. {_WAY_OUT}"
+        )
+    if stored_products != products:
+        raise ValueError(
+            f"{key} holds the scales of {stored_products} products, but the layer has {products}. "
+            f"{_WAY_OUT}"
+        )
+
+    def history(floats: Tensor, count: int) -> AmaxHistory:
+        scale, amax, past = (part.clone() for part in floats.split((count, count, count * steps)))
+        return AmaxHistory(scale, amax, past.view(count, steps))
+
+    with torch.inference_mode(False):
+        forward, gradient = data[_HEADER.size :].clone().view(torch.float32).split(sizes)
+        return history(forward, counts[0]), history(gradient, counts[1])
+
+
+def restore(state: DelayedState, stored: Histories | None) -> None:
+    """Writes in place where it can, since a captured graph holds the tensors' addresses."""
+    if state.forward is None or state.gradient is None:
+        if stored is not None:
+            state.replace(*stored)
+        return
+    held = (state.forward, state.gradient)
+    steps, device = state.forward.past.shape[1], state.forward.past.device
+    if stored is None:
+        stored = (
+            AmaxHistory.fresh(len(held[0].scale), steps, device),
+            AmaxHistory.fresh(len(held[1].scale), steps, device),
+        )
+    with torch.inference_mode(False):
+        forward, gradient = (old.fitted(stored[0].past.shape[1], device) for old in held)
+    for new, source in zip((forward, gradient), stored, strict=True):
+        for target, values in zip(new.tensors(), source.tensors(), strict=True):
+            target.copy_(values)
+    state.replace(forward, gradient)
