@@ -6,12 +6,14 @@ import argparse
 
 import torch
 
-from benchmarks import casts, cpu, linear
+from benchmarks import casts, cpu, layers, linear
 from transformer_engine.cli.common import name_of
 from transformer_engine.pytorch.quantization import default_device
 
 ON_GPU = {
     "linear": linear.headline,
+    "mlp": layers.mlp,
+    "experts": layers.experts,
     "sweep": linear.sweep,
     "latency": linear.latency,
     "memory": linear.memory,

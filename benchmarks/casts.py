@@ -6,6 +6,7 @@ A cast must write its outputs and read its input once, or twice if a maximum com
 from __future__ import annotations
 
 import functools
+import itertools
 
 import torch
 from torch import Tensor
@@ -13,9 +14,10 @@ from torch import Tensor
 from benchmarks import peers
 from transformer_engine.cli.common import table
 from transformer_engine.cli.timing import Step, median_seconds
-from transformer_engine.common.spec import MXFP8_E4M3, NVFP4, CastSpec
+from transformer_engine.common.activations import ACTIVATIONS
+from transformer_engine.common.spec import FP8, FP8_BLOCK, MXFP8_E4M3, NVFP4, CastSpec
 from transformer_engine.pytorch import kernels
-from transformer_engine.pytorch.kernels.operators import tensors_of
+from transformer_engine.pytorch.kernels import NO_FUSION, Fusion
 
 SIZE = 16384
 _VARIANTS = {
@@ -29,13 +31,33 @@ SPECS = {
     f"{name} ({layout})": spec._replace(layout=layout)
     for name, spec in _VARIANTS.items()
     for layout in ("plain", "gemm")
-} | {"MXFP8 (folded)": MXFP8_E4M3._replace(layout="folded")}
+} | {
+    "MXFP8 (folded)": MXFP8_E4M3._replace(layout="folded"),
+    "FP8 current": FP8,
+    "FP8 1x128": FP8_BLOCK,
+    "FP8 128x128": FP8_BLOCK._replace(square=True),
+}
 
 
-def needed_bytes(x: Tensor, spec: CastSpec) -> int:
-    reads = 1 if spec.format == "mxfp8" and spec.layout != "folded" else 2
-    copies = filter(None, kernels.quantize(x, spec))
-    return reads * x.nbytes + sum(t.nbytes for copy in copies for t in tensors_of(copy))
+_FUSED = ("MXFP8 (gemm)", "MXFP8 (folded)", "FP8 current")
+
+
+def needed_bytes(x: Tensor, spec: CastSpec, fusion: Fusion = NO_FUSION) -> int:
+    reads = 2 if spec.layout == "folded" or spec.format in ("nvfp4", "fp8") else 1
+    inputs = x.nbytes + (0 if fusion.gradient is None else fusion.gradient.nbytes)
+    return reads * inputs + sum(
+        t.nbytes for t in kernels.quantize(x, spec, fusion=fusion).tensors()
+    )
+
+
+def _fusions(x: Tensor) -> dict[str, Fusion]:
+    swiglu, gamma = ACTIVATIONS["swiglu"], x[0].clone()
+    return {
+        "bias gradient": Fusion(sums=torch.empty_like(gamma)),
+        "RMSNorm": Fusion(kernels.norm_of(x, gamma, None, 1e-5, False, False)),
+        "SwiGLU": Fusion(activation=swiglu),
+        "SwiGLU's gradient": Fusion(activation=swiglu, gradient=x[:, : SIZE // 2].contiguous()),
+    }
 
 
 def casts(device: torch.device) -> str:
@@ -45,6 +67,10 @@ def casts(device: torch.device) -> str:
     for name, spec in SPECS.items():
         steps[name] = functools.partial(kernels.quantize, x, spec)
         moved[name] = needed_bytes(x, spec)
+    for base, (work, fusion) in itertools.product(_FUSED, _fusions(x).items()):
+        name = f"{base} with {work}"
+        steps[name] = functools.partial(kernels.quantize, x, SPECS[base], fusion=fusion)
+        moved[name] = needed_bytes(x, SPECS[base], fusion)
     for format, cast in peers.casts().items():
         name = f"torchao {format.upper()}, compiled"
         steps[name] = functools.partial(cast, x)

@@ -17,18 +17,20 @@ HEADLINE = (16384, 4096, 14336)
 BASELINE = "BF16 nn.Linear"
 
 
-def _steps(case: LinearCase, precisions: Sequence[str]) -> dict[str, Step]:
+def _steps(case: LinearCase, precisions: Sequence[str], *names: str) -> dict[str, Step]:
     return {BASELINE: case.plain_step()} | {
         f"{name} {precision}": case.quantized_step(recipe, precision)
         for name, recipe in recipes().items()
         for precision in precisions
+        if name in names or not names
     }
 
 
 def headline(device: torch.device) -> str:
     case = LinearCase(HEADLINE, device)
-    steps = _steps(case, ("exact", "default", "fast")) | peers.linear_steps(case)
-    seconds = median_seconds(steps, device, rounds=21, burst=0.04)
+    steps = _steps(case, ("default", "fast")) | _steps(case, ("exact",), "MXFP8")
+    steps |= peers.linear_steps(case)
+    seconds = median_seconds(steps, device, rounds=15, burst=0.04)
     rows = [
         (name, f"{t * 1e3:.2f}", f"{seconds[BASELINE] / t:.2f}x") for name, t in seconds.items()
     ]
@@ -41,7 +43,7 @@ def sweep(device: torch.device) -> str:
     shapes += [(rows, 4096, 14336) for rows in (512, 1024, 2048, 4096)]
     rows = []
     for shape in shapes:
-        steps = _steps(LinearCase(shape, device), ("default", "fast"))
+        steps = _steps(LinearCase(shape, device), ("default",))
         seconds = median_seconds(steps, device, rounds=5, burst=0.01)
         baseline = seconds.pop(BASELINE)
         speeds = [f"{baseline / t:.2f}x" for t in seconds.values()]
@@ -71,31 +73,33 @@ def latency(device: torch.device) -> str:
     return table(("128 x 256 -> 256, µs", BASELINE, "te.Linear", "with entering autocast"), rows)
 
 
-def _saved_bytes(step: Step) -> int:
-    sizes: list[int] = []
+def saved_bytes(step: Step) -> int:
+    """What a step keeps for backward, besides parameters."""
+    sizes: dict[int, int] = {}
 
     def pack(tensor: Tensor) -> Tensor:
-        sizes.append(tensor.untyped_storage().nbytes())
+        if not isinstance(tensor._base if tensor._is_view() else tensor, torch.nn.Parameter):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         step()
-    return sum(sizes)
+    return sum(sizes.values())
 
 
 def memory(device: torch.device) -> str:
     """Bytes kept for backward. Without an input gradient, only the activation is kept."""
     case = LinearCase(HEADLINE, device)
     steps = _steps(case, ("default",))
-    everything = {name: _saved_bytes(step) for name, step in steps.items()}
+    everything = {name: saved_bytes(step) for name, step in steps.items()}
     case.x.requires_grad_(False)
-    activation = {name: _saved_bytes(step) for name, step in steps.items()}
+    activation = {name: saved_bytes(step) for name, step in steps.items()}
     rows = [
         (
             name,
             f"{size / 2**20:.1f}",
             f"{size / activation[BASELINE]:.3f}x",
-            "0" if name == BASELINE else f"{(everything[name] - size) / 2**20:.1f}",
+            f"{(everything[name] - size) / 2**20:.1f}",
         )
         for name, size in activation.items()
     ]

@@ -1,0 +1,104 @@
+"""LayerNormMLP and GroupedLinear, forward and backward, in eager mode."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import transformer_engine.pytorch as te
+from benchmarks.linear import saved_bytes
+from transformer_engine.cli.bench import LinearCase
+from transformer_engine.cli.common import recipes, table
+from transformer_engine.cli.timing import Step, median_seconds
+from transformer_engine.common.recipe import Recipe
+
+TOKENS, HIDDEN, INNER = 16384, 4096, 14336
+EXPERTS = 32
+# (tokens, in, out): 2048 or 4096 tokens for the average expert.
+EXPERT_SHAPES = ((65536, 4096, 14336), (65536, 4096, 4096), (131072, 2048, 2048))
+
+
+class PlainBlock(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm = torch.nn.RMSNorm(HIDDEN, eps=1e-5)
+        self.first = torch.nn.Linear(HIDDEN, 2 * INNER, bias=False)
+        self.second = torch.nn.Linear(INNER, HIDDEN, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.first(self.norm(x)).chunk(2, -1)
+        y: Tensor = self.second(functional.silu(gate) * up)
+        return y
+
+
+def _under(
+    recipe: Recipe | None, forward: Callable[[Tensor], Tensor]
+) -> Callable[[Tensor], Tensor]:
+    te.set_matmul_precision("default")
+    return te.autocast(enabled=recipe is not None, recipe=recipe)(forward)
+
+
+def mlp(device: torch.device) -> str:
+    case, baseline = LinearCase((TOKENS, HIDDEN, HIDDEN), device), "BF16 PyTorch, compiled"
+    with device:
+        plain = PlainBlock().bfloat16()
+    layer = te.LayerNormMLP(
+        HIDDEN,
+        INNER,
+        bias=False,
+        normalization="RMSNorm",
+        activation="swiglu",
+        params_dtype=case.dtype,
+        device=device,
+    )
+    steps = {baseline: case.step(plain, torch.compile(plain))}
+    steps |= {name: case.step(layer, _under(recipe, layer)) for name, recipe in recipes().items()}
+    seconds = median_seconds(steps, device, rounds=11, burst=0.06)
+    rows = [
+        (name, f"{t * 1e3:.2f}", f"{seconds[baseline] / t:.2f}x", saved_bytes(steps[name]) >> 20)
+        for name, t in seconds.items()
+    ]
+    return table((f"{TOKENS} x {HIDDEN} -> {INNER}", "ms", "speed", "kept for backward, MiB"), rows)
+
+
+def _routings(tokens: int) -> Iterator[list[int]]:
+    """Token counts whose largest is about ten times their smallest. Four take turns."""
+    generator = torch.Generator().manual_seed(0)
+    shares = (0.6 * torch.randn(4, EXPERTS, generator=generator)).exp()
+    chosen = torch.multinomial(shares, tokens, replacement=True, generator=generator)
+    return itertools.cycle([row.bincount(minlength=EXPERTS).tolist() for row in chosen])
+
+
+def _expert_steps(
+    case: LinearCase, layer: te.GroupedLinear, recipe: Recipe | None
+) -> dict[str, Step]:
+    routings = _routings(len(case.x))
+    dense = te.Linear(case.k, case.n, bias=False, params_dtype=case.dtype, device=case.device)
+    grouped = case.step(layer, _under(recipe, lambda x: layer(x, next(routings))))
+    for _ in range(8):
+        grouped()  # a token count is recorded the second time that it comes
+    return {"dense": case.step(dense, _under(recipe, dense)), "grouped": grouped}
+
+
+def experts(device: torch.device) -> str:
+    """Uneven experts, as a share of the rate of one dense layer with the same tokens and recipe."""
+    rows, cases = [], {"BF16": None, **recipes()}
+    for shape in EXPERT_SHAPES:
+        case = LinearCase(shape, device)
+        layer = te.GroupedLinear(
+            EXPERTS, case.k, case.n, bias=False, params_dtype=case.dtype, device=device
+        )
+        cells = []
+        for recipe in cases.values():
+            seconds = median_seconds(
+                _expert_steps(case, layer, recipe), device, rounds=5, burst=0.05
+            )
+            cells.append(
+                f"{seconds['dense'] / seconds['grouped']:.0%} ({seconds['grouped'] * 1e3:.1f})"
+            )
+        rows.append(("{} x {} -> {}".format(*shape), *cells))
+    return table((f"{EXPERTS} experts, share (ms)", *cases), rows)
