@@ -7,7 +7,9 @@ from transformer_engine.pytorch import (
     distributed,
     float8_tensor,
     fp8,
+    graph,
     ops,
+    optimizers,
     permutation,
     quantized_tensor,
     router,
@@ -18,6 +20,7 @@ from transformer_engine.pytorch.attention import (
     RotaryPositionEmbedding,
 )
 from transformer_engine.pytorch.distributed import checkpoint
+from transformer_engine.pytorch.graph import make_graphed_callables
 from transformer_engine.pytorch.module import (
     GroupedLinear,
     LayerNorm,
@@ -114,16 +117,19 @@ __all__ = [
     "fused_moe_aux_loss",
     "fused_topk_with_score_function",
     "get_matmul_precision",
+    "graph",
     "is_fp8_available",
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "is_nvfp4_available",
+    "make_graphed_callables",
     "moe_permute",
     "moe_permute_with_probs",
     "moe_sort_chunks_by_index",
     "moe_sort_chunks_by_index_with_probs",
     "moe_unpermute",
     "ops",
+    "optimizers",
     "permutation",
     "quantized_model_init",
     "quantized_tensor",

@@ -1,0 +1,63 @@
+"""Stands in for CUDA graphs on a CPU: a replay runs the recorded operators, and no Python."""
+
+import contextlib
+import weakref
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from transformer_engine.pytorch.graph import pool
+from transformer_engine.pytorch.state import delayed
+
+
+class Tape(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if set(types) - {torch.Tensor}:  # a quantized tensor comes back here with its bytes
+            return NotImplemented
+        assert func is not torch.ops.aten._local_scalar_dense.default, "a graph cannot synchronise"
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view:
+            call = (args, kwargs or {}, result)
+            self.calls.append((func, *tree_map_only(torch.Tensor, lambda t: t.data, call)))
+        return result
+
+    @torch.no_grad()
+    def replay(self):
+        for func, args, kwargs, result in self.calls:
+            with torch.autocast("cpu", enabled=False):
+                fresh = func(*args, **kwargs)
+            for old, new in zip(tree_leaves(result), tree_leaves(fresh), strict=True):
+                if isinstance(old, torch.Tensor):
+                    old.copy_(new)
+
+
+class Recorder:
+    capturing = False
+
+    def __init__(self, device, handle):
+        self.aside = contextlib.nullcontext
+
+    @staticmethod
+    def serves(device):
+        return True
+
+    def record(self, function):
+        Recorder.capturing = True
+        try:
+            with Tape() as tape:
+                function()
+        finally:
+            Recorder.capturing = False
+        return tape.replay
+
+
+def install(monkeypatch):
+    monkeypatch.setattr(pool, "Recorder", Recorder)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: Recorder.capturing)
+    monkeypatch.setattr(delayed, "_is_capturing", lambda device: Recorder.capturing)
+    monkeypatch.setattr(delayed, "_captured", weakref.WeakValueDictionary())

@@ -1,0 +1,159 @@
+"""make_graphed_callables."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from transformer_engine.common.arguments import check_count, refuse
+from transformer_engine.common.recipe import Recipe
+from transformer_engine.pytorch.graph import pool as pools
+from transformer_engine.pytorch.graph.forward import GraphedForward
+from transformer_engine.pytorch.graph.module_state import preserved
+from transformer_engine.pytorch.state.current import STATE
+
+
+def _either(name: str, value: Any, old_name: str, old_value: Any, default: Any = None) -> Any:
+    if value is not None and old_value is not None:
+        raise TypeError(f"make_graphed_callables takes {name} or {old_name}, not both")
+    return next((given for given in (value, old_value) if given is not None), default)
+
+
+def _one_each(name: str, values: Any, count: int, kind: type | tuple[type, ...], what: str) -> Any:
+    if not (
+        isinstance(values, tuple | list)
+        and len(values) == count
+        and all(isinstance(value, kind) for value in values)
+    ):
+        raise TypeError(f"{name} must be {what} for one module, and a tuple of those for a tuple")
+    return values
+
+
+def _only_device(
+    modules: Sequence[torch.nn.Module], forwards: Sequence[GraphedForward]
+) -> torch.device:
+    tensors: list[torch.Tensor] = [param for module in modules for param in module.parameters()]
+    tensors += [sample for forward in forwards for sample in forward.samples]
+    devices = {tensor.device for tensor in tensors}
+    if len(devices) != 1:
+        raise ValueError(
+            "the parameters of modules and the tensors of sample_args must be on one device, not "
+            f"on {sorted(map(str, devices))}"
+        )
+    return devices.pop()
+
+
+def make_graphed_callables(
+    modules: Any,
+    sample_args: Any,
+    num_warmup_iters: int = 3,
+    allow_unused_input: bool = False,
+    sample_kwargs: Any = None,
+    fp8_enabled: bool | Sequence[bool] | None = None,
+    fp8_calibrating: bool | None = None,
+    fp8_recipe: Recipe | None = None,
+    fp8_group: object = None,
+    fp8_weight_caching: bool | None = None,
+    enabled: bool | Sequence[bool] | None = None,
+    calibrating: bool | None = None,
+    recipe: Recipe | None = None,
+    amax_reduction_group: object = None,
+    cache_quantized_params: bool | None = None,
+    _order: object = None,
+    _num_layers_per_chunk: object = None,
+    pool: tuple[int, int] | None = None,
+    retain_graph_in_backward: bool = False,
+    _reuse_graph_input_output_buffers: bool = False,
+    clone_param_grads_on_return: bool = True,
+    pre_warmup_hook: Callable[[], object] | None = None,
+    post_warmup_hook: Callable[[], object] | None = None,
+    capture_time_hooks: object = None,
+) -> Any:
+    """Makes a module, or a tuple of them in calling order, replay CUDA graphs. Returns the same.
+
+    Args:
+        sample_args, sample_kwargs: a tuple and a dict for each module, with the shapes, dtypes
+            and `requires_grad` of later calls.
+        enabled, calibrating, recipe, amax_reduction_group: the autocast that later calls are under.
+            `enabled` is False by default, and may be a tuple. The `fp8_*` names are older ones.
+        cache_quantized_params: calls may pass `is_first_microbatch` to any module. A graph casts
+            its weights in every call all the same.
+        pool: a handle from torch.cuda.graph_pool_handle, to share memory with other graphs.
+        retain_graph_in_backward: allow several backward passes for one forward.
+        clone_param_grads_on_return: with False, hooks and autograd.grad see the graph's own
+            memory, which the next replay overwrites.
+
+    `module.forward.reset()` frees a module's graphs.
+    """
+    refuse(
+        "make_graphed_callables",
+        _order=(_order, None),
+        _num_layers_per_chunk=(_num_layers_per_chunk, None),
+        _reuse_graph_input_output_buffers=(_reuse_graph_input_output_buffers, False),
+        capture_time_hooks=(capture_time_hooks, None),
+    )
+    enabled = _either("enabled", enabled, "fp8_enabled", fp8_enabled, False)
+    setting = {
+        "calibrating": _either(
+            "calibrating", calibrating, "fp8_calibrating", fp8_calibrating, False
+        ),
+        "recipe": _either("recipe", recipe, "fp8_recipe", fp8_recipe),
+        "amax_reduction_group": _either(
+            "amax_reduction_group", amax_reduction_group, "fp8_group", fp8_group
+        ),
+    }
+    caching = _either(
+        "cache_quantized_params", cache_quantized_params, "fp8_weight_caching", fp8_weight_caching
+    )
+    iterations = check_count("num_warmup_iters", num_warmup_iters, 1)
+    if STATE.scope.outer is not None:
+        raise RuntimeError(
+            "call make_graphed_callables outside autocast; give it enabled and recipe"
+        )
+
+    is_single = not isinstance(modules, tuple | list)
+    if is_single:
+        modules, sample_args, sample_kwargs = (modules,), (sample_args,), (sample_kwargs or {},)
+    count = len(modules)
+    _one_each("modules", modules, count, torch.nn.Module, "a torch.nn.Module")
+    if not 0 < count == len(set(modules)):
+        raise ValueError("modules must hold at least one module, and each only once")
+    _one_each("sample_args", sample_args, count, (tuple, list), "a tuple")
+    sample_kwargs = _one_each("sample_kwargs", sample_kwargs or [{}] * count, count, dict, "a dict")
+    switches = [enabled] * count if isinstance(enabled, bool) else enabled
+    _one_each("enabled", switches, count, bool, "True or False")
+    forwards = [
+        GraphedForward(module, args, kwargs, setting | {"enabled": switch}, bool(caching))
+        for module, args, kwargs, switch in zip(
+            modules, sample_args, sample_kwargs, switches, strict=True
+        )
+    ]
+
+    device = _only_device(modules, forwards)
+    if not pools.Recorder.serves(device):
+        warnings.warn(f"CUDA graphs need a GPU: modules on {device} run without them", stacklevel=2)
+        for forward in forwards:
+            forward.install(None)
+        return modules[0] if is_single else tuple(modules)
+
+    shared = pools.pool_for(device, pool)
+    with preserved(modules, device), GraphedForward.suspended(), shared.recorder.aside():
+        if pre_warmup_hook is not None:
+            pre_warmup_hook()
+        captures = [forward.new_capture(device, shared) for forward in forwards]
+        for forward, capture in zip(forwards, captures, strict=True):
+            capture.warm_up(iterations, allow_unused_input, forward.takes_flag)
+        if post_warmup_hook is not None:
+            post_warmup_hook()
+        # In the order of a training step, which lets the graphs share memory.
+        for capture in captures:
+            capture.capture_forward()
+        for capture in reversed(captures):
+            if capture.has_backward:
+                capture.capture_backward(retain_graph_in_backward, clone_param_grads_on_return)
+    for forward, capture in zip(forwards, captures, strict=True):
+        forward.install(capture)
+    return modules[0] if is_single else tuple(modules)

@@ -1,0 +1,163 @@
+"""One module's forward and backward graphs, and the tensors that they read and write."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from transformer_engine.pytorch.graph.hazards import RefuseRedrawing, check_leaves, rng_state
+from transformer_engine.pytorch.graph.module_state import ModuleTensors, main_grad_of
+from transformer_engine.pytorch.graph.pool import Activations, Graph, Pool
+
+
+class Capture:
+    """Warm up, capture forward, capture backward if `has_backward`, and then call.
+
+    `run(tensors, **kwargs)` calls the module's forward under its autocast.
+    """
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        run: Callable[..., Any],
+        samples: Sequence[Tensor],
+        device: torch.device,
+        pool: Pool,
+    ) -> None:
+        self._run, self._device, self._pool = run, device, pool
+        self.tensors = ModuleTensors(module)
+        self._inputs = [x.detach().clone().requires_grad_(x.requires_grad) for x in samples]
+        self._leaves = [*self._inputs, *self.tensors.aliases]
+        self._results: list[Any] = []  # the leaves of what the module returns
+        self._gradients: list[Tensor | None] = []  # of self._leaves
+        self._overwritten: list[Tensor] = []  # the main_grads that a first microbatch replaces
+        self._backward: Graph | None = None
+
+    def _outputs(self) -> list[Tensor]:
+        return [result for result in self._results if isinstance(result, Tensor)]
+
+    def _differentiable(self) -> list[Tensor]:
+        return [output for output in self._outputs() if output.requires_grad]
+
+    @property
+    def has_backward(self) -> bool:
+        return bool(self._differentiable())
+
+    def _run_forward(self, **kwargs: object) -> None:
+        with self.tensors.aliased():
+            self._results, self._structure = tree_flatten(self._run(self._inputs, **kwargs))
+
+    def _run_backward(self, dys: list[Tensor], retain_graph: bool = False) -> None:
+        # Not autograd.grad, which a reentrant checkpoint refuses.
+        with self.tensors.aliased(), torch.autocast(self._device.type, enabled=False):
+            torch.autograd.backward(self._differentiable(), dys, retain_graph=retain_graph)
+        self._gradients = [leaf.grad for leaf in self._leaves]
+        for leaf in self._leaves:
+            leaf.grad = None
+
+    def _zero_dys(self) -> list[Tensor]:
+        return [
+            torch.zeros(y.shape, dtype=y.dtype, device=y.device) for y in self._differentiable()
+        ]
+
+    def _trial(self, watch_generator: bool = False, **kwargs: object) -> bool:
+        """One pass each way. Returns whether forward drew random numbers."""
+        versions, state = [x._version for x in self._inputs], rng_state(self._device)
+        self._run_forward(**kwargs)
+        if versions != [x._version for x in self._inputs]:
+            raise ValueError("a module writes to one of its sample_args; a graph has only a copy")
+        draws = state != rng_state(self._device)
+        check_leaves(self._differentiable(), self._leaves)
+        if self.has_backward:
+            with RefuseRedrawing(self._device) if watch_generator else contextlib.nullcontext():
+                self._run_backward(self._zero_dys())
+        return draws
+
+    def warm_up(self, iterations: int, allow_unused_input: bool, has_microbatches: bool) -> None:
+        if self._trial():
+            self._trial(watch_generator=True)
+        if has_microbatches:
+            self._find_overwritten()
+        for _ in range(iterations - 1):
+            self._trial()
+        pairs = zip(self._inputs, self._gradients, strict=False)
+        if not allow_unused_input and any(x.requires_grad and dx is None for x, dx in pairs):
+            raise ValueError(
+                "a tensor in sample_args needs a gradient but gets none; set allow_unused_input"
+            )
+        self._results, self._gradients = [], []
+
+    def _find_overwritten(self) -> None:
+        """The graph always adds to main_grad, so a first microbatch must clear these before it."""
+        found = [grad for grad in map(main_grad_of, self.tensors.aliases) if grad is not None]
+        if found:
+            for grad in found:
+                grad.fill_(math.inf)
+            self._trial(is_first_microbatch=True)
+            self._overwritten = [grad for grad in found if not grad.isposinf().any()]
+
+    def capture_forward(self) -> None:
+        self._forward = self._pool.capture(self._run_forward)
+        self._activations = Activations(self._forward.position)
+
+    def capture_backward(self, retain_graph: bool, clone_param_grads: bool) -> None:
+        self._dys, self._clone_param_grads = self._zero_dys(), clone_param_grads
+        self._backward = self._pool.capture(lambda: self._run_backward(self._dys, retain_graph))
+        if not retain_graph:
+            self._activations.last = self._backward.position
+
+    def __call__(self, inputs: Sequence[Tensor], is_first_microbatch: bool) -> Any:
+        leaves = (*inputs, *self.tensors.parameters())
+        outputs = iter(_Replay.apply(self, is_first_microbatch, *leaves))
+        results = [next(outputs) if isinstance(r, Tensor) else r for r in self._results]
+        return tree_unflatten(results, self._structure)
+
+    def replay_forward(self, ctx: Any, leaves: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        for static, given in zip(self._inputs, leaves, strict=False):
+            static.copy_(given)
+        self._pool.replay(self._forward)
+        ctx.owner = self._pool.claim(self._activations)
+        outputs = self._outputs()
+        copies = tuple(output.clone() for output in outputs)  # the next replay overwrites these
+        pairs = zip(copies, outputs, strict=True)
+        ctx.mark_non_differentiable(*(copy for copy, y in pairs if not y.requires_grad))
+        return copies
+
+    def replay_backward(self, ctx: Any, dys: Sequence[Tensor]) -> list[Tensor | None]:
+        if self._backward is None or ctx.owner is not self._activations.owner:
+            raise RuntimeError(
+                "another replay has overwritten what this graphed call kept for backward. Call "
+                "graphed modules in the order they were given, once each, before backward; a "
+                "second backward needs retain_graph_in_backward=True"
+            )
+        wanted = [dy for dy, y in zip(dys, self._outputs(), strict=True) if y.requires_grad]
+        for static, given in zip(self._dys, wanted, strict=True):
+            static.copy_(given)
+        if ctx.is_first_microbatch and self._overwritten:
+            torch._foreach_zero_(self._overwritten)
+        self._pool.replay(self._backward)
+        for param, alias in zip(self.tensors.parameters(), self.tensors.aliases, strict=True):
+            if getattr(alias, "grad_added_to_main_grad", False):
+                param.grad_added_to_main_grad = True  # type: ignore[attr-defined]
+        cloned = len(self._leaves if self._clone_param_grads else self._inputs)
+        copies = [grad if grad is None else grad.clone() for grad in self._gradients[:cloned]]
+        return copies + self._gradients[cloned:]
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, capture: Capture, is_first_microbatch: bool, *leaves: Tensor) -> Any:
+        ctx.capture, ctx.is_first_microbatch = capture, is_first_microbatch
+        return capture.replay_forward(ctx, leaves)
+
+    @staticmethod
+    def backward(ctx: Any, *dys: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("a graphed module does not support create_graph=True")
+        return None, None, *ctx.capture.replay_backward(ctx, dys)
