@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,14 @@ class FusibleOperation(torch.nn.Module):
 
     num_extra_inputs: ClassVar[int] = 0
     num_extra_outputs: ClassVar[int] = 0
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # Transformer Engine saves this key, empty, even for operations that have no scales.
+        key = f"{prefix}_extra_state"
+        is_empty = isinstance(state_dict.get(key), Tensor) and state_dict[key].numel() == 0
+        if is_empty and type(self).set_extra_state is torch.nn.Module.set_extra_state:
+            del state_dict[key]
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
 def check_tensor(name: str, value: object) -> None:
