@@ -2,27 +2,30 @@
 
 import copy
 import datetime
+import io
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import assert_same
+from helpers import FIVE_RECIPES, assert_same, each_of_five, each_steady_recipe, train_step
 
 import transformer_engine.pytorch as te
 from transformer_engine.pytorch.optimizers import FusedAdam, FusedSGD
 from transformer_engine.pytorch.tensor.utils import cast_master_weights_to_fp8, replace_raw_data
 
-QUANTIZERS = {"mxfp8": te.MXFP8Quantizer(te.DType.kFloat8E4M3), "nvfp4": te.NVFP4Quantizer()}
 
-
-@pytest.fixture(params=QUANTIZERS)
+@pytest.fixture(params=FIVE_RECIPES)
 def weight_on(request):
     def make(device, shape=(37, 100)):
-        values = torch.randn(shape, device=device).bfloat16() * 0.02
-        return torch.nn.Parameter(QUANTIZERS[request.param](values))
+        return packed_layer(FIVE_RECIPES[request.param], device, shape).weight
 
     return make
+
+
+def packed_layer(recipe, device, shape=(37, 100), packed=True):
+    with te.quantized_model_init(packed, recipe, preserve_high_precision_init_val=True):
+        return te.Linear(shape[1], shape[0], params_dtype=torch.bfloat16, device=device)
 
 
 def stored(weight):
@@ -36,7 +39,7 @@ def cast_like(weight, values):
 @pytest.mark.parametrize("master_weights", [False, True])
 def test_adam_keeps_a_quantized_weight_current(device, weight_on, master_weights):
     weight = weight_on(device)
-    twin = torch.nn.Parameter(weight.dequantize(dtype=torch.float32).detach())
+    twin = torch.nn.Parameter(weight.get_high_precision_init_val().to(device, torch.float32))
     addresses = [tensor.data_ptr() for tensor in stored(weight).values()]
     ours, theirs = FusedAdam([weight], master_weights=master_weights), FusedAdam([twin])
     for _ in range(3):
@@ -48,6 +51,45 @@ def test_adam_keeps_a_quantized_weight_current(device, weight_on, master_weights
     assert_same(ours.state[weight]["master_param"], twin)
     assert_same(stored(weight), cast_like(before, twin))
     assert addresses == [tensor.data_ptr() for tensor in stored(weight).values()]
+
+
+def test_loaded_weights_win_over_the_preserved_initial_value(device, weight_on):
+    weight, loaded = weight_on(device), weight_on(device)
+    with torch.no_grad():
+        weight.copy_(loaded)
+    master = FusedAdam([weight]).get_unscaled_state(weight, "master_param")
+    assert_same(master, loaded.dequantize(dtype=torch.float32))
+
+
+@each_of_five
+def test_a_resumed_run_is_bit_equal(device, recipe):
+    def start():
+        layer = packed_layer(recipe, device)
+        return layer, FusedAdam(layer.parameters(), master_weights=True)
+
+    def train(layer, optimizer):
+        for x in batches:
+            results = train_step(layer, x, recipe)
+            optimizer.step()
+        return results, stored(layer.weight), optimizer.state_dict()["state"]
+
+    batches = torch.randn(3, 20, 100, device=device).bfloat16()
+    first, second, file = start(), start(), io.BytesIO()
+    train(*first)
+    torch.save([each.state_dict() for each in first], file)
+    file.seek(0)
+    for each, state in zip(second, torch.load(file, weights_only=True), strict=True):
+        each.load_state_dict(state)
+    assert_same(train(*second), train(*first))
+
+
+@each_steady_recipe
+def test_cast_masters_multiply_like_unquantized_weights(device, recipe):
+    packed, wide = packed_layer(recipe, device), packed_layer(recipe, device, packed=False)
+    master, x = torch.randn(37, 100, device=device), torch.randn(20, 100, device=device).bfloat16()
+    cast_master_weights_to_fp8([packed.weight], [master], [0], None)
+    wide.weight.data.copy_(master)
+    assert_same(train_step(packed, x, recipe), train_step(wide, x, recipe))
 
 
 def test_sgd_refuses_a_quantized_weight(weight_on):
@@ -109,7 +151,7 @@ def test_shards_give_the_bytes_of_the_whole(weight_on):
     ],
 )
 def test_masters_that_do_not_fit_are_refused(masters, offsets, message):
-    weight = QUANTIZERS["mxfp8"](torch.ones(37, 100))
+    weight = packed_layer(FIVE_RECIPES["mxfp8"], "cpu").weight
     with pytest.raises(ValueError, match=message):
         cast_master_weights_to_fp8([weight], masters, offsets, None)
 
