@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from transformer_engine.cli import main
 from transformer_engine.common.library import NotSupportedError
 from transformer_engine.pytorch.attention import (
     attention,
@@ -14,6 +15,7 @@ from transformer_engine.pytorch.attention import (
 )
 from transformer_engine.pytorch.backends import native
 from transformer_engine.pytorch.backends.reference import attention as reference
+from transformer_engine.pytorch.backends.sdpa import masked
 from transformer_engine.pytorch.kernels import attention_first_use, attention_routes, routes
 
 pytestmark = pytest.mark.usefixtures("fresh_choices")
@@ -98,6 +100,12 @@ def test_a_kernel_is_chosen_by_card_or_by_name(install, monkeypatch, card, taken
         assert choice_for().name == "kernel"
 
 
+def test_asking_for_plain_pytorch_turns_our_kernels_off(install, monkeypatch):
+    install("sm120")
+    monkeypatch.setenv("NVTE_BACKEND", "reference")
+    assert choice_for().refusals["kernel"] == "NVTE_BACKEND=reference"
+
+
 def test_each_way_to_ask_for_determinism_reaches_the_back_end(install, monkeypatch):
     install("sm120", why_not=lambda problem: "atomics" if problem.deterministic else None)
     assert choice_for().name == "kernel"
@@ -159,3 +167,9 @@ def test_under_rocm_the_core_refuses_and_linear_layers_take_the_reference(monkey
     properties = SimpleNamespace(gcnArchName="gfx942:sramecc+:xnack-", major=9, minor=4)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
     assert attention_first_use.card_of(card) == "gfx942"
+
+
+def test_selftest_finds_a_wrong_back_end(monkeypatch, capsys):
+    monkeypatch.setattr(masked, "backward", lost_row)
+    assert main(["selftest", "--device", "cpu"]) == 1
+    assert "FAILED attention" in capsys.readouterr().out

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import argparse
 import itertools
+from collections.abc import Iterator
 
 import torch
 
 from transformer_engine.cli.common import all_devices, name_of, recipes
 from transformer_engine.common.plan import PRECISIONS, LinearPlan, plan_for
 from transformer_engine.common.recipe import Format, MXFP8BlockScaling
+from transformer_engine.pytorch.backends.attention import UNBOUNDED, AttentionBackend, Problem
 from transformer_engine.pytorch.kernels import WIDE_DTYPES, route_for
+from transformer_engine.pytorch.kernels.attention_first_use import compare_attention
+from transformer_engine.pytorch.kernels.attention_routes import BACKENDS
 from transformer_engine.pytorch.kernels.comparison import compare_layer
 
 # (rows, in, out): whole tiles, ragged in every direction, and a single row.
@@ -34,6 +38,32 @@ def _check(plan: LinearPlan, device: torch.device) -> tuple[bool, str]:
     return True, f"{route.backend.NAME}, {route.path}: casts exact, products within {worst:.1e}"
 
 
+def _check_attention(backend: AttentionBackend, problems: list[Problem]) -> tuple[bool, str]:
+    worst = 0.0
+    try:
+        for problem in problems:
+            for finding in compare_attention(backend, problem):
+                if not finding.passed:
+                    return False, f"{finding.what} of {problem} is off by {finding.error:g}"
+                worst = max(worst, finding.error)
+    except (RuntimeError, ValueError) as error:
+        return False, str(error)
+    return True, f"{backend.NAME}: outputs and gradients within {worst:.1e}"
+
+
+def _attention_outcomes(device: torch.device) -> Iterator[tuple[bool, str]]:
+    """Each back end that can run here, on BF16 calls that are causal and ragged, or neither."""
+    problems = [
+        Problem(device, torch.bfloat16, 2, 4, 2, n, n, d, d, d**-0.5, right=right, training=True)
+        for d in (64, 128)
+        for n, right in ((128, UNBOUNDED), (203, 0))
+    ]
+    for row in BACKENDS:
+        taken = [problem for problem in problems if row.backend.why_not(problem) is None]
+        if taken and row.backend.NAME != "reference":
+            yield _check_attention(row.backend, taken)
+
+
 def run(options: argparse.Namespace) -> int:
     cases = recipes() | {"MXFP8 hybrid": MXFP8BlockScaling(fp8_format=Format.HYBRID)}
     del cases["FP8 delayed"]  # its casts and products are those of current scaling
@@ -46,6 +76,9 @@ def run(options: argparse.Namespace) -> int:
                 f"  {'ok' if passed else 'FAILED':<6} {name:<14} {precision:<8} {detail}",
                 flush=True,
             )
+            outcomes.append(passed)
+        for passed, detail in _attention_outcomes(device):
+            print(f"  {'ok' if passed else 'FAILED':<6} {'attention':<23} {detail}", flush=True)
             outcomes.append(passed)
     print(f"{outcomes.count(True)} passed, {outcomes.count(False)} failed")
     return 0 if all(outcomes) else 1

@@ -105,7 +105,7 @@ def _aligned(x: Tensor) -> Tensor:
 
 
 def _prepared(problem: Problem, inputs: Inputs) -> Inputs:
-    rest = inputs[3:]
+    rest: tuple[Tensor | None, ...] = inputs[3:]
     if problem.packed or problem.padded:
         moved = [x if x is None else x.to(problem.device).contiguous() for x in inputs[3:7]]
         rest = (*moved, *inputs[7:])
@@ -244,7 +244,7 @@ def _run_backward(out: Tensor, lse: Tensor, dout: Tensor, *arguments: Any) -> tu
     return _conform((*gradients, dsinks), _fake_backward(out, lse, dout, *arguments))
 
 
-FORWARD = define(
+FORWARD: Any = define(
     f"attention({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
     _run_forward,
     _fake_forward,

@@ -106,6 +106,8 @@ def _why_not(row: Row, problem: Problem, wanted: str, flags: dict[str, str]) -> 
         card = card_of(problem.device)
         if flags[row.switch] == "0":
             return f"{row.switch}=0"
+        if row.ours and os.environ.get("NVTE_BACKEND") == "reference":
+            return "NVTE_BACKEND=reference"
         if not card.startswith(row.cards):
             return f"{card} takes it only when asked to"
     elif wanted != row.backend.NAME:
