@@ -17,6 +17,7 @@ from transformer_engine.pytorch import (
 from transformer_engine.pytorch.attention import (
     DotProductAttention,
     InferenceParams,
+    MultiheadAttention,
     RotaryPositionEmbedding,
 )
 from transformer_engine.pytorch.distributed import checkpoint
@@ -73,6 +74,7 @@ from transformer_engine.pytorch.tensor import (
     QuantizedTensorStorage,
     Quantizer,
 )
+from transformer_engine.pytorch.transformer import TransformerLayer
 
 __all__ = [
     "CudaRNGStatesTracker",
@@ -96,6 +98,7 @@ __all__ = [
     "MXFP8Quantizer",
     "MXFP8Tensor",
     "MXFP8TensorStorage",
+    "MultiheadAttention",
     "NVFP4Quantizer",
     "NVFP4Tensor",
     "NVFP4TensorStorage",
@@ -104,6 +107,7 @@ __all__ = [
     "Quantizer",
     "RMSNorm",
     "RotaryPositionEmbedding",
+    "TransformerLayer",
     "attention",
     "autocast",
     "checkpoint",

@@ -8,6 +8,7 @@ from transformer_engine.pytorch.attention.flash import (
 )
 from transformer_engine.pytorch.attention.huggingface import register_huggingface_attention
 from transformer_engine.pytorch.attention.inference import InferenceParams
+from transformer_engine.pytorch.attention.multi_head_attention import MultiheadAttention
 from transformer_engine.pytorch.attention.rope import RotaryPositionEmbedding, apply_rotary_pos_emb
 from transformer_engine.pytorch.functional.attention import attention
 from transformer_engine.pytorch.kernels.attention_routes import (
@@ -18,6 +19,7 @@ from transformer_engine.pytorch.kernels.attention_routes import (
 __all__ = [
     "DotProductAttention",
     "InferenceParams",
+    "MultiheadAttention",
     "RotaryPositionEmbedding",
     "apply_rotary_pos_emb",
     "attention",

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.arguments import check_choice, check_count, refuse
-from transformer_engine.pytorch.attention.inference import InferenceParams
+from transformer_engine.pytorch.attention.inference import InferenceParams, check_cache
 from transformer_engine.pytorch.attention.options import (
     BIAS_TYPES,
     FORMATS,
@@ -26,7 +26,12 @@ from transformer_engine.pytorch.functional.attention_checks import (
     check_tensor,
     check_window,
 )
-from transformer_engine.pytorch.module.base import TransformerEngineBaseModule, resolve_device
+from transformer_engine.pytorch.module.base import (
+    TransformerEngineBaseModule,
+    materialize,
+    refuse_parallelism,
+    resolve_device,
+)
 
 _NAMES = ("query_layer", "key_layer", "value_layer")
 
@@ -70,7 +75,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         softmax_type: "off-by-one" adds 1 to each softmax's denominator, and "learnable" adds
             exp(softmax_offset), a parameter for each head.
 
-    Parallelism and `return_max_logit` are refused.
+    More than one rank is refused, and so is `return_max_logit`.
     """
 
     def __init__(
@@ -99,13 +104,8 @@ class DotProductAttention(TransformerEngineBaseModule):
         name: str | None = None,
     ) -> None:
         super().__init__(name)
-        refuse(
-            "DotProductAttention",
-            sequence_parallel=(sequence_parallel, False),
-            tp_size=(tp_size, 1),
-            tp_group=(None if tp_group is not None and tp_group.size() == 1 else tp_group, None),
-            return_max_logit=(return_max_logit, False),
-        )
+        refuse_parallelism("DotProductAttention", tp_group, tp_size)
+        refuse("DotProductAttention", return_max_logit=(return_max_logit, False))
         self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
         check_choice("qkv_format", qkv_format, FORMATS)
         check_choice("attention_type", attention_type, ("self", "cross"))
@@ -141,6 +141,7 @@ class DotProductAttention(TransformerEngineBaseModule):
             )
 
     def reset_parameters(self) -> None:
+        materialize(self)
         if self.softmax_offset is not None:
             torch.nn.init.zeros_(self.softmax_offset)
 
@@ -322,8 +323,7 @@ def _unstack(
 
 
 def _check_cached(cache: object, kind: MaskType, mask: object, bias: object) -> None:
-    if not isinstance(cache, InferenceParams):
-        raise TypeError(f"inference_params must be an InferenceParams, not {type(cache).__name__}")
+    check_cache(cache)
     if kind.arbitrary or (kind.padding and mask is not None) or bias is not None:
         raise NotImplementedError(
             "inference_params takes no attention_mask or core_attention_bias; pad at the end, and "

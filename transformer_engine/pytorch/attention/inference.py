@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from transformer_engine.common.arguments import check_choice, check_count, refuse
 from transformer_engine.pytorch.attention.options import FORMATS
+from transformer_engine.pytorch.attention.rope import check_angles, positions_of, rotate_at
 from transformer_engine.pytorch.functional.attention import attention, autocast_to
 from transformer_engine.pytorch.functional.attention_checks import check_qkv
 from transformer_engine.pytorch.module.base import resolve_device
@@ -124,7 +126,7 @@ class InferenceParams:
             for k, v in self._caches.values():
                 k[targets, :used], v[targets, :used] = k[sources, :used], v[sources, :used]
 
-    def counts(self, x: Tensor, qkv_format: str) -> tuple[Tensor, Tensor]:
+    def _counts_for(self, x: Tensor, qkv_format: str) -> tuple[Tensor, Tensor]:
         """For each sequence of the input x, the tokens before this step and in it."""
         if x.device not in self._counts:
             self._counts[x.device] = self._host_counts().to(x.device)
@@ -160,7 +162,7 @@ class InferenceParams:
                 raise ValueError(f"inference_params has {name}={wanted}, but the layer has {found}")
         if layer not in self._caches:
             room = self.max_batch_size, self.max_sequence_length + 1  # padding goes to the last
-            self._caches[layer] = k.new_zeros(*room, *k.shape[2:]), v.new_zeros(*room, *v.shape[2:])
+            self._caches[layer] = _zeros(room, k), _zeros(room, v)
         for cache, new in zip(self._caches[layer], (k, v), strict=True):
             if (cache.shape[2:], cache.dtype, cache.device) != (
                 new.shape[2:],
@@ -173,6 +175,17 @@ class InferenceParams:
                 )
         return self._caches[layer]
 
+    def rotate(self, x: Tensor, freqs: Tensor, qkv_format: str, interleaved: bool) -> Tensor:
+        """Turns this step's tokens by the angles of their places in their sequences."""
+        check_angles("rotary_pos_emb", freqs, x)
+        before, added = self._counts_for(x, qkv_format)
+        if not _is_replayed(x) and (needed := max(self.sequences.values())) > freqs.shape[0]:
+            raise ValueError(
+                f"rotary_pos_emb has {freqs.shape[0]} positions, but a sequence has {needed} tokens"
+            )
+        edges = torch.nn.functional.pad(added.cumsum(0), (1, 0)) if qkv_format == "thd" else None
+        return rotate_at(x, freqs, positions_of(x, qkv_format, before, edges), interleaved)
+
     @torch.no_grad()
     def attend(
         self, layer: Hashable, q: Tensor, k: Tensor, v: Tensor, packed: bool, **options: Any
@@ -182,7 +195,7 @@ class InferenceParams:
         check_qkv(q, k, v, packed)
         if q.shape[-3] != k.shape[-3]:
             raise ValueError("with inference_params, query and key must hold the same new tokens")
-        before, added = self.counts(q, "thd" if packed else "bshd")
+        before, added = self._counts_for(q, "thd" if packed else "bshd")
         if not packed:
             return self._attend(layer, q, k, v, before, added, options)
         # Each sequence gets a row, and its results go back to its tokens.
@@ -206,16 +219,29 @@ class InferenceParams:
     ) -> Tensor:
         batch, length = q.shape[:2]
         keys, values = (cache[:batch] for cache in self._cache_for(layer, k, v))
-        if not _is_replayed(q):
-            end = max(self.sequences.values())
-            if self._added == [length] * batch and min(self.sequences.values()) == end:
-                keys[:, end - length : end], values[:, end - length : end] = k, v
-                return attention(q, keys[:, :end], values[:, :end], **options)[0]
+        end = None if _is_replayed(q) else max(self.sequences.values())
+        if end and self._added == [length] * batch and min(self.sequences.values()) == end:
+            keys[:, end - length : end], values[:, end - length : end] = k, v
+            return attention(q, keys[:, :end], values[:, :end], **options)[0]
         steps = torch.arange(length, device=q.device)
         places = (before[:, None] + steps).where(steps < added[:, None], self.max_sequence_length)
         rows = torch.arange(batch, device=q.device)[:, None]
         keys[rows, places], values[rows, places] = k, v
+        if q.is_cpu:  # a GPU's kernels skip the unused room, and some would copy a slice
+            keys, values = keys[:, :end], values[:, :end]
         return attention(q, keys, values, lengths_q=added, lengths_kv=before + added, **options)[0]
+
+
+def check_cache(inference_params: object) -> None:
+    if inference_params is not None and not isinstance(inference_params, InferenceParams):
+        raise TypeError(f"inference_params must be an InferenceParams, not {inference_params!r}")
+
+
+def _zeros(room: tuple[int, int], like: Tensor) -> Tensor:
+    """Memory that can be written in inference mode and out of it."""
+    compiling = torch.compiler.is_compiling()
+    with contextlib.nullcontext() if compiling else torch.inference_mode(False):
+        return torch.zeros(*room, *like.shape[2:], dtype=like.dtype, device=like.device)
 
 
 def _is_replayed(x: Tensor) -> bool:
