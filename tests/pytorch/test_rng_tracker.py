@@ -5,6 +5,7 @@ import torch
 from helpers import assert_same
 
 import transformer_engine.pytorch as te
+from transformer_engine.common.recipe import DelayedScaling
 from transformer_engine.pytorch import distributed
 
 
@@ -128,6 +129,17 @@ def test_the_passes_of_a_checkpoint_are_marked(reentrant, enabled):
     with te.autocast(enabled):
         look(x)
     assert seen == [(enabled, False), (enabled, True), (False, False)]
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_only_a_checkpoint_may_recompute_under_delayed_scaling(reentrant):
+    x = torch.ones(2, requires_grad=True)
+    with te.autocast(recipe=DelayedScaling()):
+        te.checkpoint(torch.exp, x, use_reentrant=reentrant).sum().backward()
+        second_pass = distributed.activation_recompute_forward(True, True)
+        with pytest.raises(NotImplementedError, match="recompute_phase"), second_pass:
+            pass
+    assert_same(x.grad, x.exp())
 
 
 def test_a_captured_graph_goes_on_along_the_stream(gpu):

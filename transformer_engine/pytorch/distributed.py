@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from transformer_engine.common.arguments import refuse
 from transformer_engine.pytorch.rng_tracker import CudaRNGStatesTracker, get_all_rng_states
+from transformer_engine.pytorch.state.checkpoints import pin_checkpoints
 from transformer_engine.pytorch.state.current import STATE
 
 __all__ = [
@@ -32,7 +33,17 @@ _regions = [(False, False)]
 def activation_recompute_forward(
     activation_recompute: bool = False, recompute_phase: bool = False
 ) -> Iterator[None]:
-    """Marks the first or the second pass of a checkpoint, for the two queries below."""
+    """Marks the first or the second pass of a checkpoint, for the two queries below.
+
+    A second pass gets the first one's delayed scales only if it runs in that checkpoint's backward.
+    """
+    pin_checkpoints()
+    scope = STATE.scope
+    if recompute_phase and scope.replay is None and scope.setting.scale_update is not None:
+        raise NotImplementedError(
+            "recompute_phase=True outside a checkpoint's backward cannot find the delayed scales "
+            "of the first pass; use te.checkpoint, or a recipe other than DelayedScaling"
+        )
     _regions.append((activation_recompute, recompute_phase))
     try:
         yield
