@@ -20,6 +20,7 @@ from transformer_engine.pytorch.attention import (
     MultiheadAttention,
     RotaryPositionEmbedding,
 )
+from transformer_engine.pytorch.conversion import ConversionReport, convert
 from transformer_engine.pytorch.distributed import checkpoint
 from transformer_engine.pytorch.graph import make_graphed_callables
 from transformer_engine.pytorch.module import (
@@ -77,6 +78,7 @@ from transformer_engine.pytorch.tensor import (
 from transformer_engine.pytorch.transformer import TransformerLayer
 
 __all__ = [
+    "ConversionReport",
     "CudaRNGStatesTracker",
     "DType",
     "DotProductAttention",
@@ -111,6 +113,7 @@ __all__ = [
     "attention",
     "autocast",
     "checkpoint",
+    "convert",
     "cpp_extensions",
     "distributed",
     "float8_tensor",

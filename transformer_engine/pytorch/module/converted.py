@@ -1,0 +1,116 @@
+"""Makes a layer of another library a te.Linear by changing its class.
+
+The object stays, so parameters, ties, hooks and every reference to it stay right. The new class
+derives from the old one too, for code that picks layers with `isinstance`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.nn.modules.linear import Linear as TorchLinear  # Lightning rebinds torch.nn.Linear
+
+from transformer_engine.pytorch.kernels import WIDE_DTYPES
+from transformer_engine.pytorch.module.linear import Linear
+from transformer_engine.pytorch.quantization import quantized_model_init
+
+_NEW_MEMBERS = sorted(set(dir(Linear)) - set(dir(TorchLinear)))
+_STATE_METHODS = ("get_extra_state", "set_extra_state", "_load_from_state_dict")
+
+
+def linear_base(module: Module) -> type[Module] | None:
+    """nn.Linear or Hugging Face's Conv1D, whichever `module` is an instance of."""
+    for base in type(module).__mro__:
+        is_conv1d = base.__name__ == "Conv1D" and base.__module__.startswith("transformers.")
+        if base is TorchLinear or is_conv1d:
+            return base
+    return None
+
+
+def _settings(layer: Module) -> dict[str, Any]:
+    """The attributes that a te.Linear of this shape has beyond its parameters."""
+    shape = layer.get_parameter("weight").shape
+    out_features, in_features = shape if isinstance(layer, TorchLinear) else shape[::-1]
+    with quantized_model_init(enabled=False):
+        template = Linear(in_features, out_features, bias=layer.bias is not None, device="meta")
+    common = {*vars(Module()), "bias"}
+    return {name: value for name, value in vars(template).items() if name not in common}
+
+
+def why_not(layer: Module) -> str | None:
+    """Why a te.Linear might not compute what this layer does."""
+    base = linear_base(layer)
+    assert base is not None
+    weight = layer._parameters.get("weight")
+    if type(layer).forward is not base.forward:
+        return f"its class, {type(layer).__name__}, has its own forward"
+    if "forward" in vars(layer):
+        return "its forward was replaced"
+    if weight is None or torch.nn.utils.parametrize.is_parametrized(layer):
+        return "its parameters are computed from others"
+    if type(weight) is not Parameter:
+        return f"its weight is a {type(weight).__name__}"
+    if weight.dtype not in WIDE_DTYPES or weight.layout != torch.strided or weight.dim() != 2:
+        return "its weight is not a dense FP32, FP16 or BF16 matrix"
+    if type(layer).get_extra_state is not Module.get_extra_state:
+        return "it has extra state of its own"
+    for name, value in (dict.fromkeys(_NEW_MEMBERS, object()) | _settings(layer)).items():
+        if name != "name" and hasattr(layer, name) and getattr(layer, name) != value:
+            return f"te.Linear needs its attribute {name!r}"
+    return None
+
+
+class _Converted(Linear):
+    _origin: tuple[type[Module], bool]  # the arguments of `_converted_class`
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """For code that makes another layer of the same class, with the old class's arguments."""
+        self._origin[0].__init__(self, *args, **kwargs)
+        vars(self).update(_settings(self) | vars(self))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        # The old classes have other names for their input.
+        named = [kwargs.pop(name) for name in ("input", "x") if name in kwargs]
+        return super().forward(*named, *args, **kwargs)
+
+    def _matrix(self) -> Tensor:
+        return self.weight if isinstance(self, TorchLinear) else self.weight.t()
+
+    def _get_name(self) -> str:
+        return f"te.{type(self).__name__}"
+
+    __repr__ = Module.__repr__
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """The class cannot be found by its name, so a copy or a pickle makes it again."""
+        return _blank, self._origin, self.__getstate__()
+
+
+@functools.cache
+def _converted_class(original: type[Module], extra_state: bool) -> type[Module]:
+    kept = ("reset_parameters", *(() if extra_state else _STATE_METHODS))
+    members = {name: getattr(original, name) for name in kept if hasattr(original, name)}
+    members |= {"__module__": __name__, "_origin": (original, extra_state)}
+    return type(original.__name__, (_Converted, original), members)
+
+
+def _blank(original: type, extra_state: bool) -> Module:
+    return object.__new__(_converted_class(original, extra_state))
+
+
+def prepare(layer: Module, extra_state: bool) -> Callable[[], None]:
+    """Does all that can fail, and returns the function that changes the layer."""
+    original: type = type(layer)
+    kind = _converted_class(original, extra_state)
+    settings = {name: value for name, value in _settings(layer).items() if not hasattr(layer, name)}
+
+    def change() -> None:
+        layer.__class__ = kind
+        vars(layer).update(settings)
+
+    return change
