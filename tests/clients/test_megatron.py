@@ -1,0 +1,157 @@
+"""megatron-core imports, builds its layers on ours, and routes as it does without us."""
+
+import pytest
+import torch
+
+import transformer_engine.pytorch as te
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+
+
+@pytest.fixture
+def glue(installed):
+    """A failure inside the import is ours, and must not pass for a client that is absent."""
+    pytest.importorskip("megatron")
+    import megatron.core.extensions.transformer_engine as glue
+
+    return glue
+
+
+@pytest.fixture
+def moe(glue):
+    from megatron.core.transformer.moe import moe_utils
+
+    return moe_utils
+
+
+def test_the_import_finds_every_layer(glue):
+    from megatron.core import fp8_utils
+    from megatron.core.models.gpt import gpt_layer_specs
+    from megatron.core.optimizer import Adam
+
+    assert glue.HAVE_TE and gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec()
+    assert issubclass(glue.TEGroupedLinear, te.GroupedLinear)
+    assert issubclass(glue.TEDotProductAttention, te.DotProductAttention)
+    assert glue.fused_permute is te.moe_permute and glue.Fp8Padding is te.Fp8Padding
+    assert fp8_utils.FP8_TENSOR_CLASS is te.QuantizedTensor and Adam is te.optimizers.FusedAdam
+
+
+@pytest.fixture(params=["delayed", "tensorwise", "blockwise", "mxfp8"])
+def common(glue, request):
+    """The arguments that all of its linear layers take."""
+    from megatron.core.transformer import TransformerConfig
+
+    config = TransformerConfig(
+        num_layers=1,
+        hidden_size=32,
+        num_attention_heads=4,
+        use_cpu_initialization=True,
+        fp8="hybrid",
+        fp8_recipe=request.param,
+    )
+    return {"config": config, "init_method": config.init_method, "skip_bias_add": False}
+
+
+def test_its_mlp_trains(glue, witness, common):
+    from megatron.core.fp8_utils import get_fp8_context
+
+    common |= {"bias": True, "is_expert": False}
+    first = glue.TELayerNormColumnParallelLinear(32, 64, gather_output=False, **common)
+    last = glue.TERowParallelLinear(64, 32, input_is_parallel=True, **common)
+    optimizer = torch.optim.AdamW([*first.parameters(), *last.parameters()], 1e-2)
+    x, target = torch.randn(2, 10, 4, 32)
+    for _ in range(12):
+        with get_fp8_context(common["config"]):
+            y, _ = last(torch.nn.functional.gelu(first(x)[0]))
+        loss = (y - target).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        witness.losses.append(loss.item())
+    witness.assert_trained_in_fp8(1)
+
+
+def test_its_experts_run_and_load(glue, common):
+    from megatron.core.fp8_utils import get_fp8_context
+    from megatron.core.process_groups_config import ProcessGroupCollection
+
+    groups = ProcessGroupCollection(expt_tp=None, ep=None)
+    experts = glue.TEColumnParallelGroupedLinear(
+        3,
+        32,
+        64,
+        bias=False,
+        is_expert=True,
+        tp_comm_buffer_name="fc1",
+        pg_collection=groups,
+        **common,
+    )
+    x, splits = torch.randn(40, 32), [7, 0, 33]
+    exact, _ = experts(x, splits)
+    for _ in range(2):
+        with get_fp8_context(common["config"]):
+            y, _ = experts(x, splits)
+        y.sum().backward()
+    assert 0.015 < (y - exact).norm() / exact.norm() < 0.06
+    experts.load_state_dict(experts.state_dict())
+
+
+def assert_fused_is_unfused(function, *inputs):
+    results = []
+    for fused in (True, False):
+        outputs = function(fused)
+        loss = sum(y.sin().sum() for y in outputs if y.is_floating_point())
+        results.append((outputs, torch.autograd.grad(loss, inputs)))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"use_pre_softmax": True, "scaling_factor": 2.5},
+        {"num_groups": 4, "group_topk": 2},
+        {"score_function": "sigmoid", "expert_bias": torch.linspace(-0.2, 0.2, 16)},
+        {"score_function": "sigmoid", "num_groups": 4, "group_topk": 3},
+    ],
+)
+def test_routing(moe, options):
+    logits = torch.randn(30, 16, requires_grad=True)
+    function = options.get("score_function", "softmax")
+
+    def route(fused):
+        probs, mask = moe.topk_routing_with_score_function(logits, 4, fused=fused, **options)
+        best, scores = moe.compute_routing_scores_for_aux_loss(logits, 4, function, fused=fused)
+        loss = moe.switch_load_balancing_loss_func(scores, best.sum(0), 30, 4, 16, 0.5, fused=fused)
+        return probs, mask, best, scores, loss
+
+    assert_fused_is_unfused(route, logits)
+
+
+def test_dispatch(moe):
+    x, probs = torch.randn(30, 8, requires_grad=True), torch.rand(30, 6, requires_grad=True)
+    mask, order = probs > 0.6, torch.randperm(6)
+
+    def dispatch(fused):
+        rows, row_probs, row_map, *_ = moe.permute(x, mask, probs, mask.sum(), fused=fused)
+        chunks = moe.sort_chunks_by_idxs(rows, mask.sum(0), order, row_probs, fused=fused)
+        return *chunks, moe.unpermute(rows.tanh(), row_map, x.shape, probs, mask, fused=fused)
+
+    assert_fused_is_unfused(dispatch, x, probs)
+
+
+def test_its_rng_tracker(glue):
+    tracker = glue.TECudaRNGStatesTracker()
+    assert not tracker.is_initialized()
+    tracker.add("model-parallel-rng", 1)
+    device = tracker.states_["model-parallel-rng"].device
+    x = torch.ones(100, device=device, requires_grad=True)
+
+    def dropout(x):
+        with tracker.fork():
+            return torch.dropout(x, 0.5, True)
+
+    y = glue.te_checkpoint(dropout, False, lambda: tracker, None, x)
+    y.sum().backward()
+    assert tracker.is_initialized() and torch.equal(x.grad, y) and 0 < y.count_nonzero() < 100
+    tracker.reset()

@@ -1,0 +1,109 @@
+"""te.convert on Hugging Face's models, and peft on top of it."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+
+import transformer_engine.pytorch as te
+from transformer_engine.common import recipe
+
+HEAD = {"lm_head": "the output head"}
+UNCALLED = "its parent reads its weight and never calls it"
+OUTCOMES = {
+    "llama": (14, HEAD),
+    "gpt2": (8, HEAD),
+    "mamba": (6, {f"backbone.layers.{n}.mixer.dt_proj": UNCALLED for n in (0, 1)} | HEAD),
+}
+
+
+def assert_same(got, expected):
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+def train(model, batch, witness, scaling=None, steps=12):
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-2)
+    for _ in range(steps):
+        with te.autocast(recipe=scaling):
+            loss = model(**batch).loss
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        witness.losses.append(loss.item())
+
+
+@pytest.mark.parametrize("name", OUTCOMES)
+@pytest.mark.parametrize("scaling", ["MXFP8BlockScaling", "DelayedScaling"])
+def test_convert_train_and_save(language_model, witness, tmp_path, name, scaling):
+    model, batch = language_model(name)
+    original = copy.deepcopy(model).eval()
+    report, (count, skipped) = te.convert(model), OUTCOMES[name]
+    assert len(report.converted) == count and report.skipped == skipped
+    torch.testing.assert_close(model.eval()(**batch).logits, original(**batch).logits)
+
+    train(model.train(), batch, witness, getattr(recipe, scaling)())
+    witness.assert_trained_in_fp8(count)
+
+    original.load_state_dict(model.state_dict())
+    model.save_pretrained(tmp_path)
+    loaded, problems = type(model).from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(problems.values())
+    assert_same(loaded.state_dict(), original.state_dict())
+    tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    assert tied == model.config.tie_word_embeddings
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        "MXFP8BlockScaling",
+        "NVFP4BlockScaling",
+        "DelayedScaling",
+        "Float8CurrentScaling",
+        "Float8BlockScaling",
+    ],
+)
+def test_conv1d_is_a_linear_layer_with_its_weight_transposed(scaling):
+    conv1d = pytest.importorskip("transformers.pytorch_utils").Conv1D
+    layer, twin = conv1d(37, 100), te.Linear(100, 37, device="cpu")
+    weight, x, dy = layer.weight, torch.randn(50, 100), torch.randn(50, 37)
+    twin.load_state_dict({"weight": weight.t(), "bias": layer.bias})
+    te.convert(layer)
+    assert layer.weight is weight and weight.shape == (100, 37) and isinstance(layer, conv1d)
+
+    def steps(module):
+        torch.manual_seed(0)
+        for first in (True, False):
+            with te.autocast(recipe=getattr(recipe, scaling)()):
+                y = module(x.requires_grad_(), is_first_microbatch=first)
+            gradients = torch.autograd.grad(y, (x, module.bias, module.weight), dy)
+        return y, *gradients
+
+    *expected, dw = steps(twin)
+    assert_same(steps(pickle.loads(pickle.dumps(layer))), (*expected, dw.t()))
+
+
+@pytest.mark.parametrize("convert_first", [True, False])
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_lora_fine_tune(language_model, witness, tmp_path, name, convert_first):
+    peft = pytest.importorskip("peft")
+    base, batch = language_model(name)
+    base.get_output_embeddings().weight.detach().mul_(10)  # a frozen head caps the logits
+    plain, frozen = copy.deepcopy(base), {p: p.clone() for p in base.parameters()}
+    config = peft.LoraConfig(r=8, target_modules="all-linear", fan_in_fan_out=name == "gpt2")
+    if convert_first:
+        te.convert(base)
+    model = peft.get_peft_model(base, config)
+    if not convert_first:
+        te.convert(model, skip="*.lora_[AB]")
+    wrappers = [m for m in model.modules() if isinstance(m, peft.tuners.lora.LoraLayer)]
+    assert {type(m).__name__ for m in wrappers} == {"TeLinear" if convert_first else "Linear"}
+
+    train(model, batch, witness, steps=20)
+    witness.assert_trained_in_fp8(OUTCOMES[name][0])
+    assert all(torch.equal(now, before) for now, before in frozen.items())
+
+    model.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(plain, tmp_path)
+    torch.testing.assert_close(loaded.eval()(**batch).logits, model.eval()(**batch).logits)
