@@ -97,10 +97,10 @@ class Call(NamedTuple):
 def random_call(seed, device, dtype, widths, sizes, extras=()):
     """A call of any layout, mask and raggedness. Rows outside every sequence hold NaN."""
     draw = random.Random(seed)
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator(device).manual_seed(seed)
 
     def normal(*shape):
-        return torch.randn(shape, generator=generator).to(device, dtype)
+        return torch.randn(shape, generator=generator, device=device).to(dtype)
 
     def ints(values):
         return torch.tensor(values, dtype=torch.int32, device=device)

@@ -30,16 +30,17 @@ def accepted_calls(device, dtype, count, extras=()):
     on_cpu = device.type == "cpu"
     widths = (4, 8, 20) if on_cpu else (64, 96, 128, 160)
     sizes = (1, 2, 17, 40, 90) if on_cpu else (1, 64, 100, 128, 256, 333)
-    taken = 0
-    for seed in range(40 * count):
+    taken = seed = refused = 0
+    while taken < count and refused < 120:  # the choosiest back end takes one call in 20
+        seed += 1
         call = random_call(seed, device, dtype, widths, sizes, extras)
         try:
             results = call.results()
         except NotSupportedError:
+            refused += 1
             continue
         yield seed, call, results
-        if (taken := taken + 1) == count:
-            return
+        taken, refused = taken + 1, 0
     if not taken:
         assert not on_cpu or extras
         pytest.skip("the back end takes no such call here")
