@@ -80,6 +80,13 @@ def test_fused_layers_and_quantized_weights(device, recipe, packed):
     assert_same(train(model, device, recipe)[0], train(twin, device, recipe)[0])
 
 
+@pytest.mark.parametrize("recipe", [MXFP8, DELAYED], ids=["mxfp8", "delayed"])
+def test_a_transformer_layer_with_dropout(device, recipe):
+    layer = te.TransformerLayer(48, 64, 3, attention_dropout=0, device=device)
+    model = Around(layer, lambda inner, x: inner(x.view(16, 2, 48)).view(32, 48))
+    assert_same(*(train(each, device, recipe) for each in graphed(model, device, recipe)))
+
+
 def test_delayed_scales_from_before_and_from_a_checkpoint(device):
     model = mlp(device)
     train(model, device, DelayedScaling(amax_history_len=7))

@@ -218,6 +218,7 @@ def test_moments_that_a_client_made_and_empty_groups(device):
     assert [group.get("step") for group in filled.param_groups] == [None, 2]
 
 
+@pytest.mark.filterwarnings("ignore:Detected call of")  # a replay is not a call of step
 def test_a_captured_step_follows_the_schedule(gpu):
     params = parameters(gpu, torch.bfloat16)
     options = {"master_weights": True, "capturable": True, **SETTINGS}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import math
 import weakref
 from collections.abc import Callable, Iterator
@@ -25,6 +26,7 @@ class Recorder:
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
         """Moves work to the stream that graphs are captured on."""
+        gc.collect()  # a dead graph that was freed during a capture would abort it
         torch.cuda.synchronize(self._device)
         try:
             with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
