@@ -1,5 +1,7 @@
-// Fused casts and the norm through the C API. The Python tests hold them against FP64; these give
-// compute-sanitizer buffers of the exact size.
+// Fused casts, the norm and delayed scales through the C API. The Python tests hold them against
+// their references; these give compute-sanitizer buffers of the exact size.
+#include <transformer_engine/recipe.h>
+
 #include "tensors.h"
 
 namespace {
@@ -97,6 +99,35 @@ TEST(Fusion, TheGpuAgreesWithTheHost) {
         }
       }
     }
+  }
+}
+
+// The scales and histories of more layers than one launch takes, after one update.
+std::vector<std::vector<float>> update_scales(int device, int steps) {
+  std::vector<Buffer> buffers;
+  std::vector<NVTEAmaxHistory> histories;
+  for (int layer = 0; layer < 100; ++layer) {
+    const int tensors = 1 + layer % 5;
+    const auto magnitudes = [&](int count) {
+      std::vector<float> values = gaussian(count, buffers.size());
+      for (float& value : values) value = std::max(value, 0.f);
+      return data_of(buffers.emplace_back(device, values));
+    };
+    histories.push_back(
+        {magnitudes(tensors), magnitudes(tensors), magnitudes(tensors * steps), tensors});
+  }
+  const NVTEScaleUpdate update{steps, 0, 448.f};
+  EXPECT_OK(
+      nvte_update_delayed_scales(histories.data(), histories.size(), &update, device, nullptr));
+  std::vector<std::vector<float>> results;
+  for (const Buffer& buffer : buffers) results.push_back(buffer.read<float>());
+  return results;
+}
+
+TEST(DelayedScales, TheGpuWritesTheHostsBits) {
+  if (nvte_device_count() == 0) GTEST_SKIP() << "needs a GPU";
+  for (const int steps : {1, 2, 33, 257, 1024}) {
+    EXPECT_TRUE(update_scales(0, steps) == update_scales(kNVTEHost, steps)) << steps;
   }
 }
 

@@ -46,7 +46,7 @@ def test_scales_follow_the_outermost_autocast_and_the_backward_pass(layer):
     assert layer.fp8_meta["scaling_bwd"].amax_history[:, 0].tolist() == [0, 0, 0, 16]
 
     with torch.no_grad(), te.autocast(recipe=RECIPE):
-        assert layer(filled(layer, 16))[0, 0] == pytest.approx(
+        assert layer(filled(layer, 16))[0, 0].item() == pytest.approx(
             32
         )  # clipped to what the scale expects
     with te.autocast(recipe=RECIPE):

@@ -7,9 +7,9 @@ import torch
 from helpers import assert_same
 
 import transformer_engine.pytorch as te
-from transformer_engine.common.plan import ScaleUpdate
 from transformer_engine.common.spec import FP8, FP8_BLOCK
-from transformer_engine.pytorch.state.amax_history import AmaxHistory, update
+from transformer_engine.pytorch.backends import native, reference
+from transformer_engine.pytorch.kernels.amax_history import fresh
 
 E4M3 = te.DType.kFloat8E4M3
 VARIANTS = {
@@ -83,23 +83,35 @@ def test_the_scale_rule(vectors, implementation, name, spec):
             assert_same(copy.scale.cpu()[0], torch.ones(()) / scale)
 
 
-def test_delayed_updates(vectors, device):
-    table, seen = vectors["fp8"], 0
+def test_delayed_updates(vectors, implementation):
+    (backend, device), table, seen = implementation, vectors["fp8"], 0
     for key in table:
         if not (match := re.fullmatch(r"delayed\.(\w+)_(e.m.)_margin(\d)_len(\d)\.scale", key)):
             continue
         algorithm, element, margin, steps = match.groups()
-        rule = ScaleUpdate(int(margin), True, int(steps), algorithm, None, True)
-        halves = [AmaxHistory.fresh(2, int(steps), device) for _ in range(2)]
+        target = (448 if element == "e4m3" else 57344) / 2 ** int(margin)
+        halves = [fresh(2, int(steps), device) for _ in range(2)]
         expected = zip(table[key], table[key.replace(".scale", ".history")], strict=True)
         for amax, (scale, history) in zip(table["delayed.amax"], expected, strict=True):
             for half, part in zip(halves, amax.split(2), strict=True):
                 half.amax.copy_(part)
-            update(halves, rule, 448 if element == "e4m3" else 57344, None)
+            backend.update_scales(halves, algorithm == "most_recent", target)
             assert_same(torch.cat([half.scale for half in halves]).cpu(), scale)
             assert_same(torch.cat([half.amax_history for half in halves], 1).cpu(), history)
         seen += 1
     assert seen == 4
+
+
+@pytest.mark.parametrize("steps", [1, 2, 9, 257, 1024])
+def test_long_histories_match_the_reference(device, steps):
+    history = fresh(7, steps, device)
+    history.past[:, 1:].uniform_()
+    known = type(history)(*(tensor.clone() for tensor in history))
+    for _ in range(3):
+        known.amax.copy_(history.amax.normal_().relu_())
+        native.update_scales([history], False, 448)
+        reference.update_scales([known], False, 448)
+        assert_same(history, known)
 
 
 def test_a_given_scale(device):

@@ -191,4 +191,5 @@ def test_the_original_input_can_be_kept(device, recipe, name):
     layer.save_original_input = True
     assert_same(train_step(layer, x, recipe, dy), expected)
     with te.autocast(recipe=recipe):
-        assert layer(x).grad_fn.saved_tensors[0].data_ptr() == x.data_ptr()
+        y = layer(x)
+    assert y.grad_fn.saved_tensors[0].data_ptr() == x.data_ptr()

@@ -17,6 +17,7 @@ set(host_sources
     runtime/threads.cpp)
 # Written once for the host and the GPU; a host-only build compiles them as C++.
 set(portable_sources
+    cast/delayed_scales.cu
     cast/dequantize.cu
     cast/hadamard_transform.cu
     cast/quantize.cu

@@ -32,7 +32,8 @@ class CastSpec(NamedTuple):
     floor: bool = False  # MXFP8: the OCP scale rule
     keep_nonfinite: bool = False  # NaN and infinity reach every product with this tensor
     power_of_two: bool = False  # FP32 scales are rounded down to one
-    epsilon: float = 0.0  # FP32 scales are those of an amax of at least this
+    # FP32 scales are those of an amax of at least this. The compiler would make 0.0 a symbol.
+    epsilon: float = 0
 
     @property
     def format(self) -> str:

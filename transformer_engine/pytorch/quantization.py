@@ -14,9 +14,9 @@ from transformer_engine.common.library import NotSupportedError
 from transformer_engine.common.plan import PRECISIONS, plan_for, scale_update_for
 from transformer_engine.common.recipe import MXFP8BlockScaling, Recipe
 from transformer_engine.pytorch.kernels import route_for
+from transformer_engine.pytorch.kernels.delayed import after_outermost_autocast
 from transformer_engine.pytorch.state.checkpoints import pin_checkpoints
 from transformer_engine.pytorch.state.current import STATE, Scope, Setting, WeightInit
-from transformer_engine.pytorch.state.delayed import after_outermost_autocast
 from transformer_engine.pytorch.state.manager import FP8GlobalStateManager
 
 __all__ = [

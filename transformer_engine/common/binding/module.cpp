@@ -1,6 +1,7 @@
 // The C API for Python, with no logic of its own.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <transformer_engine/recipe.h>
 #include <transformer_engine/testing.h>
 
 #include "calls.h"
@@ -48,6 +49,19 @@ void norm_bwd(const TensorFields& gradient, const TensorFields& input, const Nor
                       memory.pointer<float>(scratch), to_stream(stream)));
 }
 
+void update_delayed_scales(const std::vector<std::tuple<Address, Address, Address, int>>& fields,
+                           int steps, bool most_recent, float target, int device, Address stream) {
+  const Memory memory;
+  std::vector<NVTEAmaxHistory> histories;
+  for (const auto& [scale, amax, past, tensors] : fields) {
+    histories.push_back({memory.pointer<float>(scale), memory.pointer<float>(amax),
+                         memory.pointer<float>(past), tensors});
+  }
+  const NVTEScaleUpdate update{steps, most_recent, target};
+  check(nvte_update_delayed_scales(histories.data(), histories.size(), &update, device,
+                                   to_stream(stream)));
+}
+
 using FactsFields = std::tuple<int, int, int, bool, bool>;
 
 FactsFields device_facts(int device) {
@@ -89,6 +103,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("decode", decode, without_gil);
   module.def("swizzle_scaling_factors", unary<nvte_swizzle_scaling_factors>, without_gil);
   module.def("hadamard_transform", unary<nvte_hadamard_transform>, without_gil);
+  module.def("update_delayed_scales", update_delayed_scales, without_gil);
   module.def("norm_statistics", norm_statistics, without_gil);
   module.def("norm_bwd", norm_bwd, without_gil);
   module.def("norm_bwd_scratch_floats", nvte_norm_bwd_scratch_floats);

@@ -1,4 +1,6 @@
 // The activation functions and their slopes. Each lets a NaN through.
+//
+// A fused cast is bound by these instructions as much as by memory, so each case has its own loop.
 #pragma once
 
 #include <transformer_engine/fusion.h>
@@ -7,84 +9,73 @@
 
 namespace te {
 
-TE_HOST_DEVICE float sigmoid(float x) {
+// 1 / (1 + exp(-rate * x))
+TE_HOST_DEVICE float sigmoid(float x, float rate = 1.f) {
 #ifdef __CUDA_ARCH__
   constexpr float kLog2E = 1.442695041f;
-  return ptx::reciprocal_approx(1.f + ptx::exp2_approx(-kLog2E * x));
+  return ptx::reciprocal_approx(1.f + ptx::exp2_approx(x * (-kLog2E * rate)));
 #else
-  return 1.f / (1.f + std::exp(-x));
+  return 1.f / (1.f + std::exp(-rate * x));
 #endif
 }
 
-struct Activation {
-  NVTEActivationFunction function;
-  bool gated, clamped;
-  float limit, offset;
-  float linear, cubic;  // all but the rectifiers are built on sigmoid(linear * x + cubic * x^3)
+template <int N, class Function>
+TE_HOST_DEVICE void replace_each(float (&values)[N], const Function& function) {
+  TE_UNROLL
+  for (float& value : values) value = function(value);
+}
 
-  static Activation from(const NVTEActivation& given) {
-    // 1 + tanh(t) is 2 sigmoid(2t).
-    constexpr float kGeluLinear = 2 * 0.7978845608f, kGeluCubic = kGeluLinear * 0.044715f;
-    Activation made{
-        given.function, given.gated != 0, given.limit != 0.f, given.limit, given.offset, 1.f, 0.f};
-    if (given.function == kNVTESwish) made.linear = given.alpha;
-    if (given.function == kNVTEGelu) {
-      made.linear = kGeluLinear;
-      made.cubic = kGeluCubic;
-    }
-    return made;
-  }
-
+struct Activation : NVTEActivation {
   // Replaces each x by f(x), or by f'(x).
   template <bool kSlope, int N>
   TE_HOST_DEVICE void apply(float (&values)[N]) const {
-    if (function == kNVTERelu || function == kNVTESquaredRelu) {
-      const bool squared = function == kNVTESquaredRelu;
-      TE_UNROLL
-      for (float& x : values) {
-        const float active = squared ? (kSlope ? 2.f * x : x * x) : (kSlope ? 1.f : x);
-        x = x <= 0.f ? 0.f : active;
-      }
-      return;
-    }
-    const bool bare = function == kNVTESigmoid;
-    TE_UNROLL
-    for (float& x : values) {
-      const float curve = cubic * x * x, s = sigmoid(x * (linear + curve));
-      if constexpr (kSlope) {
-        const float ds = s * (1.f - s) * (linear + 3.f * curve);
-        x = bare ? ds : s + x * ds;
-      } else {
-        x = bare ? s : x * s;
-      }
-    }
-  }
-
-  template <bool kSlope, int N>
-  TE_HOST_DEVICE void apply_to_gate(float (&values)[N]) const {
-    bool cut[N] = {};
-    if (clamped) {
-      TE_UNROLL
-      for (int i = 0; i < N; ++i) {
-        cut[i] = values[i] > limit;
-        if (cut[i]) values[i] = limit;
-      }
-    }
-    apply<kSlope>(values);
-    if (kSlope && clamped) {
-      TE_UNROLL
-      for (int i = 0; i < N; ++i) values[i] = cut[i] ? 0.f : values[i];
+    if (function == kNVTESwish) {
+      replace_each(values, [&](float x) {
+        const float s = sigmoid(x, alpha);
+        return kSlope ? s + x * s * (alpha - alpha * s) : x * s;
+      });
+    } else if (function == kNVTEGelu) {
+      // 1 + tanh(t) is 2 sigmoid(2t).
+      constexpr float kRate = 2 * 0.7978845608f, kCubic = 0.044715f;
+      replace_each(values, [](float x) {
+        const float s = sigmoid(x * (1.f + kCubic * (x * x)), kRate);
+        return kSlope ? s + x * s * (1.f - s) * (kRate + 3 * kRate * kCubic * (x * x)) : x * s;
+      });
+    } else if (function == kNVTESigmoid) {
+      replace_each(values, [](float x) {
+        const float s = sigmoid(x);
+        return kSlope ? s * (1.f - s) : s;
+      });
+    } else if (function == kNVTERelu) {
+      replace_each(values, [](float x) { return x <= 0.f ? 0.f : kSlope ? 1.f : x; });
+    } else {
+      replace_each(values, [](float x) { return x <= 0.f ? 0.f : kSlope ? 2.f * x : x * x; });
     }
   }
 
-  // What multiplies f(gate), or its slope.
-  template <bool kSlope, int N>
-  TE_HOST_DEVICE void apply_to_up(float (&values)[N]) const {
+  TE_HOST_DEVICE bool is_clamped() const { return limit != 0.f; }
+
+  template <int N>
+  TE_HOST_DEVICE void clamp_gate(float (&gate)[N]) const {
+    if (is_clamped()) replace_each(gate, [&](float x) { return x > limit ? limit : x; });
+  }
+
+  // Makes `up` what multiplies f(gate).
+  template <int N>
+  TE_HOST_DEVICE void clamp_up(float (&up)[N]) const {
+    if (!is_clamped() && offset == 0.f) return;
+    const float bound = is_clamped() ? limit : float_of(kInfinityBits);
+    replace_each(up,
+                 [&](float x) { return (fabsf(x) > bound ? copysignf(bound, x) : x) + offset; });
+  }
+
+  // No gradient passes a clamp that cut its input.
+  template <int N>
+  TE_HOST_DEVICE void stop_at_clamp(float (&dy)[N], const float (&input)[N], bool is_gate) const {
+    if (!is_clamped()) return;
+    const float floor = is_gate ? -float_of(kInfinityBits) : -limit;
     TE_UNROLL
-    for (float& x : values) {
-      const bool cut = clamped && fabsf(x) > limit;
-      x = kSlope ? (cut ? 0.f : 1.f) : (cut ? copysignf(limit, x) : x) + offset;
-    }
+    for (int i = 0; i < N; ++i) dy[i] *= input[i] > limit || input[i] < floor ? 0.f : 1.f;
   }
 };
 

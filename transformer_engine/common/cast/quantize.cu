@@ -60,7 +60,7 @@ void add_activation(CastJob& job, const NVTEFusion& fusion, const NVTETensor& in
           " columns, which a gated activation cannot halve");
   Producer& producer = job.producer;
   producer.kind = fusion.gradient ? Producer::kGradient : Producer::kActivation;
-  producer.activation = Activation::from(given);
+  producer.activation = {given};
   producer.whole = job.input;
   producer.half = static_cast<int>(given.gated ? input.cols / 2 : input.cols);
   producer.vectorized = job.input.vectorized && producer.half % 8 == 0;

@@ -33,7 +33,9 @@ Matrix tile_at(const CastJob& job, int row0, int col0, T (&buffer)[kTile][kTile]
     }
     for (int col = 0; col < tile.cols; col += Produce::kRun) {
       const Produce produce{job.producer, col0 + col};
-      for (int row = 0; row < tile.rows; ++row) produce_run(produce, row0 + row, &buffer[row][col]);
+      for (int row = 0; row < tile.rows; ++row) {
+        produce_run(produce, produce.fetch(row0 + row), &buffer[row][col]);
+      }
     }
     tile = {buffer, tile.dtype, tile.rows, tile.cols, kTile, 1, true};
   });

@@ -138,13 +138,17 @@ class Tile {
   __device__ __forceinline__ void produce(const CastJob& job) const {
     const int index = threadIdx.x % kChunksPerRow, first = col0 + index * kPerChunk;
     const int rows = min(kTile, static_cast<int>(job.input.rows) - row0);
-    const int cols = min(kPerChunk, static_cast<int>(job.input.cols) - first);
+    const int top = threadIdx.x / kChunksPerRow;
+    const int cols = top < rows ? min(kPerChunk, static_cast<int>(job.input.cols) - first) : 0;
 #pragma unroll 1
     for (int col = 0; col < cols; col += Produce::kRun) {
-      const Produce produce{job.producer, first + col};
+      const Produce produce(job.producer, first + col);
+      auto next = produce.fetch(row0 + top);
 #pragma unroll 1
-      for (int row = threadIdx.x / kChunksPerRow; row < rows; row += kRowsPerPass) {
-        produce_run(produce, row0 + row, reinterpret_cast<T*>(chunk(row, index)) + col);
+      for (int row = top; row < rows; row += kRowsPerPass) {
+        const auto fetched = next;
+        if (row + kRowsPerPass < rows) next = produce.fetch(row0 + row + kRowsPerPass);
+        produce_run(produce, fetched, reinterpret_cast<T*>(chunk(row, index)) + col);
       }
     }
   }

@@ -19,7 +19,7 @@ void with_runs(const Matrix& x, bool vectorized, const Body& body) {
 
 template <class T, int N>
 struct Statistics {
-  static constexpr int kRun = N;
+  static constexpr int kRun = N, kUnroll = 4;
   Matrix x;
   float *mean, *rstd;
   float epsilon;
@@ -59,7 +59,7 @@ struct Backward {
 
 template <class T, int N>
 struct FindMeans {
-  static constexpr int kRun = N;
+  static constexpr int kRun = N, kUnroll = 2;
   Backward job;
 
   TE_HOST_DEVICE void add(uint32_t row, uint32_t col, RowSums& sums) const {
@@ -67,7 +67,7 @@ struct FindMeans {
     load_run(job.dy.at<T>(row, col), dy);
     load_run(job.x.at<T>(row, col), z);
     job.norm.load_gains(col, gains);
-    job.norm.standardize(row, z);
+    job.norm.row(row).standardize(z);
     TE_UNROLL
     for (int i = 0; i < N; ++i) {
       sums.first += dy[i] * gains[i];
@@ -94,7 +94,7 @@ struct WriteGradients {
       float dy[N], z[N], dx[N];
       load_run(job.dy.at<T>(row, col), dy);
       load_run(job.x.at<T>(row, col), z);
-      job.norm.standardize(row, z);
+      job.norm.row(row).standardize(z);
       const RowSums means = job.means[row];
       const float rstd = job.norm.rstd[row];
       TE_UNROLL

@@ -19,12 +19,17 @@ struct Norm {
     for (float& gain : gains) gain += gamma_offset;
   }
 
-  template <int N>
-  TE_HOST_DEVICE void standardize(int64_t row, float (&values)[N]) const {
-    const float centre = mean ? mean[row] : 0.f, scale = rstd[row];
-    TE_UNROLL
-    for (float& value : values) value = (value - centre) * scale;
-  }
+  struct Row {
+    float mean, rstd;
+
+    template <int N>
+    TE_HOST_DEVICE void standardize(float (&values)[N]) const {
+      TE_UNROLL
+      for (float& value : values) value = (value - mean) * rstd;
+    }
+  };
+
+  TE_HOST_DEVICE Row row(int64_t index) const { return {mean ? mean[index] : 0.f, rstd[index]}; }
 };
 
 // Checks the norm of the rows of x.

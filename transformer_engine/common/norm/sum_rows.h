@@ -1,5 +1,6 @@
 // Two sums along each row, on the host's threads or with one warp to a row. A body has:
 //   kRun                   the columns that one call takes
+//   kUnroll                the calls whose loads a GPU thread has in flight
 //   add(row, col, sums)    adds those columns' terms
 //   finish(row, sums)
 #pragma once
@@ -20,7 +21,7 @@ template <class Body>
 TE_HOST_DEVICE RowSums share_of(const Body& body, uint32_t row, uint32_t cols, uint32_t lane) {
   RowSums sums{};
 #ifdef __CUDA_ARCH__
-#pragma unroll 4
+#pragma unroll Body::kUnroll
 #endif
   for (uint32_t col = lane * Body::kRun; col < cols; col += kLanes * Body::kRun) {
     body.add(row, col, sums);
@@ -59,8 +60,7 @@ static_assert(kLanes == for_each_detail::kItemsPerBlock, "a row's items are one 
 template <class Body>
 void sum_rows(const Queue& queue, int64_t rows, int64_t cols, const Body& body) {
   using namespace sum_rows_detail;
-  for_each(queue, rows, queue.on_host() ? 1 : kLanes,
-           SumRow<Body>{body, static_cast<uint32_t>(cols)});
+  for_each(queue, rows, lanes_of(queue), SumRow<Body>{body, static_cast<uint32_t>(cols)});
 }
 
 }  // namespace te

@@ -36,6 +36,25 @@ __global__ void __launch_bounds__(kItemsPerBlock* kRowsPerBlock)
 
 }  // namespace for_each_detail
 
+// A body may let this many neighbouring items work together: a warp, or on the host one alone.
+inline int lanes_of(const Queue& queue) {
+  return queue.on_host() ? 1 : for_each_detail::kItemsPerBlock;
+}
+
+TE_HOST_DEVICE void sync_warp() {
+#ifdef __CUDA_ARCH__
+  __syncwarp();
+#endif
+}
+
+TE_HOST_DEVICE float largest_in_warp(float magnitude) {
+#ifdef __CUDA_ARCH__
+  return float_of(__reduce_max_sync(0xFFFFFFFFu, bits_of(magnitude)));
+#else
+  return magnitude;
+#endif
+}
+
 template <class Body>
 void for_each(const Queue& queue, int64_t rows, int64_t items, const Body& body) {
   using namespace for_each_detail;

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -73,11 +73,24 @@ class Delayed(NamedTuple):
     scales: Tensor
     amaxes: Tensor
     index: int  # type: ignore[assignment]
-    # Set in compiled code, where both tensors are a handle that state/delayed.py redeems later.
+    # Set in compiled code, where both tensors are a handle that kernels/delayed.py redeems later.
     ticket: str | None = None
 
     def next(self) -> Delayed:
         return Delayed(self.scales, self.amaxes, self.index + 1, self.ticket)
+
+
+class AmaxHistory(NamedTuple):
+    """The delayed scales of several tensors. They change in place, since a graph may hold them."""
+
+    scale: Tensor  # what each tensor's next cast multiplies by
+    amax: Tensor  # each tensor's largest magnitude since the last update
+    past: Tensor  # [tensors, steps]; step 0 is zero between updates, the others run from old to new
+
+    @property
+    def amax_history(self) -> Tensor:
+        """`past` as Transformer Engine lays it out."""
+        return self.past.T
 
 
 class Fusion(NamedTuple):
@@ -137,6 +150,11 @@ class Backend(Protocol):
 
     def norm_backward(self, dy: Tensor, x: Tensor, norm: Norm) -> list[Tensor]:
         """dx, dgamma and, if the norm has a beta, dbeta."""
+
+    def update_scales(
+        self, histories: Sequence[AmaxHistory], most_recent: bool, target: float
+    ) -> None:
+        """Moves each amax that is not zero into its history, and sets scale = target / amax."""
 
     def dequantize(self, operand: Operand, dtype: torch.dtype) -> Tensor: ...
 

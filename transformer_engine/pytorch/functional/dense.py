@@ -13,6 +13,7 @@ from transformer_engine.common.plan import LinearPlan
 from transformer_engine.pytorch.functional import product
 from transformer_engine.pytorch.functional.product import Kept
 from transformer_engine.pytorch.kernels import (
+    Delayed,
     Fusion,
     Kernels,
     Norm,
@@ -22,7 +23,7 @@ from transformer_engine.pytorch.kernels import (
     quantize,
     run_sequence,
 )
-from transformer_engine.pytorch.state.delayed import DelayedState
+from transformer_engine.pytorch.kernels.delayed import DelayedState
 
 
 class Dense(NamedTuple):
@@ -34,6 +35,7 @@ class Dense(NamedTuple):
     packed: bool = False  # those copies are all there is of the weight
     scaling: DelayedState | None = None
     product: int = 0  # which of `scaling`'s products this is
+    delayed: Delayed | None = None  # its entry for this pass
     main_grad_beta: float | None = None  # weight.main_grad = dw + beta * weight.main_grad
     keep_input: bool = False  # keep x itself for backward, and cast it again there
 
@@ -73,10 +75,9 @@ def forward(
     activation: Activation | None = None,
 ) -> tuple[Any, Kept, Kept, Note]:
     """y (None if it was given), what is kept of x and of w, and a note for `backward`."""
-    weight, bias, copies, packed, scaling, index, beta, keep_input = layer
+    weight, bias, copies, packed, scaling, index, delayed, beta, keep_input = layer
     bias = _as(bias, y if isinstance(y, torch.dtype) else y.dtype)
     need_dx, need_dw = wanted.dx is not None, wanted.dw is not None
-    delayed = None if scaling is None or plan is None else scaling.for_forward(index, x.device)
     w_row = None if copies is None else copies.row
     w_given = w_row if packed and w_row is not None else weight
     override = "high_precision" if plan is None else plan.backward_override

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from transformer_engine.pytorch.kernels.delayed import DelayedState
+from transformer_engine.pytorch.module import extra_state
 from transformer_engine.pytorch.module.base import TransformerEngineBaseModule
-from transformer_engine.pytorch.state import extra_state
-from transformer_engine.pytorch.state.delayed import DelayedState
 from transformer_engine.pytorch.tensor import QuantizedTensor
 
 

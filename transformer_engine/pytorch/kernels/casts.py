@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 from typing import Any
 
 import torch
@@ -21,25 +20,27 @@ from transformer_engine.pytorch.backends.interface import (
     empty_copies,
 )
 from transformer_engine.pytorch.kernels import operators
+from transformer_engine.pytorch.kernels.delayed import redeem
 from transformer_engine.pytorch.kernels.routes import backend_for
-from transformer_engine.pytorch.state.delayed import redeem
 
 # How a Fusion crosses an operator. The amax that a delayed cast raises is no declared output: to a
 # compiler that would be state which backward changes, and which a recomputation changes twice.
 _FUSION_SCHEMA = (
     "Tensor? mean=None, Tensor? rstd=None, Tensor? gamma=None, Tensor? beta=None, "
-    "bool zero_centered=False, str? activation=None, Tensor? gradient=None, ScalarType? sums=None, "
+    "bool zero_centered=False, str? function=None, bool gated=False, float alpha=1., "
+    "float limit=0., float offset=0., Tensor? gradient=None, ScalarType? sums=None, "
     "Tensor? scales=None, Tensor? amaxes=None, int index=0, str? ticket=None"
 )
 _NO_NORM, _NOT_DELAYED = (None, None, None, None, False), (None, None, 0, None)
-_NOTHING_FUSED = (*_NO_NORM, None, None, None, *_NOT_DELAYED)
+_NO_ACTIVATION = (None, False, 1.0, 0.0, 0.0)
+_NOTHING_FUSED = (*_NO_NORM, *_NO_ACTIVATION, None, None, *_NOT_DELAYED)
 
 
 def _flatten(fusion: Fusion) -> list[Any]:
     norm, activation, gradient, sums, delayed, _ = fusion
     flat = [
         *(_NO_NORM if norm is None else norm),
-        None if activation is None else operators.spec_to_text(activation),
+        *(_NO_ACTIVATION if activation is None else activation),
         gradient,
         None if sums is None else sums.dtype,
         *(_NOT_DELAYED if delayed is None else delayed),
@@ -50,10 +51,11 @@ def _flatten(fusion: Fusion) -> list[Any]:
 def _unflatten(x: Tensor, given: tuple[Any, ...]) -> Fusion:
     """With new memory for the sums. The dispatcher leaves out trailing defaults."""
     flat = given + _NOTHING_FUSED[len(given) :]
-    norm, (activation, gradient, sums), delayed = Norm(*flat[:5]), flat[5:8], Delayed(*flat[8:])
+    norm, activation, delayed = Norm(*flat[:5]), Activation(*flat[5:10]), Delayed(*flat[12:])
+    gradient, sums = flat[10:12]
     fusion = Fusion(
         None if norm.rstd is None else norm,
-        activation and Activation(*ast.literal_eval(activation)),
+        None if activation.function is None else activation,
         gradient,
         delayed=None if delayed.scales is None else delayed,
     )

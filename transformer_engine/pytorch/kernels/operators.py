@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -44,8 +44,7 @@ def define(
     return operator
 
 
-def spec_to_text(spec: Iterable[object]) -> str:
-    """For a CastSpec, or any other tuple of literals."""
+def spec_to_text(spec: CastSpec) -> str:
     return ",".join([repr(field) for field in spec])
 
 

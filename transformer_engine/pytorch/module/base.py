@@ -10,11 +10,11 @@ from torch import Tensor
 from transformer_engine.common.arguments import refuse
 from transformer_engine.common.plan import LinearPlan
 from transformer_engine.pytorch.kernels import WIDE_DTYPES
+from transformer_engine.pytorch.kernels.delayed import DelayedState
+from transformer_engine.pytorch.module import extra_state
 from transformer_engine.pytorch.quantization import default_device
-from transformer_engine.pytorch.state import extra_state
 from transformer_engine.pytorch.state.checkpoints import pin_checkpoints
 from transformer_engine.pytorch.state.current import STATE
-from transformer_engine.pytorch.state.delayed import DelayedState
 from transformer_engine.pytorch.tensor import QuantizedTensor
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformer_engine.common.arguments import check_callable, check_choice
 from transformer_engine.common.plan import LinearPlan
 from transformer_engine.pytorch.functional.linear import Dense
-from transformer_engine.pytorch.kernels import Quantized, is_traced, place
+from transformer_engine.pytorch.kernels import Delayed, Quantized, is_traced, place
 from transformer_engine.pytorch.module import packed_weights
 from transformer_engine.pytorch.module.base import TransformerEngineBaseModule, materialize
 from transformer_engine.pytorch.module.weight_cache import WeightCache
@@ -132,7 +132,7 @@ class DenseModule(TransformerEngineBaseModule):
         return self
 
     def _cached_copies(
-        self, product: int, weight: Tensor, plan: LinearPlan, delayed: bool, refresh: bool
+        self, product: int, weight: Tensor, plan: LinearPlan, delayed: Delayed | None, refresh: bool
     ) -> Quantized | None:
         """None where a cache's Python would not run again, or where there is nothing to cast."""
         device = weight.device
@@ -140,7 +140,7 @@ class DenseModule(TransformerEngineBaseModule):
             return None
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return None
-        entry = self._scaling.for_forward(product, device).next() if delayed else None
+        entry = None if delayed is None else delayed.next()
         return self._weight_cache.copies_of(product, weight, place(plan, device).w, entry, refresh)
 
     def dense(
@@ -152,22 +152,24 @@ class DenseModule(TransformerEngineBaseModule):
         is_first_microbatch: bool | None = None,
     ) -> Dense:
         """A weight with its copies, its scales and its gradient's place, under this autocast."""
-        delayed = STATE.scope.setting.scale_update is not None
+        scaling = None if STATE.scope.setting.scale_update is None else self._scaling
         packed = isinstance(weight, QuantizedTensor)
-        copies = beta = None
+        copies = beta = delayed = None
+        if scaling is not None and plan is not None:
+            if self.save_original_input:
+                raise NotImplementedError(
+                    "save_original_input=True does not go with DelayedScaling, whose scale has "
+                    "moved on by the time of the second cast"
+                )
+            delayed = scaling.for_forward(product, weight.device)
         if isinstance(weight, QuantizedTensor):
             copies = packed_weights.copies_for(weight, None if plan is None else plan.w)
         elif is_first_microbatch is not None and plan is not None:
             copies = self._cached_copies(product, weight, plan, delayed, is_first_microbatch)
         if self.fuse_wgrad_accumulation:
             beta = 0.0 if is_first_microbatch else 1.0
-        if self.save_original_input and delayed:
-            raise NotImplementedError(
-                "save_original_input=True does not go with DelayedScaling, whose scale has moved "
-                "on by the time of the second cast"
-            )
-        scaling = self._scaling if delayed else None
-        return Dense(weight, bias, copies, packed, scaling, product, beta, self.save_original_input)
+        keep_input = self.save_original_input
+        return Dense(weight, bias, copies, packed, scaling, product, delayed, beta, keep_input)
 
 
 def bias_or_none(bias: Tensor | None, used: bool) -> Tensor | None:

@@ -9,6 +9,7 @@ from transformer_engine.pytorch.backends.native.casts import dequantize, quantiz
 from transformer_engine.pytorch.backends.native.fields import index_of
 from transformer_engine.pytorch.backends.native.norms import norm_backward, norm_statistics
 from transformer_engine.pytorch.backends.native.products import gemm
+from transformer_engine.pytorch.backends.native.scales import update_scales
 
 __all__ = [
     "NAME",
@@ -19,6 +20,7 @@ __all__ = [
     "path",
     "quantize",
     "quantize_into",
+    "update_scales",
     "why_not",
 ]
 

@@ -7,6 +7,7 @@ import torch
 from transformer_engine.pytorch.backends.reference.casts import dequantize, quantize, quantize_into
 from transformer_engine.pytorch.backends.reference.norms import norm_backward, norm_statistics
 from transformer_engine.pytorch.backends.reference.products import gemm
+from transformer_engine.pytorch.backends.reference.scales import update_scales
 
 __all__ = [
     "NAME",
@@ -17,6 +18,7 @@ __all__ = [
     "path",
     "quantize",
     "quantize_into",
+    "update_scales",
     "why_not",
 ]
 

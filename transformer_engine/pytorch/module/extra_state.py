@@ -15,8 +15,9 @@ import struct
 import torch
 from torch import Tensor
 
-from transformer_engine.pytorch.state.amax_history import AmaxHistory
-from transformer_engine.pytorch.state.delayed import (
+from transformer_engine.pytorch.backends.interface import AmaxHistory
+from transformer_engine.pytorch.kernels.amax_history import fitted, fresh
+from transformer_engine.pytorch.kernels.delayed import (
     FORWARD_ENTRIES,
     GRADIENT_ENTRIES,
     DelayedState,
@@ -38,7 +39,7 @@ def encode(state: DelayedState) -> Tensor:
     if state.forward is None or state.gradient is None:
         return empty()
     header = _HEADER.pack(_MAGIC, VERSION, state.products, state.forward.past.shape[1])
-    floats = torch.cat([t.flatten() for t in (*state.forward.tensors(), *state.gradient.tensors())])
+    floats = torch.cat([t.flatten() for t in (*state.forward, *state.gradient)])
     return torch.cat((empty().new_tensor(list(header)), floats.cpu().view(torch.uint8)))
 
 
@@ -91,12 +92,12 @@ def restore(state: DelayedState, stored: Histories | None) -> None:
     steps, device = state.forward.past.shape[1], state.forward.past.device
     if stored is None:
         stored = (
-            AmaxHistory.fresh(len(held[0].scale), steps, device),
-            AmaxHistory.fresh(len(held[1].scale), steps, device),
+            fresh(len(held[0].scale), steps, device),
+            fresh(len(held[1].scale), steps, device),
         )
     with torch.inference_mode(False):
-        forward, gradient = (old.fitted(stored[0].past.shape[1], device) for old in held)
+        forward, gradient = (fitted(old, stored[0].past.shape[1], device) for old in held)
     for new, source in zip((forward, gradient), stored, strict=True):
-        for target, values in zip(new.tensors(), source.tensors(), strict=True):
+        for target, values in zip(new, source, strict=True):
             target.copy_(values)
     state.replace(forward, gradient)

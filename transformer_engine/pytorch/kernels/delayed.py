@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import itertools
+import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
@@ -18,8 +19,8 @@ from torch import Tensor
 
 from transformer_engine.common.plan import ScaleUpdate
 from transformer_engine.common.recipe import Format
-from transformer_engine.pytorch.backends.interface import Delayed
-from transformer_engine.pytorch.state.amax_history import AmaxHistory, update
+from transformer_engine.pytorch.backends.interface import AmaxHistory, Delayed
+from transformer_engine.pytorch.kernels.amax_history import fitted, fresh, update
 from transformer_engine.pytorch.state.current import STATE, Setting
 
 # Transformer Engine's entries for each product: x, w and y; then dy and dx. y and dx stay unused.
@@ -83,10 +84,10 @@ class DelayedState:
             )
         with torch.inference_mode(False):
             if forward is None or gradient is None:
-                forward = AmaxHistory.fresh(FORWARD_ENTRIES * self.products, steps, device)
-                gradient = AmaxHistory.fresh(GRADIENT_ENTRIES * self.products, steps, device)
-            forward = forward.fitted(steps, device)
-            self.replace(forward, gradient.fitted(steps, device))
+                forward = fresh(FORWARD_ENTRIES * self.products, steps, device)
+                gradient = fresh(GRADIENT_ENTRIES * self.products, steps, device)
+            forward = fitted(forward, steps, device)
+            self.replace(forward, fitted(gradient, steps, device))
         return forward
 
     def _open_forward(self, setting: Setting, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -143,7 +144,8 @@ def _ticket(setting: Setting) -> str:
             "an autocast inside compiled code takes no amax_reduction_group and no function as "
             "amax_compute_algo or scaling_factor_compute_algo; enter it outside"
         )
-    return ",".join([repr(field) for field in rule])
+    margin, steps = operator.index(rule.margin), operator.index(rule.history_length)  # no symbols
+    return f"{margin},{rule.hybrid},{steps},'{rule.amax_algorithm}',None,{rule.reduce}"
 
 
 def redeem(delayed: Delayed, device: torch.device) -> Delayed:
@@ -171,10 +173,9 @@ def _update(states: Iterable[DelayedState], gradient: bool) -> None:
         history = state.gradient if gradient else state.forward
         assert history is not None
         batches[state.rule, state.group, history.past.shape[1], history.past.device].append(history)
-    with torch.inference_mode(False), torch.no_grad():
-        for (rule, group, _, _), histories in batches.items():
-            ranges = (Format.HYBRID if rule.hybrid else Format.E4M3).value
-            update(histories, rule, ranges.max_bwd if gradient else ranges.max_fwd, group)
+    for (rule, group, _, _), histories in batches.items():
+        ranges = (Format.HYBRID if rule.hybrid else Format.E4M3).value
+        update(histories, rule, ranges.max_bwd if gradient else ranges.max_fwd, group)
 
 
 def _take(due: dict[DelayedState, None]) -> dict[DelayedState, None]:

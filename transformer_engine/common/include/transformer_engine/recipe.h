@@ -1,0 +1,35 @@
+/* Delayed scaling: the step from the amaxes that casts found to the scales of the next ones. */
+#ifndef TRANSFORMER_ENGINE_RECIPE_H_
+#define TRANSFORMER_ENGINE_RECIPE_H_
+
+#include "transformer_engine.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The state of `tensors` tensors, all on one device. */
+typedef struct {
+  float* scale; /* [tensors] */
+  float* amax;  /* [tensors]: what casts raised since the last update */
+  float*
+      past; /* [tensors, steps]: step 0 is zero between updates, the others run from old to new */
+  int32_t tensors;
+} NVTEAmaxHistory;
+
+typedef struct {
+  int32_t steps;
+  int32_t most_recent; /* follow the newest amax, not the largest of the history */
+  float target;        /* what the scale takes that amax to: the format's maximum over 2^margin */
+} NVTEScaleUpdate;
+
+/* Moves each amax into its history and sets the scale. A tensor whose amax is zero is left as it
+ * is, and so is a scale whose amax is infinite. */
+NVTE_API NVTEStatus nvte_update_delayed_scales(const NVTEAmaxHistory* histories, int64_t count,
+                                               const NVTEScaleUpdate* update, int device,
+                                               NVTEStream stream);
+
+#ifdef __cplusplus
+}
+#endif
+#endif /* TRANSFORMER_ENGINE_RECIPE_H_ */
