@@ -49,7 +49,7 @@ class CastSpec(NamedTuple):
     def with_layout(self, layout: str) -> CastSpec:
         # torch.compile cannot trace `_replace`, or a slice, before PyTorch 2.9.
         element, block, scale, _, *options = self
-        return CastSpec(element, block, scale, layout, *options)
+        return CastSpec(element, block, scale, layout, *options)  # type: ignore[arg-type]
 
     def validate(self) -> None:
         name = self.format

@@ -51,10 +51,9 @@ def _wanted(layer: Dense, dx: torch.dtype | None, needs: Sequence[bool], index: 
 def _chain_forward(job: _Job, x: Tensor, needs: Sequence[bool]) -> _Forward:
     norm = None
     if job.norm is not None:
-        gamma, beta, *settings = job.norm
-        norm = norm_of(
-            x, gamma.contiguous(), beta if beta is None else beta.contiguous(), *settings
-        )  # type: ignore[arg-type]
+        gamma, beta, epsilon, centred, zero_centered = job.norm
+        gamma, beta = gamma.contiguous(), beta if beta is None else beta.contiguous()
+        norm = norm_of(x, gamma, beta, epsilon, centred, zero_centered)
     kept: list[Any] = []
     notes = []
     for index, layer in enumerate(job.layers):
@@ -87,7 +86,7 @@ def _chain_backward(ctx: Any, dy: Tensor, kept: list[Any]) -> list[Tensor | None
         activation, y = ctx.activation, x
     if y is None:
         return [dy, None, None, *gradients]
-    mean, rstd, gamma, beta = (t if t is None else t.contiguous() for t in kept[3 * count :])
+    mean, rstd, gamma, beta = kept[3 * count :]
     return [*norm_backward(dy, y, Norm(mean, rstd, gamma, beta, ctx.zero_centered)), *gradients]
 
 

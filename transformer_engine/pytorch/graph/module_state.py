@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from transformer_engine.pytorch.kernels.amax_history import fitted
 from transformer_engine.pytorch.kernels.delayed import DelayedState
 from transformer_engine.pytorch.module import extra_state
 from transformer_engine.pytorch.module.base import TransformerEngineBaseModule
@@ -86,7 +87,7 @@ def _restore_scales(state: DelayedState, encoded: Tensor) -> None:
     stored = extra_state.decode(encoded, state.products)
     if stored is not None and state.forward is not None:
         form = (state.forward.past.shape[1], state.forward.past.device)
-        stored = (stored[0].fitted(*form), stored[1].fitted(*form))
+        stored = (fitted(stored[0], *form), fitted(stored[1], *form))
     extra_state.restore(state, stored)
 
 

@@ -36,7 +36,7 @@ class Kernels:
         return torch.empty(size, dtype=dtype, device=like.device)
 
 
-def _describe(arguments: Sequence[Any], key: list[Hashable], tensors: list[Tensor]) -> None:
+def _describe(arguments: Sequence[Any], key: list[object], tensors: list[Tensor]) -> None:
     """Lists the tensors among the arguments, and all that a recording depends on."""
     for argument in arguments:
         kind = type(argument)
@@ -68,7 +68,7 @@ def run_sequence(function: Callable[..., Sequence[Any]], *arguments: Any) -> Seq
     if is_traced(first):
         return function(Kernels, *arguments)
 
-    forms: list[Hashable] = [function, first.device]
+    forms: list[object] = [function, first.device]
     tensors: list[Tensor] = []
     _describe(arguments, forms, tensors)
     key = tuple(forms)

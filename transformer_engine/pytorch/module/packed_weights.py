@@ -23,8 +23,8 @@ def pack(values: Tensor, spec: CastSpec) -> QuantizedTensor:
     """Without gradients there is no use for a column copy."""
     check_wide_dtype("the dtype of a weight under quantized_model_init", values.dtype)
     copies = kernels.quantize(values, spec, True, torch.is_grad_enabled())
-    packed: QuantizedTensor
-    packed = TENSOR_CLASSES[spec.format].from_copies(copies, values.shape, values.dtype)
+    cls = TENSOR_CLASSES[spec.format]
+    packed: QuantizedTensor = cls.from_copies(copies, values.shape, values.dtype)
     return packed
 
 

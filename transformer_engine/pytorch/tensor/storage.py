@@ -132,7 +132,8 @@ class QuantizedTensorStorage:
     def _cast_alike(self, values: Tensor) -> Quantized:
         """`values` in this format, with the copies that are held."""
         matrix = values.reshape(as_matrix_shape(values.shape))
-        return kernels.quantize(matrix, self._spec, *self.get_usages().values())
+        row, col = self.get_usages().values()
+        return kernels.quantize(matrix, self._spec, row, col)
 
     def _overwrite(self, values: Tensor, fusion: Fusion = kernels.NO_FUSION) -> None:
         """Casts `values`, of this shape and device, into the copies that are held."""
