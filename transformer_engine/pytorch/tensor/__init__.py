@@ -2,6 +2,7 @@
 
 import torch
 
+from transformer_engine.pytorch.tensor import utils
 from transformer_engine.pytorch.tensor.float8_blockwise_tensor import (
     Float8BlockQuantizer,
     Float8BlockwiseQTensor,
@@ -44,6 +45,7 @@ __all__ = [
     "QuantizedTensor",
     "QuantizedTensorStorage",
     "Quantizer",
+    "utils",
 ]
 
 TENSOR_CLASSES: dict[str, type[QuantizedTensor]] = {
