@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from transformer_engine.pytorch.graph import pool
-from transformer_engine.pytorch.state import delayed
+from transformer_engine.pytorch.kernels import delayed
 
 
 class Tape(TorchDispatchMode):
