@@ -1,13 +1,14 @@
 #!/usr/bin/env bash
 # Installs, then runs the C++ and Python tests. Those that need a GPU skip without one.
 # GoogleTest comes from the system if it is there, and from GitHub if not. Arguments go to pytest.
+# EXTRAS=clients also installs accelerate and the others, without which their tests skip.
 set -euo pipefail
 source "$(dirname "$0")/install.sh"
 
 if [ ! -d /usr/include/gtest ] && [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
   apt-get update -qq && apt-get install -y -qq libgtest-dev
 fi
-NVTE_BUILD_TESTS=1 install test
+NVTE_BUILD_TESTS=1 install "test${EXTRAS:+,$EXTRAS}"
 
 # The C++ tests load no framework, so they are told where PyTorch's cuBLASLt is.
 cublaslt=$(python -c '
@@ -16,5 +17,5 @@ spec = importlib.util.find_spec("nvidia")
 roots = map(pathlib.Path, spec.submodule_search_locations if spec else [])
 print(max((f for root in roots for f in root.glob("*/lib/libcublasLt.so.*")), default=""))')
 NVTE_CUBLASLT_LIBRARY="${NVTE_CUBLASLT_LIBRARY:-$cublaslt}" \
-  ctest --test-dir "$NVTE_BUILD_DIR" --output-on-failure --no-tests=error
-python -m pytest -q "$@"
+  ctest --test-dir "$NVTE_BUILD_DIR" --output-on-failure --no-tests=error --parallel 2
+OMP_NUM_THREADS=1 python -m pytest -q -n auto --maxprocesses 8 --dist worksteal "$@"

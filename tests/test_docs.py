@@ -1,5 +1,7 @@
-"""The manual's Python samples run."""
+"""The manual's Python samples run, and it lists every argument that is refused."""
 
+import ast
+import fnmatch
 import re
 from pathlib import Path
 
@@ -22,3 +24,17 @@ def test_a_sample_runs(code):
     names = {}
     exec(code, names)
     assert names["y"].isfinite().all()
+
+
+def test_refused_arguments_are_listed():
+    listed = re.findall(r"`([\w*]+)`", (ROOT / "docs/arguments.md").read_text("utf-8"))
+    refused = {
+        keyword.arg
+        for path in ROOT.glob("transformer_engine/**/*.py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "refuse"
+        for keyword in node.keywords
+        if keyword.arg
+    }
+    assert len(refused) > 40
+    assert not {name for name in refused if not any(fnmatch.fnmatch(name, p) for p in listed)}
