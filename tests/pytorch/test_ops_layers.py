@@ -83,8 +83,8 @@ def test_a_run_is_one_autograd_node_unless_somebody_watches(device):
 
     def is_fused():
         with te.autocast(recipe=MXFP8):
-            inputs = model(x).grad_fn.next_functions
-        return any(getattr(node, "variable", None) is x for node, _ in inputs)
+            y = model(x)
+        return any(getattr(node, "variable", None) is x for node, _ in y.grad_fn.next_functions)
 
     class Doubled(ops.SwiGLU):
         def forward(self, input):
