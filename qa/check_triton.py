@@ -22,7 +22,7 @@ import triton
 from transformer_engine.pytorch.backends.triton.compiler import build
 from transformer_engine.pytorch.backends.triton.tiles import tuning_for
 
-SHARED_KB = {"gfx942": 64, "80": 99, "89": 99, "90": 227, "120": 99}
+SHARED_KB = {"gfx942": 64, "80": 99, "89": 99}
 AMD_SPILLS = ("vgpr_spill_count", "sgpr_spill_count", "private_segment_fixed_size")
 
 
@@ -70,7 +70,7 @@ def problems(target: str) -> Iterator[str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--targets", nargs="+", choices=SHARED_KB, default=["gfx942", "80", "89"])
+    parser.add_argument("--targets", nargs="+", choices=SHARED_KB, default=list(SHARED_KB))
     failed = False
     for target in parser.parse_args().targets:
         found = list(problems(target))

@@ -47,7 +47,7 @@ def interpret(arch, problem, inputs, dout):
 
     warnings.simplefilter("ignore", RuntimeWarning)  # padded rows may overflow before being zeroed
     backend._arch = lambda device: arch
-    backend._kernel = lambda name, *_: KERNELS[name]
+    backend._launcher = lambda name, *_: lambda programs, *rest: KERNELS[name][(programs,)](*rest)
     backend._call.cache_clear()
     return both_passes(backend, problem, inputs, dout)
 

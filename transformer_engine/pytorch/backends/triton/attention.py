@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,9 +32,10 @@ _MAX_PROGRAMS = 2**23 - 1  # HIP counts a grid's threads in 32 bits
 class _Call(NamedTuple):
     """What a problem decides about one kernel's launch."""
 
-    kernel: Any
+    launch: Callable[..., None]
     tiles: Tiles
     programs: int
+    dense_axes: tuple[Axis, Axis]
     last_arguments: tuple[object, ...]
 
 
@@ -102,11 +104,12 @@ def _programs(work: Work) -> int:
 
 
 @functools.cache
-def _kernel(name: str, device: torch.device, dtype: torch.dtype, width: int, tiles: Tiles) -> Any:
-    """One for each device, because it is loaded where it first runs."""
-    from transformer_engine.pytorch.backends.triton.compiler import build
+def _launcher(
+    name: str, device: torch.device, dtype: torch.dtype, width: int, tiles: Tiles
+) -> Callable[..., None]:
+    from transformer_engine.pytorch.backends.triton.compiler import build, launcher
 
-    return build(name, _arch(device), dtype, width, tiles)
+    return launcher(build(name, _arch(device), dtype, width, tiles), device.index)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -116,8 +119,9 @@ def _call(problem: Problem, name: str) -> _Call:
     band = Band(left, right, int(problem.bottom_right))
     group = problem.heads // problem.kv_heads
     last = (band, work, group, float(problem.scale), problem.head_dim, tiles.m, tiles.n)
-    kernel = _kernel(name, problem.device, problem.dtype, problem.head_dim, tiles)
-    return _Call(kernel, tiles, _programs(work), last)
+    launch = _launcher(name, problem.device, problem.dtype, problem.head_dim, tiles)
+    queries, keys = (_axis(rows, rows, None, None) for rows in (problem.max_q, problem.max_kv))
+    return _Call(launch, tiles, _programs(work), (queries, keys), last)
 
 
 def _strided(x: Tensor) -> Strided:
@@ -154,11 +158,12 @@ def _axis(rows: int, longest: int, starts: Tensor | None, lengths: Tensor | None
 
 
 def _run(name: str, problem: Problem, inputs: Inputs, *tensors: Strided) -> None:
-    queries = _axis(inputs.q.shape[-3], problem.max_q, inputs.cu_seqlens_q, inputs.lengths_q)
-    keys = _axis(inputs.k.shape[-3], problem.max_kv, inputs.cu_seqlens_kv, inputs.lengths_kv)
     call = _call(problem, name)
-    with torch.cuda.device(inputs.q.get_device()):
-        call.kernel[call.programs, 1, 1](*tensors, queries, keys, *call.last_arguments)
+    queries, keys = call.dense_axes
+    if problem.packed or problem.padded:
+        queries = _axis(inputs.q.shape[-3], problem.max_q, inputs.cu_seqlens_q, inputs.lengths_q)
+        keys = _axis(inputs.k.shape[-3], problem.max_kv, inputs.cu_seqlens_kv, inputs.lengths_kv)
+    call.launch(call.programs, *tensors, queries, keys, *call.last_arguments)
 
 
 def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:

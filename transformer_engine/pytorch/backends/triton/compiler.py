@@ -6,6 +6,7 @@ a GPU can build the very binaries that users run.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -54,3 +55,20 @@ def build(name: str, arch: str | int, dtype: torch.dtype, head_dim: int, tiles: 
         target=GPUTarget("hip", arch, 64) if isinstance(arch, str) else GPUTarget("cuda", arch, 32),
         options=options | dict(tiles.options),
     )
+
+
+def launcher(kernel: Any, device: int) -> Callable[..., None]:
+    """Loads a compiled kernel. Returns launch(programs, *arguments), for the current stream."""
+    with torch.cuda.device(device):
+        run = kernel.run
+    # No profiler's hooks: `kernel[grid]` builds a report for them, and short calls wait for it.
+    fixed = (kernel.function, kernel.packed_metadata, None, None, None)
+
+    def launch(programs: int, *arguments: object) -> None:
+        before = torch.cuda._exchange_device(device)
+        try:
+            run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), *fixed, *arguments)
+        finally:
+            torch.cuda._maybe_exchange_device(before)
+
+    return launch

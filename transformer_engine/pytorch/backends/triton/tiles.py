@@ -22,6 +22,7 @@ class Tuning(NamedTuple):
 
 _TWO_WAVES = (("waves_per_eu", 2),)
 _SMALL_MFMA = (("matrix_instr_nonkdim", 16),)
+_FEW_REGISTERS = (("maxnreg", 128),)
 
 # Chosen by resources, not timed: two waves on each SIMD (256 registers), no spills, 64 KB of LDS.
 _MI300X = Tuning(
@@ -49,15 +50,17 @@ _AMPERE = Tuning(
     },
 )
 
+# The fastest of 88 variants on an H100. Capping the registers fits 16 warps on an SM, which hides
+# the softmax: 12% more at head size 64, and 4 to 13% over 128x128 tiles at head size 128.
 _HOPPER = Tuning(
-    cache_bytes=16 << 20,
+    cache_bytes=32 << 20,
     tiles={
-        ("forward", 64): Tiles(64, 64, 4, 3),
-        ("forward", 128): Tiles(128, 128, 8, 3),
-        ("dq", 64): Tiles(128, 64, 8, 3),
-        ("dq", 128): Tiles(128, 64, 8, 3),
+        ("forward", 64): Tiles(64, 64, 4, 3, _FEW_REGISTERS),
+        ("forward", 128): Tiles(128, 64, 8, 2, _FEW_REGISTERS),
+        ("dq", 64): Tiles(128, 64, 8, 3, _FEW_REGISTERS),
+        ("dq", 128): Tiles(128, 64, 8, 4),
         ("dkv", 64): Tiles(64, 64, 4, 3),
-        ("dkv", 128): Tiles(32, 128, 8, 3),
+        ("dkv", 128): Tiles(32, 64, 4, 3),
     },
 )
 
