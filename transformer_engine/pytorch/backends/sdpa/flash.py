@@ -55,11 +55,23 @@ class _Packing(NamedTuple):
         edges = torch.stack([starts, starts + rows.lengths], 1).view(-1).int()
         return _Packing(edges, ~rows.counts.view(-1))
 
+    @staticmethod
+    def without_gaps(cu_seqlens: Tensor, x: Tensor) -> _Packing:
+        """The same in a third of the launches."""
+        edges = cu_seqlens.clamp(0, x.shape[0]).cummax(0).values
+        index = torch.arange(x.shape[0], dtype=torch.int32, device=x.device)
+        return _Packing(edges, (index < edges[0]) | (index >= edges[-1]))
+
     def unpack(self, x: Tensor, like: Tensor) -> Tensor:
         return x.masked_fill_(self.outside[:, None, None], 0).view(like.shape)
 
 
 def _packings(problem: Problem, inputs: Inputs) -> tuple[_Packing, _Packing]:
+    of_q, of_kv = inputs.cu_seqlens_q, inputs.cu_seqlens_kv
+    if of_q is not None and of_kv is not None and not problem.padded:
+        q = _Packing.without_gaps(of_q, inputs.q)
+        same = of_q is of_kv and len(inputs.q) == len(inputs.k)
+        return q, q if same else _Packing.without_gaps(of_kv, inputs.k)
     q_rows, kv_rows = rows_of(problem, inputs)
     q = _Packing.of(q_rows, inputs.q)
     return q, q if kv_rows is q_rows else _Packing.of(kv_rows, inputs.k)
