@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import pickle
 from pathlib import Path
 
@@ -112,12 +113,30 @@ def test_loading_writes_in_place(layer):
     assert fresh["_extra_state"].numel() == 0
     train_step(layer, filled(layer, 8), RECIPE)
     trained, scale = copy.deepcopy(layer.state_dict()), layer.fp8_meta["scaling_fwd"].scale
-    layer.load_state_dict(torch.nn.Linear(4, 4).state_dict())
-    assert scale[0] == 56
-    layer.load_state_dict(fresh)
-    assert scale[0] == 1
-    layer.load_state_dict(trained)
-    assert scale[0] == 56 and layer.fp8_meta["scaling_fwd"].scale is scale
+    for other_weights in (fresh, torch.nn.Linear(4, 4).state_dict(), None):
+        layer.load_state_dict(other_weights) if other_weights else layer.reset_parameters()
+        assert scale[0] == 1
+        layer.load_state_dict(trained)
+        layer.load_state_dict({}, strict=False)
+        assert scale[0] == 56 and layer.fp8_meta["scaling_fwd"].scale is scale
+
+
+def test_a_gradients_scale_follows_a_change_of_format(layer):
+    x, dy = filled(layer, 1), filled(layer, 1).cumsum(1)
+    for first, second in itertools.permutations((Format.HYBRID, Format.E4M3)):
+        train_step(layer, x, DelayedScaling(fp8_format=first), dy)
+        resumed = te.Linear(4, 4, device=x.device)
+        resumed.load_state_dict(layer.state_dict())
+        for each in (resumed, layer):
+            dx = train_step(each, x, DelayedScaling(fp8_format=second), dy)[1]
+            assert dx[0, 0].item() == pytest.approx(10, rel=0.05)
+
+
+def test_an_exception_updates_nothing(layer):
+    with pytest.raises(KeyError), te.autocast(recipe=RECIPE):
+        layer(filled(layer, 8))
+        raise KeyError
+    assert scales(layer) == [1, 1, 1]
 
 
 def test_a_stored_state_opens():
@@ -138,6 +157,7 @@ def test_what_cannot_be_read_changes_nothing(layer):
         (io.BytesIO(b"PK"), "pickle"),
         (good[:-4], "bytes"),
         (good[:5], "bytes"),
+        (good.bfloat16(), "bfloat16"),
         (good.clone().index_fill_(0, torch.tensor(3), 2), "version 2"),
         (experts.get_extra_state(), "2 products"),
     ):
@@ -168,6 +188,25 @@ def reduce_over_two_ranks(rank, store):
         layer = te.Linear(4, 4, device="cpu")
         train_step(layer, filled(layer, 8**rank), DelayedScaling(reduce_amax=reduce))
         assert scales(layer)[0] == expected
+
+    # Ranks may skip layers that all of them have run once.
+    layers, recipe = (
+        [te.Linear(4, 4, device="cpu") for _ in range(2)],
+        DelayedScaling(amax_history_len=1),
+    )
+    for chosen, value in (([0, 1], 1), ([rank], 2 + 6 * rank), ([0][rank:], 4)):
+        with te.autocast(recipe=recipe):
+            for index in chosen:
+                layers[index](filled(layers[index], value))
+    assert [scales(layer)[0] for layer in layers] == [112, 56]
+
+    torch.manual_seed(rank)
+    with te.quantized_model_init(preserve_high_precision_init_val=True):
+        layer = te.Linear(32, 32, device="cpu")
+    torch.nn.parallel.DistributedDataParallel(layer)
+    if rank == 1:
+        with pytest.raises(RuntimeError, match="drift apart"):
+            te.optimizers.FusedAdam([layer.weight]).initialize_state(layer.weight)
     torch.distributed.destroy_process_group()
 
 

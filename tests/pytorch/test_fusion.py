@@ -94,7 +94,9 @@ def test_activations_let_nan_through_and_survive_extremes(implementation, name):
         assert values[1:].isfinite().all() and (gradient is not None or values[0].isnan().all())
 
 
-@pytest.mark.parametrize(("centred", "zero_centered"), itertools.product((False, True), repeat=2))
+@pytest.mark.parametrize(
+    ("centred", "zero_centered"), [*itertools.product((False, True), repeat=2)]
+)
 def test_norms(implementation, centred, zero_centered):
     backend, device = implementation
     for (rows, cols), spec, dtype in [

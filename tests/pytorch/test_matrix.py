@@ -7,7 +7,11 @@ import pytest
 import torch
 from helpers import FIVE_RECIPES, assert_same, each_of_five, train_step
 from layers import LAYERS, WIDTH, Experts, batch, each_layer, weights_of
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 import transformer_engine.pytorch as te
 from transformer_engine.common.recipe import DelayedScaling
@@ -120,18 +124,92 @@ def test_a_delayed_autocast_inside(device, how):
     assert_same_steps(model, step, DELAYED)
 
 
-@pytest.mark.parametrize("how", ["compiled", "reentrant", "hooks"])
-def test_microbatches_in_flight_keep_their_own_scales(device, how):
+@pytest.mark.parametrize(
+    ("run", "compiling"),
+    [("none", "inside"), ("reentrant", "eager"), ("hooks", "eager"), ("hooks", "outside")],
+)
+@pytest.mark.parametrize("autocast_inside", [False, True])
+def test_microbatches_in_flight_keep_their_own_scales(device, run, compiling, autocast_inside):
     model = block(device)
     twin, batches = copy.deepcopy(model), [[3**i * t for t in batch(model)] for i in range(3)]
-    forward = compiled(model, device) if how == "compiled" else lambda x: CHECKPOINTS[how](model, x)
-    for function in (forward, twin):
-        run = te.autocast(recipe=DELAYED)(function)
-        outputs = [run(x.requires_grad_()) for x, _ in batches]
+
+    def quantized(function):
+        def inside(x):
+            with te.autocast(recipe=DELAYED):
+                return function(x)
+
+        return inside
+
+    forward = arrange(
+        quantized(model) if autocast_inside else model, CHECKPOINTS[run], compiling, device
+    )
+    if autocast_inside and compiling == "outside":  # the compiler's checkpoint takes no autocast
+        forward = compiled(quantized(functools.partial(CHECKPOINTS[run], model)), device)
+    for function in (forward if autocast_inside else quantized(forward), quantized(twin)):
+        outputs = [function(x.requires_grad_()) for x, _ in batches]
         for y, (_, dy) in zip(outputs, batches, strict=True):
             y.backward(dy)
     assert_same(*([p.grad for p in m.parameters()] for m in (model, twin)))
     assert_same(model.state_dict(), twin.state_dict())
+
+
+def used_in_two_checkpoints(layer, run, x):
+    with te.autocast(recipe=DELAYED):
+        return run(layer, 3 * run(layer, x))
+
+
+def used_under_two_autocasts(layer, run, x):
+    once = te.autocast(recipe=DELAYED)(layer)
+    return run(lambda x: run(once, 3 * once(once(x))), x)
+
+
+@pytest.mark.parametrize("use", [used_in_two_checkpoints, used_under_two_autocasts])
+@pytest.mark.parametrize("run", ["reentrant", "hooks"])
+def test_a_reused_layer_replays_each_use(device, use, run):
+    def train(layer, run):
+        torch.manual_seed(1)
+        for growth in (1, 5, 0.1):
+            x, dy = (growth * tensor for tensor in batch(layer))
+            use(layer, CHECKPOINTS[run], x.requires_grad_()).backward(dy)
+        return x.grad, layer.state_dict()
+
+    layer = LAYERS["mlp"](device=device)
+    assert_same(train(copy.deepcopy(layer), run), train(layer, "none"))
+
+
+@each_of_five
+def test_selective_checkpoints(device, recipe):
+    def keep_products(context, operator, *args, **kwargs):
+        keep = operator is torch.ops.transformer_engine.gemm.default
+        return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+
+    model = block(device)
+    contexts = functools.partial(create_selective_checkpoint_contexts, keep_products)
+    forward = functools.partial(CHECKPOINTS["hooks"], model, context_fn=contexts)
+    assert_same_steps(model, lambda x, dy: train_step(model, x, recipe, dy, forward), recipe)
+
+
+def test_a_compiled_autocast_updates_the_scales_of_frozen_layers(device):
+    layer = LAYERS["linear"](device=device).requires_grad_(False)
+    twin = copy.deepcopy(layer)
+
+    def quantized(layer, x):
+        with te.autocast(recipe=DELAYED):
+            return layer(x)
+
+    forward = compiled(quantized, device)
+    for growth, grad in ((1000, True), (1, False), (3000, True), (1, True), (1, True)):
+        x = growth * batch(layer)[0]
+        with torch.set_grad_enabled(grad):
+            assert_same(forward(layer, x), quantized(twin, x))
+
+
+def test_tied_weights_compile(device):
+    layer = LAYERS["experts"](device=device)
+    layer.weight2 = layer.weight0
+    (x, dy), recipe = batch(layer), FIVE_RECIPES["mxfp8"]
+    forward = compiled(layer, device)
+    assert_same(train_step(layer, x, recipe, dy, forward), train_step(layer, x, recipe, dy))
 
 
 def test_compiled_code_follows_the_recipe_and_serves_every_layer(device):

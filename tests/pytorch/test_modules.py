@@ -262,7 +262,7 @@ def test_split_parameters_are_the_whole_in_parts(device, name):
 @each_layer
 def test_meta_initialisation(make):
     layer, direct = make(device="meta"), make()
-    with te.autocast():
+    with te.autocast(recipe=FIVE_RECIPES["delayed"]):
         assert layer(batch(layer)[0]).is_meta
     torch.manual_seed(1)
     layer.reset_parameters()

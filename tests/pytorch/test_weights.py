@@ -33,6 +33,7 @@ CHANGES = {
     "in-place": lambda w: w.detach().mul_(2),
     "one-value-through-data": lambda w: w.data[3, 5].add_(1),
     "negated": lambda w: w.data.neg_(),
+    "columns-reordered": lambda w: w.data.copy_(w.data.roll(4, 1)),
     "reassigned": lambda w: setattr(w, "data", w.data.flip(0)),
     "fused-adam": lambda w: torch.optim.AdamW([w], lr=0.01, fused=True).step(),
 }
@@ -86,6 +87,18 @@ def test_gradients_accumulate_in_main_grad(any_target, make, recipe, offset):
         torch.testing.assert_close(weight.main_grad, 4 * known.grad)
 
 
+@pytest.mark.parametrize(
+    "run", [lambda layer, *args: layer(*args), te.checkpoint], ids=["plain", "checkpoint"]
+)
+def test_a_weight_that_is_used_twice_overwrites_main_grad_once(device, run):
+    layer = LAYERS["linear"](device=device, fuse_wgrad_accumulation=True)
+    (x, dy), weight = batch(layer), layer.weight
+    weight.main_grad = torch.full_like(weight, torch.nan)
+    once = microbatch(layer, x, dy, MXFP8, True) and weight.main_grad.clone()
+    train_step(layer, x, MXFP8, dy, lambda x: run(layer, x, True) + run(layer, x, True))
+    torch.testing.assert_close(weight.main_grad, 2 * once)
+
+
 @pytest.mark.parametrize("recipe", [None, MXFP8])
 def test_main_grad_as_megatron_uses_it(device, recipe):
     layer = LAYERS["linear"](
@@ -114,6 +127,7 @@ def test_packed_weights_give_the_bits_of_cast_ones(any_target, make, recipe):
     for weight, known in zip(weights_of(layer), weights_of(plain), strict=True):
         assert isinstance(weight, te.QuantizedTensor) and isinstance(weight, torch.nn.Parameter)
         assert_same(weight.get_high_precision_init_val(), known.detach().cpu())
+        assert_same(copy.deepcopy(weight).get_high_precision_init_val(), known.detach().cpu())
         weight.clear_high_precision_init_val()
         assert weight.get_high_precision_init_val() is None
 
@@ -146,6 +160,13 @@ def test_packed_weights_stay_packed(device, recipe):
     x = torch.randn(9, 256, device=device).bfloat16()
     results = [train_step(other, x, recipe) for other in (copy.deepcopy(layer), lazy, layer)]
     assert_same(results[:2], results[1:])
+
+    with te.autocast(recipe=recipe):
+        y = layer(x)
+    layer.to(device)  # changes nothing, so the graph still leads to the weight
+    y.sum().backward()
+    lazy.load_state_dict({"weight": layer.weight.dequantize(), "bias": layer.bias}, assign=True)
+    assert isinstance(lazy.weight, te.QuantizedTensor) and lazy.weight.requires_grad
 
     assert sum(t.nbytes for t in lean.weight.copies().tensors()) < 1.05 * lean.weight.numel()
     assert train_step(lean, x.float(), recipe)[1].any()

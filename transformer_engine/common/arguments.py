@@ -18,6 +18,14 @@ def refuse(owner: str, **arguments: tuple[object, object]) -> None:
             )
 
 
+def either(name: str, value: Any, old_name: str, old_value: Any, default: Any = None) -> Any:
+    """An argument that has an older name too. None means that it was not given."""
+    if value is not None and old_value is not None:
+        raise TypeError(f"give {name} or {old_name}, not both")
+    given = old_value if value is None else value
+    return default if given is None else given
+
+
 def check_bool(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {value!r}")

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from transformer_engine.common.arguments import check_choice, check_count, refuse
+from transformer_engine.common.arguments import check_choice, check_count, either, refuse
 from transformer_engine.pytorch.functional.routing import merge, spread, spread_choices
 from transformer_engine.pytorch.kernels.operators import is_traced
 from transformer_engine.pytorch.tensor_arguments import check_floats, check_integers, check_shape
@@ -27,7 +27,7 @@ def _readable(*tensors: Tensor) -> bool:
 def _row_count(num_out_tokens: int | Tensor | None) -> int:
     if num_out_tokens is None:
         return -1
-    if isinstance(num_out_tokens, int | torch.SymInt) and num_out_tokens > 1:
+    if isinstance(num_out_tokens, (int, torch.SymInt)) and num_out_tokens > 1:
         return num_out_tokens  # as it is, so that one compiled graph serves every count
     return check_count("num_out_tokens", num_out_tokens, minimum=-1)
 
@@ -113,8 +113,7 @@ def moe_unpermute(
     """
     refuse("moe_unpermute", pad_offsets=(pad_offsets, None))
     check_choice("map_type", map_type, _MAP_TYPES)
-    if probs is not None and merging_probs is not None:
-        raise TypeError("moe_unpermute takes merging_probs or probs, not both")
+    weights = either("merging_probs", merging_probs, "probs", probs)
     inp = check_floats("inp", inp, ("rows", "hidden"))
     check_integers("row_id_map", row_id_map, ("tokens", "choices"), inp.device)
     rows, shape = inp.shape[0], [row_id_map.shape[0], inp.shape[1]]
@@ -123,7 +122,6 @@ def moe_unpermute(
     if _readable(row_id_map) and (row_id_map >= rows).any():
         raise ValueError(f"inp has {rows} rows but row_id_map names row {int(row_id_map.max())}")
 
-    weights = probs if merging_probs is None else merging_probs
     if weights is None:
         return merge(inp, row_id_map)
     weights = check_floats("merging_probs", weights, row_id_map.shape, inp.device)

@@ -9,12 +9,12 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
-from transformer_engine.common.arguments import check_bool, check_choice
+from transformer_engine.common.arguments import check_bool, check_choice, either
 from transformer_engine.common.library import NotSupportedError
 from transformer_engine.common.plan import PRECISIONS, plan_for, scale_update_for
 from transformer_engine.common.recipe import MXFP8BlockScaling, Recipe
 from transformer_engine.pytorch.kernels import route_for
-from transformer_engine.pytorch.kernels.delayed import after_outermost_autocast
+from transformer_engine.pytorch.kernels.scale_updates import after_outermost_autocast
 from transformer_engine.pytorch.state.checkpoints import pin_checkpoints
 from transformer_engine.pytorch.state.current import STATE, Scope, Setting, WeightInit
 from transformer_engine.pytorch.state.manager import FP8GlobalStateManager
@@ -94,11 +94,11 @@ class autocast:
         pin_checkpoints()
         self._scopes.append(STATE.enter(setting))
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, exception: object = None, *details: object) -> None:
         scope = self._scopes.pop()
         STATE.leave(scope)
-        if not scope.setting.traced and STATE.scope.outer is None:
-            after_outermost_autocast(scope.setting)
+        if not scope.setting.traced and STATE.scope.setting.recipe is None:
+            after_outermost_autocast(scope.setting, exception is not None)
 
     def __call__(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         @functools.wraps(function)
@@ -119,11 +119,8 @@ def fp8_autocast(
     recipe: Recipe | None = None,
 ) -> autocast:
     """`autocast` under its older name and argument names."""
-    if recipe is not None and fp8_recipe is not None:
-        raise TypeError("fp8_autocast takes recipe or fp8_recipe, not both")
-    return autocast(
-        enabled, calibrating, fp8_recipe if recipe is None else recipe, fp8_group, _graph
-    )
+    recipe = either("recipe", recipe, "fp8_recipe", fp8_recipe)
+    return autocast(enabled, calibrating, recipe, fp8_group, _graph)
 
 
 @contextlib.contextmanager

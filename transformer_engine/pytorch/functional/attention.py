@@ -20,6 +20,7 @@ from transformer_engine.pytorch.functional.attention_checks import (
 from transformer_engine.pytorch.kernels import attention as kernels
 from transformer_engine.pytorch.kernels.attention_routes import read_switches
 from transformer_engine.pytorch.kernels.operators import is_traced
+from transformer_engine.pytorch.state.situation import refuse_transforms
 
 
 def _gradients(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
@@ -88,22 +89,11 @@ def _run(inputs: Inputs, sinks: Tensor | None, options: kernels.Options) -> tupl
     if is_traced(inputs.q) or is_traced(inputs.k) or is_traced(inputs.v):
         out, lse, _ = kernels.FORWARD(*inputs, sinks, *options)
         return out, lse
-    refuse_transforms()
+    refuse_transforms("attention", "use PyTorch's scaled_dot_product_attention")
     if options.training:
         out, lse = _apply_eagerly(options, *inputs, sinks)
         return out, lse
     return kernels.forward(inputs, sinks, options)
-
-
-def refuse_transforms() -> None:
-    if (
-        torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._is_tracing()
-    ):
-        raise NotImplementedError(
-            "attention does not support torch.func, forward-mode gradients or torch.jit.trace"
-        )
 
 
 def autocast_to(x: Tensor) -> Tensor:

@@ -3,10 +3,12 @@ gradient goes, and which of the passes of `product` that takes."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from transformer_engine.common.activations import Activation
 from transformer_engine.common.plan import LinearPlan
@@ -24,6 +26,10 @@ from transformer_engine.pytorch.kernels import (
     run_sequence,
 )
 from transformer_engine.pytorch.kernels.delayed import DelayedState
+from transformer_engine.pytorch.state import situation
+from transformer_engine.pytorch.state.current import STATE
+
+_overwritten_in = WeakIdKeyDictionary()  # by weight, the backward pass that last did so
 
 
 class Dense(NamedTuple):
@@ -55,14 +61,44 @@ class Note(NamedTuple):
     wanted: Wanted
     scaling: DelayedState | None
     product: int
+    dy: Any  # the spec that those scales are for
     main_grad_of: Any  # the weight, if its gradient goes to its main_grad
     main_grad_beta: float
 
+    def gradient_scales(self) -> Delayed | None:
+        return None if self.scaling is None else self.scaling.for_gradient(self.product, self.dy)
 
-def _as(bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+
+class Result(NamedTuple):
+    y: Any  # None if it was written to a given tensor
+    x: Kept
+    w: Kept
+    note: Note
+
+
+def _bias_for(layer: Dense, y: Tensor | torch.dtype) -> Tensor | None:
+    bias, dtype = layer.bias, y if isinstance(y, torch.dtype) else y.dtype
     if bias is None or (bias.dtype == dtype and bias.is_contiguous()):
         return bias
     return bias.to(dtype).contiguous()
+
+
+def _quantized_forward(
+    x: Tensor,
+    layer: Dense,
+    plan: LinearPlan,
+    y: Tensor | torch.dtype,
+    fusion: Fusion,
+    keep_x: bool,
+    keep_w: bool,
+) -> tuple[Tensor | None, Operand | None, Operand | None]:
+    bias, copies = _bias_for(layer, y), layer.copies
+    w = layer.weight if copies is None else copies.row
+    arguments = (x, w, bias, y, fusion, plan, keep_x, keep_w and copies is None)
+    made, x_copy, w_copy = run_sequence(product.forward, *arguments)
+    if keep_w and copies is not None:
+        w_copy = copies.col if plan.backward_override is None else copies.row
+    return made, x_copy, w_copy
 
 
 def forward(
@@ -73,48 +109,37 @@ def forward(
     wanted: Wanted,
     norm: Norm | None = None,
     activation: Activation | None = None,
-) -> tuple[Any, Kept, Kept, Note]:
-    """y (None if it was given), what is kept of x and of w, and a note for `backward`."""
-    weight, bias, copies, packed, scaling, index, delayed, beta, keep_input = layer
-    bias = _as(bias, y if isinstance(y, torch.dtype) else y.dtype)
+) -> Result:
+    """Into `y`, or into a new tensor of that dtype."""
     need_dx, need_dw = wanted.dx is not None, wanted.dw is not None
-    w_row = None if copies is None else copies.row
-    w_given = w_row if packed and w_row is not None else weight
-    override = "high_precision" if plan is None else plan.backward_override
+    w: Tensor | Operand = layer.weight
+    if layer.packed and layer.copies is not None and layer.copies.row is not None:
+        w = layer.copies.row
+    # Unless copies take their place, x and w themselves are kept.
     x_kept: Kept = x if need_dw else None
-    w_kept: Kept = w_given if need_dx else None
+    w_kept: Kept = w if need_dx else None
+
+    # An idle expert's scales are opened too, so that all ranks reduce the same ones.
+    scaling, dy = (
+        (None, None) if plan is None or layer.delayed is None else (layer.scaling, plan.dy)
+    )
 
     if isinstance(y, Tensor) and x.shape[0] == 0:  # an idle expert
-        made, w_kept, override = None, None, "high_precision"
+        made, w_kept, plan = None, None, None
     elif plan is None:
-        made = product.wide_forward(x, w_given, bias, y)
+        made = product.wide_forward(x, w, _bias_for(layer, y), y)
     else:
-        keep_x = need_dw and override != "high_precision" and not (keep_input and override is None)
+        override = plan.backward_override
         keep_w = need_dx and override != "high_precision"
-        made, x_copy, w_copy = run_sequence(
-            product.forward,
-            *(x, weight if w_row is None else w_row, bias, y),
-            *(
-                Fusion(norm, activation, None, None, delayed),
-                plan,
-                keep_x,
-                keep_w and copies is None,
-            ),
-        )
-        if keep_x:
-            x_kept = x_copy
-        if keep_w:
-            w_kept = w_copy if copies is None else w_row if override else copies.col
+        keep_x = need_dw and (override == "dequantized" or not (override or layer.keep_input))
+        fusion = Fusion(norm, activation, None, None, layer.delayed)
+        made, x_copy, w_copy = _quantized_forward(x, layer, plan, y, fusion, keep_x, keep_w)
+        x_kept, w_kept = x_copy if keep_x else x_kept, w_copy if keep_w else w_kept
+        plan = None if override else plan
 
-    note = Note(
-        None if override else plan,
-        wanted,
-        None if delayed is None else scaling,
-        index,
-        weight if beta is not None and need_dw else None,
-        beta or 0.0,
-    )
-    return made, x_kept, w_kept, note
+    accumulating = layer.weight if need_dw and layer.main_grad_beta is not None else None
+    note = Note(plan, wanted, scaling, layer.product, dy, accumulating, layer.main_grad_beta or 0.0)
+    return Result(made, x_kept, w_kept, note)
 
 
 def _main_grad(weight: Any) -> Tensor:
@@ -134,6 +159,22 @@ def _main_grad(weight: Any) -> Tensor:
     return main_grad
 
 
+def share_a_main_grad(notes: Sequence[Note]) -> bool:
+    weights = [note.main_grad_of for note in notes if note.main_grad_of is not None]
+    return len({_main_grad(weight).data_ptr() for weight in weights}) < len(weights)
+
+
+def _beta_for(weight: Any, beta: float) -> float:
+    """A weight that is used twice overwrites its main_grad only once in a backward pass."""
+    if beta != 0 and not getattr(weight, "overwrite_main_grad", False):
+        return beta
+    if torch.compiler.is_compiling():
+        return 0.0
+    backward = situation.backward_id() if STATE.scope.replay is None else STATE.outer_backward
+    again, _overwritten_in[weight] = _overwritten_in.get(weight) == backward, backward
+    return float(again)
+
+
 def _placeholder_gradient(weight: Any) -> Tensor | None:
     """Megatron's hooks run only if the weight gets a gradient, which it then drops unread."""
     if not hasattr(weight, "grad_added_to_main_grad"):
@@ -148,19 +189,20 @@ def backward(
     x: Kept,
     w: Kept,
     note: Note,
+    delayed: Delayed | None,
     dx: Tensor | None = None,
     activation: Activation | None = None,
     y: Tensor | None = None,
 ) -> tuple[Any, Tensor | None, Tensor | None]:
     """dx (None if it was given), dw and dbias.
 
-    With an activation, dy is the gradient of what that made of this product's output, `y`.
+    `delayed` is the note's gradient scales. With an activation, dy is the gradient of what that
+    made of this product's output, `y`.
     """
-    plan, wanted, scaling, index, weight, beta = note
-    delayed = None if scaling is None else scaling.for_gradient(index)
-    main_grad = None if weight is None else _main_grad(weight)
-    if weight is not None and getattr(weight, "overwrite_main_grad", False):
-        beta = 0.0
+    plan, wanted, weight, beta = note.plan, note.wanted, note.main_grad_of, note.main_grad_beta
+    main_grad = None
+    if weight is not None:
+        main_grad, beta = _main_grad(weight), _beta_for(weight, beta)
     targets = (wanted.dx if dx is None else dx, wanted.dw if main_grad is None else main_grad)
 
     if plan is None:

@@ -21,7 +21,15 @@ from transformer_engine.pytorch.functional import dense, saving
 from transformer_engine.pytorch.functional.dense import Dense, Note, Wanted
 from transformer_engine.pytorch.functional.norm import Normalization, normalize
 from transformer_engine.pytorch.functional.streams import side_by_side
-from transformer_engine.pytorch.kernels import Norm, norm_backward, norm_of, place
+from transformer_engine.pytorch.kernels import (
+    WIDE_DTYPES,
+    Norm,
+    is_traced,
+    norm_backward,
+    norm_of,
+    place,
+)
+from transformer_engine.pytorch.state import situation
 
 __all__ = ["Dense", "Normalization", "activate", "linear"]
 
@@ -40,6 +48,10 @@ class _Job(NamedTuple):
 # The output; what each layer keeps, three values apiece, then what a norm keeps; each layer's note.
 _Forward = tuple[Tensor, list[Any], list[Note]]
 _FIRST_WEIGHT = 4  # among the function's arguments
+_WAY_OUT = (
+    "run it under autocast(enabled=False). GroupedLinear, fuse_wgrad_accumulation and quantized "
+    "weights have this limit there too"
+)
 
 
 def _wanted(layer: Dense, dx: torch.dtype | None, needs: Sequence[bool], index: int) -> Wanted:
@@ -77,9 +89,9 @@ def _chain_backward(ctx: Any, dy: Tensor, kept: list[Any]) -> list[Tensor | None
     gradients: list[Tensor | None] = [None] * (2 * count)
     activation = y = None
     for index in reversed(range(count)):
-        x_kept, w_kept, x = kept[3 * index : 3 * index + 3]
+        note, (x_kept, w_kept, x) = ctx.notes[index], kept[3 * index : 3 * index + 3]
         dy, gradients[2 * index], gradients[2 * index + 1] = dense.backward(
-            dy, x_kept, w_kept, ctx.notes[index], None, activation, y
+            dy, x_kept, w_kept, note, note.gradient_scales(), None, activation, y
         )
         if dy is None:
             return [None, None, None, *gradients]
@@ -93,26 +105,29 @@ def _chain_backward(ctx: Any, dy: Tensor, kept: list[Any]) -> list[Tensor | None
 def _group_forward(job: _Job, x: Tensor, needs: Sequence[bool], bounds: Sequence[int]) -> _Forward:
     y = x.new_empty(len(x), job.layers[0].weight.shape[0], dtype=job.dtype)
 
-    def expert(index: int) -> Any:
+    def expert(index: int) -> dense.Result:
         layer, rows = job.layers[index], slice(bounds[index], bounds[index + 1])
         wanted = _wanted(layer, x.dtype if needs[1] else None, needs, index)
         return dense.forward(x[rows], layer, job.plan, y[rows], wanted)
 
     results = side_by_side(x, len(job.layers), expert)
-    kept = [value for result in results for value in (result[1], result[2], None)]
-    return y, kept, [result[3] for result in results]
+    kept = [value for result in results for value in (result.x, result.w, None)]
+    return y, kept, [result.note for result in results]
 
 
 def _group_backward(ctx: Any, dy: Tensor, kept: list[Any]) -> list[Tensor | None]:
     dtype = ctx.notes[0].wanted.dx
     dx = None if dtype is None else dy.new_empty(len(dy), ctx.width, dtype=dtype)
+    scales = [note.gradient_scales() for note in ctx.notes]
 
     def expert(index: int) -> Any:
         rows, note = slice(ctx.bounds[index], ctx.bounds[index + 1]), ctx.notes[index]
         x_kept, w_kept = kept[3 * index], kept[3 * index + 1]
-        return dense.backward(dy[rows], x_kept, w_kept, note, None if dx is None else dx[rows])
+        target = None if dx is None else dx[rows]
+        return dense.backward(dy[rows], x_kept, w_kept, note, scales[index], target)
 
-    results = side_by_side(dy, len(ctx.notes), expert)
+    independent = is_traced(dy) or not dense.share_a_main_grad(ctx.notes)
+    results = side_by_side(dy, len(ctx.notes), expert, independent)
     return [dx, None, None, *[gradient for result in results for gradient in result[1:]]]
 
 
@@ -138,7 +153,7 @@ class _Linear(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise NotImplementedError(
                 "create_graph=True needs a second derivative, which a quantized layer does not "
-                "have; run the layer under autocast(enabled=False)"
+                f"have; {_WAY_OUT}"
             )
         if not torch.compiler.is_compiling() and dy._is_zerotensor():
             dy = torch.zeros(dy.shape, dtype=dy.dtype, device=dy.device)  # that kind has no memory
@@ -181,31 +196,35 @@ def _parameters_of(job: _Job, x: Tensor) -> list[Tensor | None]:
         parameters += (weight, layer.bias)
         if job.bounds is None:
             width = height if job.activation is None else job.activation.output_width(height)
+    for parameter in parameters if job.plan is not None else ():
+        if parameter is not None and parameter.dtype not in WIDE_DTYPES:
+            raise TypeError(
+                f"a parameter has dtype {parameter.dtype}; expected float32, float16 or bfloat16"
+            )
     return parameters
 
 
-def _refuse_transforms() -> None:
-    """These would pass over the kernels, and some without a word."""
-    if (
-        torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._is_tracing()
-    ):
-        raise NotImplementedError(
-            "a quantized layer does not support torch.func, forward-mode gradients or "
-            "torch.jit.trace; run it under autocast(enabled=False)"
+def _distinct(parameters: list[Tensor | None]) -> list[Tensor | None]:
+    """The compiler takes no tensor twice in one function, so a tied one comes again as a view."""
+    distinct: list[Tensor | None] = []
+    for parameter in parameters:
+        tied = parameter is not None and any(parameter is other for other in distinct)
+        distinct.append(
+            parameter.view_as(parameter) if parameter is not None and tied else parameter
         )
+    return distinct
 
 
 def _apply(job: _Job, x: Tensor) -> Tensor:
     compiling = torch.compiler.is_compiling()
     if not compiling:
-        _refuse_transforms()
+        situation.refuse_transforms("a quantized layer", _WAY_OUT)
     matrix = x if x.dim() == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
     parameters = _parameters_of(job, matrix)
     y: Tensor
     if torch.is_grad_enabled():
-        y = (_Linear.apply if compiling else _apply_eagerly)(job, matrix, *parameters)
+        run = _Linear.apply if compiling else _apply_eagerly
+        y = run(job, matrix, *(_distinct(parameters) if compiling else parameters))
     else:
         y = _forward(job, matrix, [False] * (2 + len(parameters)))[0]
     return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
@@ -237,7 +256,9 @@ def linear(
         plan = place(plan, x.device)
     if splits is not None:
         if plan is None and layers[0].scaling is not None:
-            for layer, rows in zip(layers, x.flatten(0, -2).split(list(splits)), strict=True):
+            for layer, rows in zip(
+                layers, torch.atleast_2d(x).flatten(0, -2).split(list(splits)), strict=True
+            ):
                 layers[0].scaling.calibrate(layer.product, rows, layer.weight)
         return _apply(_Job(layers, plan, dtype, None, None, [0, *itertools.accumulate(splits)]), x)
     keeps_inputs = plan is None or plan.backward_override is not None

@@ -15,11 +15,17 @@ from torch import Tensor
 _SPARE_BAGS = 64
 
 
+def _fresh(result: Tensor) -> Tensor:
+    """PyTorch 2.11's compiler gives zero gradients if a function returns one of its intermediates,
+    as an in-place operation or a conversion that changes nothing does. It removes this copy."""
+    return result.clone() if torch.compiler.is_compiling() else result
+
+
 def _take(x: Tensor, index: Tensor) -> Tensor:
     """x[index], with zeros where the index is negative."""
     if x.shape[0] == 0:
         return x.sum(0).expand(index.shape[0], -1).clone()  # zeros that stay in the graph
-    return x.index_select(0, index.clamp(min=0)).masked_fill_(index[:, None] < 0, 0)
+    return _fresh(x.index_select(0, index.clamp(min=0)).masked_fill_(index[:, None] < 0, 0))
 
 
 def _owners(slots: Tensor, rows: int) -> Tensor:
@@ -51,7 +57,7 @@ def _merge(y: Tensor, slots: Tensor) -> Tensor:
     table = y.to(torch.promote_types(y.dtype, torch.float32)) if y.device.type == "cpu" else y
     sums = torch.nn.functional.embedding_bag(members, table.contiguous(), starts, mode="sum")
     # Autograd forbids writing to a view that a function returns.
-    return sums[:tokens].to(y.dtype).detach()
+    return _fresh(sums[:tokens].to(y.dtype).detach())
 
 
 class _Spread(torch.autograd.Function):

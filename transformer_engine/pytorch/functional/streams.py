@@ -20,20 +20,22 @@ _Result = TypeVar("_Result")
 
 
 @functools.cache
-def _streams_of(device: torch.device) -> list[torch.cuda.Stream]:
-    return [torch.cuda.Stream(device) for _ in range(STREAMS)]
+def _streams_beside(caller: torch.cuda.Stream) -> list[torch.cuda.Stream]:
+    return [torch.cuda.Stream(caller.device) for _ in range(STREAMS)]
 
 
-def side_by_side(like: Tensor, count: int, work: Callable[[int], _Result]) -> list[_Result]:
+def side_by_side(
+    like: Tensor, count: int, work: Callable[[int], _Result], independent: bool = True
+) -> list[_Result]:
     """[work(0), work(1), ...], after all that is queued on the current stream and before the rest.
 
-    So memory that one stream frees is never in use on another.
+    Each calling stream has helpers of its own, so memory that one frees is not in use on another.
     """
-    if is_traced(like) or not like.is_cuda or count == 1:
+    if is_traced(like) or not like.is_cuda or count == 1 or not independent:
         return [work(index) for index in range(count)]
     with torch.cuda.device(like.device):
-        current, streams = torch.cuda.current_stream(), _streams_of(like.device)[:count]
-        start = current.record_event()
+        current = torch.cuda.current_stream()
+        streams, start = _streams_beside(current)[:count], current.record_event()
         for stream in streams:
             stream.wait_event(start)
         results = []

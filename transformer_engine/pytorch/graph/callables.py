@@ -8,18 +8,12 @@ from typing import Any
 
 import torch
 
-from transformer_engine.common.arguments import check_count, refuse
+from transformer_engine.common.arguments import check_count, either, refuse
 from transformer_engine.common.recipe import Recipe
 from transformer_engine.pytorch.graph import pool as pools
 from transformer_engine.pytorch.graph.forward import GraphedForward
 from transformer_engine.pytorch.graph.module_state import preserved
 from transformer_engine.pytorch.state.current import STATE
-
-
-def _either(name: str, value: Any, old_name: str, old_value: Any, default: Any = None) -> Any:
-    if value is not None and old_value is not None:
-        raise TypeError(f"make_graphed_callables takes {name} or {old_name}, not both")
-    return next((given for given in (value, old_value) if given is not None), default)
 
 
 def _one_each(name: str, values: Any, count: int, kind: type | tuple[type, ...], what: str) -> Any:
@@ -95,17 +89,17 @@ def make_graphed_callables(
         _reuse_graph_input_output_buffers=(_reuse_graph_input_output_buffers, False),
         capture_time_hooks=(capture_time_hooks, None),
     )
-    enabled = _either("enabled", enabled, "fp8_enabled", fp8_enabled, False)
+    enabled = either("enabled", enabled, "fp8_enabled", fp8_enabled, False)
     setting = {
-        "calibrating": _either(
+        "calibrating": either(
             "calibrating", calibrating, "fp8_calibrating", fp8_calibrating, False
         ),
-        "recipe": _either("recipe", recipe, "fp8_recipe", fp8_recipe),
-        "amax_reduction_group": _either(
+        "recipe": either("recipe", recipe, "fp8_recipe", fp8_recipe),
+        "amax_reduction_group": either(
             "amax_reduction_group", amax_reduction_group, "fp8_group", fp8_group
         ),
     }
-    caching = _either(
+    caching = either(
         "cache_quantized_params", cache_quantized_params, "fp8_weight_caching", fp8_weight_caching
     )
     iterations = check_count("num_warmup_iters", num_warmup_iters, 1)

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from transformer_engine.pytorch.graph.capture import Capture
 from transformer_engine.pytorch.graph.pool import Pool
 from transformer_engine.pytorch.quantization import autocast
+from transformer_engine.pytorch.state import situation
 from transformer_engine.pytorch.state.checkpoints import pin_checkpoints
 from transformer_engine.pytorch.state.current import STATE
 
@@ -48,8 +49,8 @@ def _torch_autocast(device: torch.device) -> torch.dtype | None:
 def _inside_checkpoint() -> bool:
     """In either pass of either kind. Both passes must run the same way."""
     return (
-        not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-        or torch._C._current_graph_task_id() != -1
+        situation.in_function_forward()
+        or situation.backward_id() != -1
         or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
     )
 

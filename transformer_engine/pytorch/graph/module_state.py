@@ -87,7 +87,8 @@ def _restore_scales(state: DelayedState, encoded: Tensor) -> None:
     stored = extra_state.decode(encoded, state.products)
     if stored is not None and state.forward is not None:
         form = (state.forward.past.shape[1], state.forward.past.device)
-        stored = (fitted(stored[0], *form), fitted(stored[1], *form))
+        forward, gradient = fitted(stored.forward, *form), fitted(stored.gradient, *form)
+        stored = stored._replace(forward=forward, gradient=gradient)
     extra_state.restore(state, stored)
 
 

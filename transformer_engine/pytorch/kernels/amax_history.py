@@ -29,20 +29,23 @@ def fitted(history: AmaxHistory, steps: int, device: torch.device) -> AmaxHistor
     return AmaxHistory(scale, amax, past)
 
 
-def _reduce_over_ranks(histories: Sequence[AmaxHistory], group: Any) -> None:
+def spans_ranks(group: Any) -> bool:
+    """Whether a process group, or without one the default group, has several ranks."""
     distributed = torch.distributed
-    if not (distributed.is_available() and distributed.is_initialized()):
-        return
-    if distributed.get_world_size(group) > 1:
-        amaxes = [history.amax for history in histories]
-        joined = torch.cat(amaxes)
-        distributed.all_reduce(joined, distributed.ReduceOp.MAX, group)
-        torch._foreach_copy_(amaxes, joined.split([len(amax) for amax in amaxes]))
+    is_set_up = distributed.is_available() and distributed.is_initialized()
+    return is_set_up and distributed.get_world_size(group) > 1
+
+
+def _reduce_over_ranks(histories: Sequence[AmaxHistory], group: Any) -> None:
+    amaxes = [history.amax for history in histories]
+    joined = torch.cat(amaxes)
+    torch.distributed.all_reduce(joined, torch.distributed.ReduceOp.MAX, group)
+    torch._foreach_copy_(amaxes, joined.split([len(amax) for amax in amaxes]))
 
 
 def update(histories: Sequence[AmaxHistory], rule: ScaleUpdate, largest: float, group: Any) -> None:
     """One step for histories of one length and device. `largest` is that of their FP8 format."""
-    if rule.reduce:
+    if rule.reduce and spans_ranks(group):
         _reduce_over_ranks(histories, group)
     find_amax, find_scale = rule.amax_algorithm, rule.scale_algorithm
     most_recent, target = find_amax == "most_recent", largest * 2.0**-rule.margin

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformer_engine.pytorch.backends.attention import AttentionBackend, Inputs, Problem
 from transformer_engine.pytorch.backends.reference import attention as reference
 from transformer_engine.pytorch.kernels.comparison import Finding, relative_error
+from transformer_engine.pytorch.state import situation
 
 _RUN_BY_US = ("cpu", "sm90")
 # Relative Frobenius error, in units of the dtype's epsilon. Rounding the probabilities and the
@@ -96,7 +97,7 @@ def check_on_first_use(backend: AttentionBackend, problem: Problem) -> None:
     name, card, twin = backend.NAME, card_of(problem.device), small_twin(problem)
     if card in _RUN_BY_US or (name, twin) in _PASSED:
         return
-    if problem.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if situation.is_capturing(problem.device):
         # The step before a capture may differ in its mask, as with a KV cache.
         if any(_kernel_of(*passed) == _kernel_of(name, twin) for passed in _PASSED):
             return

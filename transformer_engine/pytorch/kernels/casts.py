@@ -81,13 +81,10 @@ def _quantize_flat(
     x: Tensor, spec: str, row: bool, col: bool, seed: Tensor | None, *flat: Any
 ) -> list[Tensor]:
     _check_size(x)
-    fusion = _unflatten(x, flat)
+    cast, fusion = operators.spec_from_text(spec), _unflatten(x, flat)
     if fusion.delayed is not None and fusion.delayed.ticket is not None:
-        fusion = fusion._replace(delayed=redeem(fusion.delayed, x.device))
-    backend = backend_for(x.device)
-    return _flat(
-        backend.quantize(x, operators.spec_from_text(spec), row, col, seed, fusion), fusion
-    )
+        fusion = fusion._replace(delayed=redeem(fusion.delayed, cast, x.device))
+    return _flat(backend_for(x.device).quantize(x, cast, row, col, seed, fusion), fusion)
 
 
 def _quantize_fake(

@@ -23,6 +23,7 @@ from transformer_engine.pytorch.backends.interface import Backend
 from transformer_engine.pytorch.backends.native.fields import index_of
 from transformer_engine.pytorch.kernels.comparison import compare_layer
 from transformer_engine.pytorch.kernels.routes import Route, route_for
+from transformer_engine.pytorch.state import situation
 
 _RUN_BY_US = (0, 90)  # the host and Hopper
 _RECIPES: dict[str, list[Recipe]] = {
@@ -43,7 +44,7 @@ def _check(device: torch.device, format: str, precision: str) -> Route:
     capability = facts_of(index_of(device)).compute_capability
     if capability in _RUN_BY_US:
         return route
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if situation.is_capturing(device):
         raise RuntimeError(
             f"the first {format} product on SM{capability} checks itself against the reference, "
             "which cannot be captured; run one step before capturing a CUDA graph"

@@ -44,8 +44,11 @@ def resolve_dtype(params_dtype: torch.dtype | None) -> torch.dtype:
 
 def materialize(module: torch.nn.Module) -> None:
     """Gives a module on the meta device memory on the default device."""
-    if any(parameter.is_meta for parameter in module.parameters(recurse=False)):
+    before = dict(module.named_parameters(recurse=False))
+    if any(parameter.is_meta for parameter in before.values()):
         module.to_empty(device=resolve_device(None), recurse=False)
+        for name, parameter in module.named_parameters(recurse=False):
+            vars(parameter).update(vars(before[name]) | vars(parameter))
 
 
 def refuse_parallelism(owner: str, tp_group: Any, tp_size: int) -> None:
@@ -134,6 +137,10 @@ class TransformerEngineBaseModule(torch.nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         # The state dicts of PyTorch's own layers have no such key. This dict is PyTorch's copy.
         key = f"{prefix}_extra_state"
+        if key not in state_dict:
+            # Scales that were found for other weights would clip these.
+            loads_weights = any(prefix + name in state_dict for name in self._parameters)
+            state_dict[key] = extra_state.empty() if loads_weights else None
         # What cannot be read is refused before any parameter changes.
-        extra_state.decode(state_dict.setdefault(key, None), self._scaling.products, key)
+        extra_state.decode(state_dict[key], self._scaling.products, key)
         super()._load_from_state_dict(state_dict, prefix, *rest)

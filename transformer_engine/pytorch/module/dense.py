@@ -13,9 +13,10 @@ from transformer_engine.common.arguments import check_callable, check_choice
 from transformer_engine.common.plan import LinearPlan
 from transformer_engine.pytorch.functional.linear import Dense
 from transformer_engine.pytorch.kernels import Delayed, Quantized, is_traced, place
-from transformer_engine.pytorch.module import packed_weights
+from transformer_engine.pytorch.module import extra_state, packed_weights
 from transformer_engine.pytorch.module.base import TransformerEngineBaseModule, materialize
 from transformer_engine.pytorch.module.weight_cache import WeightCache
+from transformer_engine.pytorch.state import situation
 from transformer_engine.pytorch.state.current import STATE
 from transformer_engine.pytorch.tensor import QuantizedTensor
 
@@ -95,6 +96,7 @@ class DenseModule(TransformerEngineBaseModule):
         if defer_init:
             return
         materialize(self)
+        self.set_extra_state(extra_state.empty())
         for name, initial in self._initial.items():
             parameter = getattr(self, name, None)
             if parameter is None:
@@ -118,18 +120,32 @@ class DenseModule(TransformerEngineBaseModule):
             init_method(weight)
         return weight
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        def convert(tensor: Tensor) -> Tensor:
-            packed = isinstance(tensor, QuantizedTensor)
-            return packed_weights.converted(tensor, fn) if packed else fn(tensor)  # type: ignore[arg-type]
+    def _packed(self) -> dict[str, QuantizedTensor]:
+        return {n: p for n, p in self._parameters.items() if isinstance(p, QuantizedTensor)}
 
-        # PyTorch swaps such a parameter for a new one, along with all that was attached to it.
-        attached = [(p, dict(vars(p))) for p in self.parameters() if isinstance(p, QuantizedTensor)]
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """PyTorch would dequantize packed weights, or at best swap out all that they carry."""
         self._weight_cache.clear()
-        super()._apply(convert, recurse)
-        for parameter, attributes in attached:
-            vars(parameter).update(attributes | vars(parameter))
-        return self
+        packed = self._packed()
+        for weight in packed.values():
+            packed_weights.convert(weight, fn)
+        self._parameters.update(dict.fromkeys(packed))
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            self._parameters.update(packed)  # type: ignore[arg-type]
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        assign = rest[0].get("assign_to_params_buffers", False)
+        for name, weight in self._packed().items():
+            values = state_dict.get(prefix + name)
+            if not isinstance(values, Tensor) or values.shape != weight.shape:
+                continue
+            packed_weights.forget_initial_value(weight)
+            if assign and not isinstance(values, QuantizedTensor):
+                copies = weight._cast_alike(values.detach())
+                state_dict[prefix + name] = weight.from_copies(copies, values.shape, values.dtype)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _cached_copies(
         self, product: int, weight: Tensor, plan: LinearPlan, delayed: Delayed | None, refresh: bool
@@ -138,7 +154,7 @@ class DenseModule(TransformerEngineBaseModule):
         device = weight.device
         if is_traced(weight) or weight.numel() == 0:
             return None
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if situation.is_capturing(device):
             return None
         entry = None if delayed is None else delayed.next()
         return self._weight_cache.copies_of(product, weight, place(plan, device).w, entry, refresh)

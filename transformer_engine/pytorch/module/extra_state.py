@@ -3,7 +3,7 @@
 It is empty unless the layer has run under delayed scaling. Otherwise, in little-endian order:
 
     "OTE", then the format version as one byte
-    uint32 products, uint32 steps
+    uint32 products, uint32 steps, uint32 1 if the gradients' scales are for E5M2, 0 for E4M3
     float32 scale [3 * products], amax [3 * products] and history [3 * products, steps]
     the same three for gradients, with 2 * products
 """
@@ -11,6 +11,7 @@ It is empty unless the layer has run under delayed scaling. Otherwise, in little
 from __future__ import annotations
 
 import struct
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,10 +26,14 @@ from transformer_engine.pytorch.kernels.delayed import (
 
 VERSION = 1
 _MAGIC = b"OTE"
-_HEADER = struct.Struct("<3sBII")
+_HEADER = struct.Struct("<3sBIII")
 _WAY_OUT = "Delete the `_extra_state` keys to load the weights; delayed scales settle in one step."
 
-Histories = tuple[AmaxHistory, AmaxHistory]
+
+class Stored(NamedTuple):
+    forward: AmaxHistory
+    gradient: AmaxHistory
+    hybrid: bool
 
 
 def empty() -> Tensor:
@@ -38,24 +43,30 @@ def empty() -> Tensor:
 def encode(state: DelayedState) -> Tensor:
     if state.forward is None or state.gradient is None:
         return empty()
-    header = _HEADER.pack(_MAGIC, VERSION, state.products, state.forward.past.shape[1])
+    header = _HEADER.pack(
+        _MAGIC, VERSION, state.products, state.forward.past.shape[1], state.hybrid
+    )
     floats = torch.cat([t.flatten() for t in (*state.forward, *state.gradient)])
     return torch.cat((empty().new_tensor(list(header)), floats.cpu().view(torch.uint8)))
 
 
-def decode(stored: object, products: int, key: str = "_extra_state") -> Histories | None:
-    """The forward and gradient histories, or None if it is empty. Raises if it cannot be read."""
+def decode(stored: object, products: int, key: str = "_extra_state") -> Stored | None:
+    """None if it is empty. Raises if it cannot be read."""
     if stored is None or (isinstance(stored, Tensor) and stored.numel() == 0):
         return None
-    is_bytes = isinstance(stored, Tensor) and stored.dtype == torch.uint8 and stored.dim() == 1
-    data = stored.cpu() if isinstance(stored, Tensor) and is_bytes else empty()
+    if isinstance(stored, Tensor) and (stored.dtype != torch.uint8 or stored.dim() != 1):
+        raise ValueError(
+            f"{key} is {stored.dtype} {list(stored.shape)}; it must stay the saved bytes. "
+            f"{_WAY_OUT}"
+        )
+    data = stored.cpu() if isinstance(stored, Tensor) else empty()
     header = bytes(data[: _HEADER.size].tolist())
     if not header.startswith(_MAGIC):
         raise ValueError(
             f"{key} is not in this library's format. Transformer Engine stores its delayed-scaling "
             f"state there as a pickle, which is never loaded. {_WAY_OUT}"
         )
-    _, version, stored_products, steps = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
+    _, version, stored_products, steps, hybrid = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
     if version != VERSION:
         raise ValueError(
             f"{key} has format version {version}, but this release reads version {VERSION}; "
@@ -79,25 +90,25 @@ def decode(stored: object, products: int, key: str = "_extra_state") -> Historie
 
     with torch.inference_mode(False):
         forward, gradient = data[_HEADER.size :].clone().view(torch.float32).split(sizes)
-        return history(forward, counts[0]), history(gradient, counts[1])
+        return Stored(history(forward, counts[0]), history(gradient, counts[1]), bool(hybrid))
 
 
-def restore(state: DelayedState, stored: Histories | None) -> None:
-    """Writes in place where it can, since a captured graph holds the tensors' addresses."""
+def restore(state: DelayedState, stored: Stored | None) -> None:
+    """None resets the scales. Writes in place where it can: a graph holds their addresses."""
+    if stored is not None:
+        state.hybrid = stored.hybrid
     if state.forward is None or state.gradient is None:
         if stored is not None:
-            state.replace(*stored)
+            state.replace(stored.forward, stored.gradient)
         return
     held = (state.forward, state.gradient)
     steps, device = state.forward.past.shape[1], state.forward.past.device
-    if stored is None:
-        stored = (
-            fresh(len(held[0].scale), steps, device),
-            fresh(len(held[1].scale), steps, device),
-        )
+    sources = (
+        [fresh(len(old.scale), steps, device) for old in held] if stored is None else stored[:2]
+    )
     with torch.inference_mode(False):
-        forward, gradient = (fitted(old, stored[0].past.shape[1], device) for old in held)
-    for new, source in zip((forward, gradient), stored, strict=True):
+        forward, gradient = (fitted(old, sources[0].past.shape[1], device) for old in held)
+    for new, source in zip((forward, gradient), sources, strict=True):
         for target, values in zip(new, source, strict=True):
             target.copy_(values)
     state.replace(forward, gradient)

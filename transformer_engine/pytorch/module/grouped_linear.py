@@ -26,7 +26,7 @@ from transformer_engine.pytorch.module.dense import (
 
 
 def _checked_splits(m_splits: Sequence[int] | Tensor, experts: int, rows: int) -> list[int]:
-    given = m_splits.tolist() if isinstance(m_splits, Tensor) else m_splits
+    given = m_splits.tolist() if hasattr(m_splits, "tolist") else m_splits
     if not isinstance(given, (list, tuple)):  # PyTorch 2.8 cannot compile a union
         raise TypeError(f"m_splits must be a list of token counts, not {m_splits!r}")
     if len(given) != experts:

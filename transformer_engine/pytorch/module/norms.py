@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from transformer_engine.common.arguments import check_choice, check_count, check_number, refuse
+from transformer_engine.common.arguments import (
+    check_choice,
+    check_count,
+    check_number,
+    either,
+    refuse,
+)
 from transformer_engine.pytorch.functional.norm import Normalization, normalize
 from transformer_engine.pytorch.module.base import (
     TransformerEngineBaseModule,
@@ -19,12 +25,6 @@ from transformer_engine.pytorch.module.base import (
     resolve_dtype,
 )
 from transformer_engine.pytorch.module.dense import DenseModule, bias_to_return
-
-
-def _one_of(name: str, value: Any, old_name: str, old_value: Any) -> Any:
-    if value is not None and old_value is not None:
-        raise TypeError(f"give {name} or {old_name}, not both")
-    return old_value if value is None else value
 
 
 class _Norm(TransformerEngineBaseModule):
@@ -56,13 +56,13 @@ class _Norm(TransformerEngineBaseModule):
     ) -> None:
         super().__init__()
         refuse(type(self).__name__, sm_margin=(sm_margin, 0))
-        given = _one_of("normalized_shape", normalized_shape, "hidden_size", hidden_size)
+        given = either("normalized_shape", normalized_shape, "hidden_size", hidden_size)
         sizes = (list(given) or [None]) if isinstance(given, Iterable) else [given]
         self.normalized_shape = tuple(check_count("normalized_shape", size) for size in sizes)
         self.eps = check_number("eps", eps, 0)
         self.zero_centered_gamma, self.sequence_parallel = zero_centered_gamma, sequence_parallel
 
-        dtype = resolve_dtype(_one_of("dtype", dtype, "params_dtype", params_dtype))
+        dtype = resolve_dtype(either("dtype", dtype, "params_dtype", params_dtype))
         weight = torch.empty(self.normalized_shape, dtype=dtype, device=resolve_device(device))
         self.weight = torch.nn.Parameter(weight)
         if self.centred:

@@ -16,6 +16,7 @@ from transformer_engine.pytorch.tensor import (
     QuantizedTensor,
     QuantizedTensorStorage,
 )
+from transformer_engine.pytorch.tensor.quantized_tensor import INITIAL_VALUE_METHODS
 from transformer_engine.pytorch.tensor.storage import check_wide_dtype, copies_from
 
 
@@ -45,24 +46,33 @@ def fill(weight: QuantizedTensor, values: Tensor, init: WeightInit) -> None:
     if init.preserve:
         # Clients take the presence of these two as the sign that there is such a value.
         initial = _InitialValue(values)
-        vars(weight).update(
-            get_high_precision_init_val=initial.get, clear_high_precision_init_val=initial.clear
-        )
+        vars(weight).update(zip(INITIAL_VALUE_METHODS, (initial.get, initial.clear), strict=True))
 
 
-def converted(weight: QuantizedTensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
-    """What a module's `to`, `half` or `to_empty` makes of a weight, which keeps its bytes."""
-    form = convert(torch.empty(0, dtype=weight.dtype, device=weight.device))
+def forget_initial_value(weight: QuantizedTensor) -> None:
+    for name in INITIAL_VALUE_METHODS:
+        vars(weight).pop(name, None)
+
+
+def convert(weight: QuantizedTensor, change: Callable[[Tensor], Tensor]) -> None:
+    """Does to a weight what a module's `to`, `half` or `to_empty` asks. Its bytes are kept."""
+    form = change(torch.empty(0, dtype=weight.dtype, device=weight.device))
     if (form.dtype, form.device) == (weight.dtype, weight.device):
-        return weight.share_memory_() if form.is_shared() and form.is_cpu else weight
+        if form.is_cpu and form.is_shared():
+            weight.share_memory_()
+        return
     check_wide_dtype("the dtype of a quantized weight", form.dtype)
     held = {
         name: torch.zeros_like(t, device=form.device) if t.is_meta else t.to(form.device)
         for name, t in weight._held().items()
     }
     copies = copies_from(held, weight._spec, weight.shape)
-    moved: Tensor = weight.from_copies(copies, weight.shape, form.dtype)
-    return moved
+    moved = weight.from_copies(copies, weight.shape, form.dtype).requires_grad_(
+        weight.requires_grad
+    )
+    moved.grad = None if weight.grad is None else change(weight.grad)
+    vars(moved).update(vars(weight) | vars(moved))
+    torch.utils.swap_tensors(weight, moved)
 
 
 def copies_for(weight: QuantizedTensor, spec: CastSpec | None) -> Quantized:

@@ -1,8 +1,8 @@
 """Keeps a weight's copies from one microbatch to the next, without letting them go stale.
 
 Version counters miss writes through `.data`, through a flat buffer and by PyTorch's fused
-optimizers. So each later microbatch compares a checksum of the weight, on its device, and casts it
-again only if that changed. This reads the weight once, and waits for nothing.
+optimizers. So each later microbatch also compares a checksum of the weight, on its device, and
+casts it again only if that changed. This reads the weight once, and waits for nothing.
 """
 
 from __future__ import annotations
@@ -18,14 +18,14 @@ from transformer_engine.pytorch.kernels import Delayed, Fusion, Quantized
 
 
 def _checksum(weight: Tensor) -> Tensor:
-    """The bits of each stored row, added up as integers that wrap around."""
+    """The bits of each stored row added up, and the first row itself, which shows their order."""
     rows = (weight.T if weight.T.is_contiguous() else weight).contiguous()
     per_word = 8 // rows.element_size()
     if rows.shape[1] % per_word == 0 and rows.storage_offset() % per_word == 0:
         words = rows.view(-1).view(torch.int64).view(len(rows), -1)
     else:
         words = rows.view(torch.int16 if per_word == 4 else torch.int32)
-    return words.sum(1)
+    return torch.cat((words.sum(1), words[0]))
 
 
 class _Entry(NamedTuple):
@@ -52,7 +52,17 @@ class WeightCache:
         col = torch.is_grad_enabled() or weight.requires_grad
         weight = weight.detach()
         inference = torch.is_inference_mode_enabled()
-        form = (spec, delayed is None, col, weight.shape, weight.dtype, weight.device, inference)
+        version = None if weight.is_inference() else weight._version
+        form: tuple[object, ...] = (
+            spec,
+            delayed is None,
+            col,
+            inference,
+            version,
+            weight.shape,
+            weight.dtype,
+        )
+        form += (weight.stride(), weight.storage_offset(), weight.device)
         checksum, entry = _checksum(weight), self._entries.pop(index, None)
         if refresh or entry is None or entry.form != form:
             del entry  # frees the old copies first

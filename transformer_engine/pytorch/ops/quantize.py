@@ -41,8 +41,8 @@ class _Quantize(torch.autograd.Function):
         forward: bool,
         backward: bool,
     ) -> Any:
-        ctx.spec, ctx.scaling = plan.dy if backward else None, scaling
         entry = None if scaling is None else scaling.for_forward(0, x.device)
+        ctx.spec, ctx.scaling = plan.dy if backward else None, None if entry is None else scaling
         if not forward:
             return x.view_as(x)
         if torch.compiler.is_compiling():  # which cannot make a quantized tensor
@@ -52,7 +52,7 @@ class _Quantize(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.spec is not None:
-            entry = None if ctx.scaling is None else ctx.scaling.for_gradient(0)
+            entry = None if ctx.scaling is None else ctx.scaling.for_gradient(0, ctx.spec)
             # A cast saturates infinity, which GradScaler must see.
             dy = torch.where(dy.isfinite(), _rounded(dy, ctx.spec, entry), dy)
         return dy, None, None, None, None

@@ -37,7 +37,15 @@ def _batches(params: list[Tensor]) -> Iterator[list[Tensor]]:
         yield batch
 
 
+def _refuse_options(group: dict[str, Any]) -> None:
+    """Those of PyTorch's Adam, which a group or a loaded state may bring."""
+    refuse(
+        "FusedAdam", **{name: (group.get(name, False), False) for name in ("amsgrad", "maximize")}
+    )
+
+
 def _check_group(group: dict[str, Any]) -> None:
+    _refuse_options(group)
     for name in ("lr", "eps", "weight_decay"):
         check_number(name, group[name], 0)
     betas = group["betas"]
@@ -342,6 +350,7 @@ class FusedAdam(torch.optim.Optimizer):
         def take_out(_: object, given: dict[str, Any]) -> dict[str, Any]:
             groups = [self.defaults | group for group in given["param_groups"]]
             for own, group in zip(self.param_groups, groups, strict=False):
+                _refuse_options(group)
                 saved = [given["state"].get(key, {}) for key in group["params"]]
                 group.setdefault("step", max((state.get("step", 0) for state in saved), default=0))
                 for param, state in zip(own["params"], saved, strict=False):

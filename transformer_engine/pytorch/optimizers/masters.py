@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from transformer_engine.pytorch.kernels.amax_history import spans_ranks
 from transformer_engine.pytorch.tensor import QuantizedTensor
 
 
@@ -20,10 +21,19 @@ def first_master(param: Tensor) -> Tensor:
     initial: Tensor | None = getattr(param, "get_high_precision_init_val", lambda: None)()
     if initial is None or initial.shape != param.shape:
         return values
-    # Starting from it after a checkpoint was loaded would throw the loaded weights away.
+    # Starting from it after the weight was overwritten would throw the new values away.
     initial = initial.to(param.device, torch.float32, copy=True)
     recast = param.detach().clone().quantize_(initial)  # type: ignore[attr-defined]
-    return initial if torch.equal(recast.dequantize(dtype=torch.float32), values) else values
+    if torch.equal(recast.dequantize(dtype=torch.float32), values):
+        return initial
+    if spans_ranks(None):
+        raise RuntimeError(
+            "a quantized weight no longer holds its preserved initial value, as when DDP copies "
+            "another rank's over it. That rank would start from its own, and the replicas would "
+            "drift apart. Build the model under one seed on all ranks, or call "
+            "clear_high_precision_init_val() on all of them before the first step"
+        )
+    return values
 
 
 def write(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

@@ -18,6 +18,7 @@ import torch
 from torch._C import _autograd
 from torch.autograd.function import BackwardCFunction
 
+from transformer_engine.pytorch.state import situation
 from transformer_engine.pytorch.state.current import STATE
 
 
@@ -33,27 +34,40 @@ class Pinned:
         self._snapshots = list(STATE.scope.replay or ())
         self.follow_scales()
 
-    def follow_scales(self) -> None:
-        """Makes the layers that run next keep their scales for the recomputation."""
+    def follow_scales(self) -> bool:
+        """Makes the layers that run next keep their scales. False if that was so already."""
         if STATE.scope.replay is not None:
-            return
+            return False
         if STATE.snapshots is None:
             STATE.snapshots = {}
-        if not self._snapshots or self._snapshots[-1] is not STATE.snapshots:
-            self._snapshots.append(STATE.snapshots)
+        if self._snapshots and self._snapshots[-1] is STATE.snapshots:
+            return False
+        self._snapshots.append(STATE.snapshots)
+        return True
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.run(self._function, *args, **kwargs)
+
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if STATE.scope.replay is None:
+            STATE.outer_backward = situation.backward_id()
         scope = STATE.enter(self._setting)
-        scope.precision, scope.replay = self._precision, self._snapshots
+        scope.precision, scope.replay, scope.afterwards = self._precision, self._snapshots, set()
         try:
-            return self._function(*args, **kwargs)
+            result = function(*args, **kwargs)
         finally:
             STATE.leave(scope)
+        for task in scope.afterwards:
+            task()
+        return result
 
 
 def _pin_backward(node: Any) -> None:
     weak_node, apply = weakref.ref(node), type(node).apply  # the node must not own itself
-    node.apply = Pinned(lambda *gradients: apply(weak_node(), *gradients))
+    node.apply = pinned = Pinned(lambda *gradients: apply(weak_node(), *gradients))
+    if hasattr(node, "apply_boxed"):  # what newer releases call for compiled code
+        boxed = type(node).apply_boxed
+        node.apply_boxed = lambda *gradients: pinned.run(boxed, weak_node(), *gradients)
 
 
 def _pin_reentrant() -> None:
@@ -64,9 +78,10 @@ def _pin_reentrant() -> None:
         if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
             node = frame.f_locals.get(code.co_varnames[0])
             if isinstance(node, BackwardCFunction):
-                if isinstance(node.apply, Pinned):
-                    return node.apply.follow_scales()
-                _pin_backward(node)
+                if not isinstance(node.apply, Pinned):
+                    _pin_backward(node)
+                elif not node.apply.follow_scales():
+                    return
         frame = frame.f_back
 
 
@@ -87,9 +102,10 @@ def _pin_non_reentrant() -> None:
         while (hooks := _autograd._top_saved_tensors_default_hooks(True)) is not None:
             checkpoint = _checkpoint_behind(hooks[0])
             if checkpoint is not None:
-                if isinstance(checkpoint.recompute_fn, Pinned):
-                    return checkpoint.recompute_fn.follow_scales()
-                checkpoint.recompute_fn = Pinned(checkpoint.recompute_fn)
+                if not isinstance(checkpoint.recompute_fn, Pinned):
+                    checkpoint.recompute_fn = Pinned(checkpoint.recompute_fn)
+                elif not checkpoint.recompute_fn.follow_scales():
+                    return
             _autograd._pop_saved_tensors_default_hooks()
             lifted.append(hooks)
     finally:
@@ -98,8 +114,7 @@ def _pin_non_reentrant() -> None:
 
 
 def _pin() -> bool:
-    # Unlike torch.no_grad, an autograd function's forward also turns off forward-mode gradients.
-    if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+    if situation.in_function_forward():
         _pin_reentrant()
     if _autograd._top_saved_tensors_default_hooks(True) is not None:
         _pin_non_reentrant()
@@ -108,6 +123,7 @@ def _pin() -> bool:
 
 def __getattr__(name: str) -> bool:
     if name == "_pinned_by_guard":
+        STATE.compiled_calls += 1
         return _pin()
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

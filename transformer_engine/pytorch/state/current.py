@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +24,7 @@ class Setting(NamedTuple):
     scale_update: ScaleUpdate | None = None  # under delayed scaling, enabled or calibrating
     calibrating: bool = False
     group: Any = None  # over which amaxes are reduced
-    graph: bool = False  # a graph is being made, and its user's autocast will update the scales
+    graph: bool = False  # leaving it updates no scales, as when a graph is being made
     traced: bool = False  # it was entered in compiled code
 
 
@@ -34,9 +35,13 @@ class Scope:
         self.setting = setting
         self.outer = outer
         self.left = False
-        # What a recomputation takes from its first pass. Inner scopes inherit both.
+        # The rest is set in a recomputation, and inner scopes inherit it. The precision and the
+        # scales are those of the first pass.
         self.precision: str | None = None if outer is None else outer.precision
         self.replay: list[Snapshots] | None = None if outer is None else outer.replay
+        self.afterwards: set[Callable[[], None]] | None = (
+            None if outer is None else outer.afterwards
+        )
 
 
 class WeightInit(NamedTuple):
@@ -52,6 +57,8 @@ class State:
         self.precision = env_choice("NVTE_MATMUL_PRECISION", PRECISIONS, "default")
         self.snapshots: Snapshots | None = None  # None until a checkpoint needs them
         self.weight_init = WeightInit()
+        self.compiled_calls = 0
+        self.outer_backward = -1  # during a recomputation, the backward pass that it is part of
 
     def current_precision(self) -> str:
         return self.scope.precision or self.precision

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ from transformer_engine.pytorch.tensor.values import StandIn
 
 aten = torch.ops.aten
 PICKLE_VERSION = 1
+# What quantized_model_init attaches to a weight whose first values it preserves.
+INITIAL_VALUE_METHODS = ("get_high_precision_init_val", "clear_high_precision_init_val")
 
 
 class StraightThrough(torch.autograd.Function):
@@ -155,7 +158,10 @@ class QuantizedTensor(QuantizedTensorStorage, StandIn):  # type: ignore[misc]
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         is_parameter = isinstance(self, torch.nn.Parameter)
-        return _in_role(self._map(Tensor.clone), self.requires_grad, is_parameter)
+        twin = _in_role(self._map(Tensor.clone), self.requires_grad, is_parameter)
+        attached = {name: vars(self)[name] for name in INITIAL_VALUE_METHODS if name in vars(self)}
+        vars(twin).update(deepcopy(attached, memo))
+        return twin
 
 
 def _in_role(tensor: Tensor, requires_grad: bool, is_parameter: bool) -> Tensor:

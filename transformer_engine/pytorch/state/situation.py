@@ -1,0 +1,49 @@
+"""What PyTorch is in the middle of, where that changes what a layer may do."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from torch.utils import _python_dispatch
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being captured."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def in_function_forward() -> bool:
+    """Whether an autograd function's forward is running, such as a reentrant checkpoint's.
+
+    Unlike torch.no_grad, that also turns off forward-mode gradients.
+    """
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def backward_id() -> int:
+    """Names the innermost backward pass that is running; -1 if there is none."""
+    return torch._C._current_graph_task_id()
+
+
+def unseen_by_checkpoints() -> contextlib.AbstractContextManager[Any]:
+    """A selective checkpoint refuses operations that only one of its passes runs."""
+    if torch._C._len_torch_dispatch_stack() > 0:
+        modes = _python_dispatch._get_current_dispatch_mode_stack()
+        if any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes):
+            return _python_dispatch._disable_current_modes()
+    return contextlib.nullcontext()
+
+
+def refuse_transforms(what: str, way_out: str) -> None:
+    """These would pass over the kernels, and some without a word."""
+    if (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+    ):
+        raise NotImplementedError(
+            f"{what} does not support torch.func, forward-mode gradients or torch.jit.trace; "
+            f"{way_out}"
+        )
