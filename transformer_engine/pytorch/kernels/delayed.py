@@ -56,7 +56,7 @@ class DelayedState:
         return DelayedState, (self.products,), kept
 
     def gradient_range(self) -> float:
-        return (Format.HYBRID if self.hybrid else Format.E4M3).value.max_bwd
+        return Format.HYBRID.value.max_bwd if self.hybrid else Format.E4M3.value.max_bwd
 
     def replace(self, forward: AmaxHistory, gradient: AmaxHistory) -> None:
         if self.serial in scale_updates.captured:

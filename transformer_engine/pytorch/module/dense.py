@@ -121,7 +121,8 @@ class DenseModule(TransformerEngineBaseModule):
         return weight
 
     def _packed(self) -> dict[str, QuantizedTensor]:
-        return {n: p for n, p in self._parameters.items() if isinstance(p, QuantizedTensor)}
+        parameters: dict[str, Any] = self._parameters
+        return {name: p for name, p in parameters.items() if isinstance(p, QuantizedTensor)}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """PyTorch would dequantize packed weights, or at best swap out all that they carry."""
