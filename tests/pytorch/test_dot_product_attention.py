@@ -149,6 +149,15 @@ def test_biases(device):
     assert default_alibi_slopes(6, device).log2().round().tolist() == [-2, -4, -6, -8, -1, -3]
 
 
+@pytest.mark.parametrize("low", [-1e12, torch.finfo(torch.float32).min])
+def test_a_row_that_a_finite_bias_hides_whole_is_the_mean_of_the_values(device, low):
+    (q, k, v), bias = inputs(device), torch.full((1, 1, 6, 6), low, device=device)
+    options = {"core_attention_bias_type": "post_scale_bias", "core_attention_bias": bias}
+    got = layer(attn_mask_type="no_mask")(q, k, v, **options)
+    expected = v.mean(1, keepdim=True).repeat_interleave(2, 2).expand_as(q)
+    assert_same_function(got, expected, [v])
+
+
 def test_softmax_types(device):
     qkv, learner = inputs(device), layer(softmax_type="learnable").to(device)
     expected = batched_formula(*qkv, causal=True, sinks=torch.zeros(4, device=device))

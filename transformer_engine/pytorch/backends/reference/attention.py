@@ -78,8 +78,15 @@ class _Scores:
         return (bits >= int(chance * 2**32) - 2**31).to(self.dtype) / (1 - chance)
 
 
-def _probabilities(s: Tensor, lse: Tensor) -> Tensor:
-    return s.sub_(lse.masked_fill(lse == -torch.inf, 0)[..., None]).exp_()
+def _softmax(s: Tensor) -> tuple[Tensor, Tensor]:
+    """The probabilities, in s's memory, and the log-sum-exp.
+
+    exp(s - lse) would not do: under a bias of -1e9 on a whole row, lse rounds to the largest score.
+    """
+    peak = s.amax(-1, keepdim=True)
+    p = s.sub_(peak.masked_fill(peak == -torch.inf, 0)).exp_()
+    total = p.sum(-1, keepdim=True)  # at least 1, unless the row sees nothing
+    return p.div_(total.clamp(min=1)), (peak + total.log()).squeeze(-1)
 
 
 def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
@@ -90,8 +97,7 @@ def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
     with torch.autocast(problem.device.type, enabled=False):
         for block in scores.blocks():
             s, _ = scores.of(block)
-            lse[block.query_rows] = s.logsumexp(-1)
-            p = _probabilities(s, lse[block.query_rows])
+            p, lse[block.query_rows] = _softmax(s)
             if problem.dropout:
                 p *= scores.dropout(block)
             out[block.query_rows] = scores.times(p, scores.v[block.key_rows])
@@ -110,7 +116,9 @@ def backward(problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: T
         for block in scores.blocks():
             rows, keys = block.query_rows, block.key_rows
             s, slope = scores.of(block)
-            p = dropped = _probabilities(s, lse[block.query_rows])
+            p, own_lse = _softmax(s)
+            share = (own_lse - lse[rows]).exp()  # below 1 beside a sink
+            p = dropped = p.mul_(share.masked_fill(own_lse == -torch.inf, 0)[..., None])
             dp = scores.times(dout[rows], v[keys].mT)
             if problem.dropout:
                 factor = scores.dropout(block)
