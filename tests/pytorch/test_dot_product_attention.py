@@ -130,6 +130,16 @@ def test_running_sums_say_the_same_as_a_padding_mask(device):
     assert_close(packed, expected.flatten(0, 1))
 
 
+def test_the_lengths_of_one_side_do_not_silently_replace_a_padding_mask(device):
+    qkv, module = inputs(device), layer(attn_mask_type="padding", attention_type="cross")
+    hidden = (torch.arange(6, device=device) >= ints([[4], [5]], device))[:, None, None]
+    sums = ints([0, 4, 9], device)
+    assert_close(module(*qkv, cu_seqlens_kv=sums), module(*qkv, hidden))
+    for mask, name in [(None, "cu_seqlens_q"), (hidden, "cu_seqlens_q"), (hidden, "cu_seqlens_kv")]:
+        with pytest.raises(ValueError, match=f"{name} alone"):
+            module(*qkv, mask, **{name: sums})
+
+
 def test_only_some_mask_types_read_the_mask(device):
     qkv, hidden = inputs(device), torch.rand(1, 4, 6, 6, device=device) < 0.4
     expected = batched_formula(*qkv, mask=hidden[0])

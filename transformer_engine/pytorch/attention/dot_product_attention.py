@@ -18,7 +18,7 @@ from transformer_engine.pytorch.attention.options import (
     default_alibi_slopes,
     mask_type_of,
 )
-from transformer_engine.pytorch.attention.padding import padded_attention
+from transformer_engine.pytorch.attention.padding import check_padding_source, padded_attention
 from transformer_engine.pytorch.functional.attention import attention, autocast_to
 from transformer_engine.pytorch.functional.attention_checks import (
     check_finite,
@@ -293,6 +293,8 @@ class DotProductAttention(TransformerEngineBaseModule):
                 options["bottom_right"] = (
                     kind.bottom_right if kind.causal else bottom_right_diagonal
                 )
+                if kind.padding and qkv_format != "thd":
+                    check_padding_source(attention_mask, cu_seqlens_q, cu_seqlens_kv)
                 if qkv_format == "thd" or cu_seqlens_q is not None or cu_seqlens_kv is not None:
                     padded = cu_seqlens_q_padded, cu_seqlens_kv_padded
                     options |= _ragged(q, (cu_seqlens_q, cu_seqlens_kv), padded)

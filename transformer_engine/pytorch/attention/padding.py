@@ -15,6 +15,20 @@ from transformer_engine.pytorch.functional.attention_checks import (
 )
 
 
+def check_padding_source(mask: object, cu_seqlens_q: object, cu_seqlens_kv: object) -> None:
+    """Running sums take the place of the whole mask, so those of one side would lose padding."""
+    if cu_seqlens_q is not None and cu_seqlens_kv is None:
+        raise ValueError(
+            "with cu_seqlens_q alone, padded keys would be seen; give cu_seqlens_kv too, or only "
+            "the padding mask"
+        )
+    if cu_seqlens_q is None and cu_seqlens_kv is not None and mask is not None:
+        raise ValueError(
+            "with cu_seqlens_kv alone, the padding mask would not be read; give cu_seqlens_q too, "
+            "or only the mask"
+        )
+
+
 def _real_first(mask: object, x: Tensor) -> tuple[Tensor, Tensor]:
     """The order [b, s] that moves each sequence's padding to its end, and the real lengths."""
     batch, length = x.shape[:2]
