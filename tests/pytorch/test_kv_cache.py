@@ -99,6 +99,16 @@ def test_one_graph_serves_every_step(device, way):
             assert_close(y[:, 0], whole[:, position], rtol=tolerance, atol=tolerance)
 
 
+def test_layers_with_one_number_may_take_turns_but_not_share_a_step():
+    model, cache, x = Model("cpu", layer_number=1), te.InferenceParams(1, 9), torch.randn(1, 3, 32)
+    for layer in model:
+        cache.pre_step({0: 3})
+        layer(x, inference_params=cache)
+    cache.pre_step({0: 3})
+    with pytest.raises(ValueError, match="layer_number=1"):
+        model(x, inference_params=cache)
+
+
 def test_misuse_raises_and_leaves_the_cache_usable():
     model, cache, x = Model("cpu"), te.InferenceParams(2, 50, max_ctx_len=45), torch.randn(1, 6, 32)
     with pytest.raises(RuntimeError, match="pre_step"):

@@ -286,7 +286,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         with self._dropout_state(options["dropout"]):
             if inference_params is not None:
                 _check_cached(inference_params, kind, attention_mask, core_attention_bias)
-                layer = id(self) if self.layer_number is None else self.layer_number
+                layer = inference_params.claim(self, self.layer_number)
                 packed = qkv_format == "thd"
                 out = inference_params.attend(layer, q, k, v, packed, bottom_right=True, **options)
             else:

@@ -65,6 +65,7 @@ class InferenceParams:
         self.dtype, self.qkv_format = dtype, qkv_format
         self.sequences: dict[Hashable, int] = {}  # each one's length, with this step's tokens
         self._added: list[int] = []
+        self._owners: dict[int, int] = {}  # the module that used each layer number in this step
         self._caches: dict[Hashable, tuple[Tensor, Tensor]] = {}
         # The tokens before this step and in it, [2, max_batch_size]. They are updated in place,
         # so that a captured graph follows.
@@ -102,7 +103,7 @@ class InferenceParams:
             if limit is not None and found > limit:
                 raise ValueError(f"step_dict needs {found} tokens, which is above {name}={limit}")
         self._move_rows(list(totals))
-        self.sequences, self._added = totals, added
+        self.sequences, self._added, self._owners = totals, added, {}
         with torch.inference_mode():
             for counts in self._counts.values():
                 counts.copy_(self._host_counts())
@@ -174,6 +175,19 @@ class InferenceParams:
                     f"{cache.device}, not {new.dtype} {list(new.shape[2:])} on {new.device}"
                 )
         return self._caches[layer]
+
+    def claim(self, module: torch.nn.Module, layer_number: int | None) -> Hashable:
+        """The name of the module's cache."""
+        if layer_number is None:
+            return id(module)
+        if torch.compiler.is_compiling():
+            return layer_number
+        if self._owners.setdefault(layer_number, id(module)) != id(module):
+            raise ValueError(
+                f"two layers have layer_number={layer_number}, and would overwrite each other's "
+                "cache in inference_params; number them apart, or not at all"
+            )
+        return layer_number
 
     def rotate(self, x: Tensor, freqs: Tensor, qkv_format: str, interleaved: bool) -> Tensor:
         """Turns this step's tokens by the angles of their places in their sequences."""
