@@ -142,3 +142,22 @@ def test_registered_attention_keeps_packed_documents_apart(device, family, optio
     for lengths in ({}, {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges, "max_length_q": 5}):
         got = ours(tokens, position_ids=positions, use_cache=False, **lengths).logits
         assert_close(got, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("Phimoe", {"sliding_window": 3}),
+        ("Llama4Text", {"attention_chunk_size": 3, "intermediate_size_mlp": 32}),
+    ],
+)
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_packed_documents_keep_a_window_that_only_the_mask_has(device, family, options, use_cache):
+    theirs, ours = pair(family, device, num_local_experts=2, **options)
+    tokens = torch.randint(3, 100, (1, 11), device=device)
+    expected = torch.cat([theirs(part).logits for part in tokens.split([6, 5], 1)], 1)
+    positions = torch.tensor([[*range(6), *range(5)]], device=device)
+    edges = torch.tensor([0, 6, 11], dtype=torch.int32, device=device)
+    lengths = {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges}
+    got = ours(tokens, position_ids=positions, use_cache=use_cache, **lengths).logits
+    assert_close(got, expected, rtol=1e-4, atol=1e-4)

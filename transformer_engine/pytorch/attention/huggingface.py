@@ -12,6 +12,22 @@ from transformer_engine.common.arguments import refuse
 from transformer_engine.pytorch.functional.attention import attention
 
 
+def _has_untold_window(module: torch.nn.Module, arguments: dict[str, Any]) -> bool:
+    """Some models put their windows or chunks into the mask, and nowhere else."""
+    config = getattr(module, "config", None)
+    if getattr(config, "attention_chunk_size", None):
+        return True
+    return bool(getattr(config, "sliding_window", None)) and "sliding_window" not in arguments
+
+
+def _within_documents(mask: Tensor, cu_seqlens: Tensor) -> Tensor:
+    """The mask of a packed row, which keeps the documents apart only if the model has no cache."""
+    tokens = torch.arange(mask.shape[-1], device=mask.device)
+    document = torch.bucketize(tokens, cu_seqlens.to(mask.device), right=True)
+    apart = document[: mask.shape[-2], None] != document
+    return mask.masked_fill(apart, False if mask.dtype == torch.bool else -torch.inf)
+
+
 def _attention(
     module: torch.nn.Module,
     query: Tensor,
@@ -42,7 +58,10 @@ def _attention(
         "sinks": s_aux,
         "bias": position_bias,
     }
-    if others.get("cu_seq_lens_q") is not None and batch == 1:  # documents, packed into one row
+    packed = others.get("cu_seq_lens_q") is not None and batch == 1  # documents in one row
+    if packed and attention_mask is not None and _has_untold_window(module, others):
+        attention_mask = _within_documents(attention_mask, others["cu_seq_lens_q"])
+    elif packed:
         reach = (others.get("sliding_window") or 0) - 1
         out, _ = attention(
             *(q[0], k[0], v[0]),
