@@ -45,6 +45,13 @@ def test_offsets_and_interpolation():
     assert_close(stretched(16), plain(16) / 4)
 
 
+def test_a_module_from_the_meta_device_gets_its_frequencies_back(device):
+    with torch.device("meta"):
+        rope = RotaryPositionEmbedding(8)
+    rope.to_empty(device=device).reset_parameters()
+    assert_close(rope(2)[1].flatten().cpu(), torch.tensor([1, 0.1, 0.01, 0.001] * 2))
+
+
 def test_a_model_in_bfloat16_keeps_exact_angles_and_rounds_once():
     freqs = RotaryPositionEmbedding(8).bfloat16()(5000).cpu()
     assert torch.equal(freqs, RotaryPositionEmbedding(8)(5000).cpu())

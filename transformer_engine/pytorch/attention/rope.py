@@ -54,8 +54,15 @@ class RotaryPositionEmbedding(torch.nn.Module):
         self.seq_len_interpolation_factor = seq_len_interpolation_factor
         self.pretrained_max_position_embeddings = pretrained_max_position_embeddings
         self.interleaved = interleaved
-        even = torch.arange(0, dim, 2, dtype=torch.float32, device=resolve_device(None))
-        self.register_buffer("inv_freq", 1 / self.rotary_base ** (even / dim))
+        empty = torch.empty(dim // 2, dtype=torch.float32, device=resolve_device(None))
+        self.register_buffer("inv_freq", empty)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Computes the frequencies, which `to_empty` loses."""
+        pairs, device = self.inv_freq.shape[0], self.inv_freq.device
+        exponents = torch.arange(pairs, dtype=torch.float32, device=device) / pairs
+        self.inv_freq.copy_(1 / self.rotary_base**exponents)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # In BF16 the angles of late positions would be off by whole turns.
