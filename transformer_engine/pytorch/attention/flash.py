@@ -67,7 +67,6 @@ def flash_attn_func(
 
 
 def _check_table(block_table: object, batch: int, k: Tensor, v: Tensor) -> Tensor:
-
     table = check_tensor("block_table", block_table)
     if table.dim() != 2 or table.shape[0] != batch:
         raise ValueError(f"block_table is {list(table.shape)}; expected [{batch}, pages]")
@@ -166,11 +165,8 @@ class _Cache:
         self.room = k.shape[1] * (1 if self.table is None else self.table.shape[1])
 
     def append(self, k: Tensor, v: Tensor, positions: Tensor) -> None:
-        if (k.shape[2:], v.shape[2:], k.dtype) != (
-            self.k.shape[2:],
-            self.v.shape[2:],
-            self.k.dtype,
-        ):
+        same_heads = k.shape[2:] == self.k.shape[2:] and v.shape[2:] == self.v.shape[2:]
+        if not same_heads or k.dtype != self.k.dtype:
             raise ValueError(
                 f"k and v are {k.dtype} {list(k.shape)} and {list(v.shape)}, which do not fit "
                 f"caches of {self.k.dtype} {list(self.k.shape)} and {list(self.v.shape)}"
@@ -187,9 +183,8 @@ class _Cache:
     def read(self, lengths: Tensor) -> tuple[Tensor, Tensor]:
         if self.table is None:
             return self.k[: self.batch], self.v[: self.batch]
-        return _gather_pages(self.k, self.table, lengths), _gather_pages(
-            self.v, self.table, lengths
-        )
+        keys, values = (_gather_pages(x, self.table, lengths) for x in (self.k, self.v))
+        return keys, values
 
 
 @torch.no_grad()

@@ -15,6 +15,7 @@ from transformer_engine.pytorch.attention.rope import check_angles, positions_of
 from transformer_engine.pytorch.functional.attention import attention, autocast_to
 from transformer_engine.pytorch.functional.attention_checks import check_qkv
 from transformer_engine.pytorch.module.base import resolve_device
+from transformer_engine.pytorch.state.situation import is_capturing
 
 
 def _optional_count(name: str, value: int | None) -> int | None:
@@ -165,11 +166,8 @@ class InferenceParams:
             room = self.max_batch_size, self.max_sequence_length + 1  # padding goes to the last
             self._caches[layer] = _zeros(room, k), _zeros(room, v)
         for cache, new in zip(self._caches[layer], (k, v), strict=True):
-            if (cache.shape[2:], cache.dtype, cache.device) != (
-                new.shape[2:],
-                new.dtype,
-                new.device,
-            ):
+            same_kind = cache.dtype == new.dtype and cache.device == new.device
+            if not same_kind or cache.shape[2:] != new.shape[2:]:
                 raise ValueError(
                     f"the cache of layer {layer} holds {cache.dtype} {list(cache.shape[2:])} on "
                     f"{cache.device}, not {new.dtype} {list(new.shape[2:])} on {new.device}"
@@ -260,4 +258,4 @@ def _zeros(room: tuple[int, int], like: Tensor) -> Tensor:
 
 def _is_replayed(x: Tensor) -> bool:
     """Whether this call will stand for later steps, so that it may not use the host's lengths."""
-    return torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing())
+    return torch.compiler.is_compiling() or is_capturing(x.device)
