@@ -1,7 +1,8 @@
 """Reads the machine code of a built core, which is how cards that we cannot run are checked.
 
 Every kernel must be free of spills and of calls into the driver, and fit 99 KB of shared memory.
-On Blackwell the casts must use the hardware E2M1 and E8M0 conversions. Needs cuobjdump and
+On Blackwell the casts must use the hardware E2M1 and E8M0 conversions. The attention kernels must
+use TMA, mbarriers and mma.sync, and keep their register budgets. Needs cuobjdump and
 nvdisasm: `pip install nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm`.
 """
 
@@ -29,6 +30,11 @@ REQUIRED = {
     r"quantize_kernel.*Nvfp4ILb0": r"F2FP\S*E2M1",
     r"quantize_kernel.*Mxfp8": r"F2FP\S*\.E8\b",
 }
+# Two passes of two types at four head sizes. A static_assert holds their dynamic shared memory.
+ATTENTION_KERNELS, ATTENTION_COUNT = r"sm120\d+(for|back)ward_kernel", 16
+ATTENTION_TARGETS = r"90a|12\d[af]"
+ATTENTION_REGISTERS = 168  # for each of 384 threads; the roles then share them out
+ATTENTION_INSTRUCTIONS = ("UTMALDG", "SYNCS", "LDSM", "HMMA.16816.F32", "USETMAXREG")
 
 
 def cuobjdump(*arguments: str) -> str:
@@ -42,6 +48,15 @@ def cuobjdump(*arguments: str) -> str:
     return subprocess.check_output([tool, *arguments], env=environment, text=True)
 
 
+def attention_problems(kernels: list[tuple[str, str]], arch: str) -> Iterator[str]:
+    found = [(name, code) for name, code in kernels if re.search(ATTENTION_KERNELS, name)]
+    expected = ATTENTION_COUNT if re.fullmatch(ATTENTION_TARGETS, arch) else 0
+    if len(found) != expected:
+        yield f"there are {len(found)} attention kernels, not {expected}"
+    for name, code in found:
+        yield from (f"{name} lacks {word}" for word in ATTENTION_INSTRUCTIONS if word not in code)
+
+
 def problems(library: str, arch: str) -> Iterator[str]:
     usage = cuobjdump("-res-usage", "-arch", f"sm_{arch}", library)
     for name, stack, shared in re.findall(r"Function (\S+):\s+.*STACK:(\d+) SHARED:(\d+)", usage):
@@ -49,11 +64,15 @@ def problems(library: str, arch: str) -> Iterator[str]:
             yield f"{name} has a stack of {stack} bytes"
         if int(shared) + LARGEST_TILE > SHARED_LIMIT:
             yield f"{name} needs more than 99 KB of shared memory"
+    for name, registers in re.findall(r"Function (\S+):\s+REG:(\d+)", usage):
+        if re.search(ATTENTION_KERNELS, name) and int(registers) != ATTENTION_REGISTERS:
+            yield f"{name} starts with {registers} registers, so setmaxnreg would wait for ever"
 
     parts = re.split(r"Function : (\S+)", cuobjdump("-sass", "-arch", f"sm_{arch}", library))
     kernels = list(zip(parts[1::2], parts[2::2], strict=True))
     for name, code in kernels:
         yield from (f"{name} {why}" for found, why in FORBIDDEN.items() if re.search(found, code))
+    yield from attention_problems(kernels, arch)
     for pattern, instruction in REQUIRED.items():
         casts = [(name, code) for name, code in kernels if re.search(pattern, name)]
         if not casts:

@@ -1,5 +1,6 @@
 /* The headers compile as C, and a C program can cast through a handle. */
 #include <transformer_engine/cast.h>
+#include <transformer_engine/fused_attn.h>
 #include <transformer_engine/gemm.h>
 
 /* The MXFP8 code of `value` beside 448, or -1 on failure. */

@@ -67,6 +67,8 @@ else()
   set_source_files_properties(${portable_sources} PROPERTIES LANGUAGE CXX)
 endif()
 
+add_subdirectory(fused_attn)
+
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Keeps the static CUDA runtime from meeting the framework's.
   target_link_options(transformer_engine PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)

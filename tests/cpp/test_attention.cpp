@@ -1,0 +1,200 @@
+// Fused attention: its masks and schedules on the host, its refusals, and its kernels on a GPU.
+#include <transformer_engine/fused_attn.h>
+
+#include "formats/wide.h"
+#include "fused_attn/schedule.h"
+#include "tensors.h"
+
+namespace {
+
+using namespace te::attn;
+
+bool sees(const Window& window, int queries, int keys, int i, int j) {
+  const int ahead = j - i - (window.bottom_right ? keys - queries : 0);
+  return i < queries && j >= 0 && j < keys && ahead >= -window.left && ahead <= window.right;
+}
+
+TEST(Attention, MasksOfTilesAgreeWithThoseOfElements) {
+  std::mt19937 draw(0);
+  const auto bound = [&] { return draw() % 3 ? int(draw() % 12) : Window::kUnbounded; };
+  for (int trial = 0; trial < 500; ++trial) {
+    const Window window{bound(), bound(), draw() % 2 == 0};
+    const int queries = draw() % 30, keys = draw() % 30, size = 1 + draw() % 8;
+    const Mask mask = Mask::of(window, queries, keys).transposed();
+    std::vector<int> visits(8);  // of each run of four queries
+    for (int first = 0; first < keys + size; first += size) {
+      const Range any = mask.seen_by_any(first, size), all = mask.seen_by_all(first, size);
+      for (int i = 0; i < 32; ++i) {
+        int count = 0;
+        for (int j = first; j < first + size; ++j) count += sees(window, queries, keys, i, j);
+        ASSERT_EQ(any.meets(i, 1), count > 0);
+        ASSERT_EQ(all.covers(i, 1), count == size);
+        // A wrong turn would hang the deterministic backward pass.
+        if (i % 4 == 0 && any.meets(i, 4)) {
+          ASSERT_EQ(mask.tiles_before(first, size, i), visits[i / 4]++);
+        }
+      }
+    }
+  }
+}
+
+TEST(Attention, PackedTilesCoverEachRowOnce) {
+  const int starts[] = {0, 0, 5, 16, 16, 17, 48, 61};
+  const Sequences sequences{7, 61, true, starts, nullptr};
+  for (const int size : {1, 4, 16, 64}) {
+    std::vector<int> covered(61);
+    for (int tile = 0; tile < sequences.tiles(size); ++tile) {
+      const auto [sequence, row] = sequences.locate(0, tile, size);
+      const Span span = sequences.span(sequence);
+      for (int i = row; i < std::min(row + size, span.extent); ++i) ++covered.at(span.start + i);
+    }
+    EXPECT_EQ(covered, std::vector<int>(61, 1));
+  }
+}
+
+TEST(Attention, EveryTileIsTakenOnceAndAfterThoseItWaitsFor) {
+  for (uint32_t group = 1; group <= 6; ++group) {
+    const TileOrder order{2, 3, 5, group, false};
+    std::vector<int> next(6);
+    for (uint32_t index = 0; index < order.count(); ++index) {
+      const auto [plane, head, tile] = order[index];
+      ASSERT_EQ(tile, next.at(plane * 3 + head)++);
+    }
+    EXPECT_EQ(next, std::vector<int>(6, 5));
+  }
+}
+
+constexpr NVTEAttnProblem kCausal{0,    kNVTEBFloat16,  3, 2, 1, 330, 300, 64, 64,
+                                  0.1f, kNVTEUnbounded, 0, 0, 0, 0};
+
+template <class Change>
+void expect_refusal(const std::string& words, Change change) {
+  NVTEAttnProblem problem = kCausal;
+  change(problem);
+  const char* reason = nvte_fused_attn_why_not(&problem);
+  ASSERT_NE(reason, nullptr) << words;
+  EXPECT_NE(std::string(reason).find(words), std::string::npos) << reason;
+}
+
+TEST(Attention, RefusalsNameTheArgument) {
+  expect_refusal("kv_heads", [](auto& p) { p.kv_heads = 3; });
+  expect_refusal("rows_q", [](auto& p) { p.rows_q = 0; });
+  expect_refusal("rows_kv", [](auto& p) { p.rows_kv = NVTE_MAX_ATTN_EXTENT + 1; });
+  expect_refusal("2^32", [](auto& p) { p.batch = p.heads = NVTE_MAX_ATTN_EXTENT; });
+  expect_refusal("window_left", [](auto& p) { p.window_left = -2; });
+  expect_refusal("head_dim", [](auto& p) { p.head_dim = 20; });
+  expect_refusal("dtype", [](auto& p) { p.dtype = kNVTEFloat32; });
+  expect_refusal("scale", [](auto& p) { p.scale = NAN; });
+  expect_refusal("host", [](auto& p) { p.device = kNVTEHost; });
+
+  alignas(16) float memory[4];
+  const NVTEAttnTensor good{memory, 8, 8, 8}, odd{memory, 8, 12, 8};
+  const NVTEAttnTensors tensors{good, odd, good, good, memory, nullptr, nullptr, nullptr, nullptr};
+  EXPECT_EQ(nvte_fused_attn_fwd(&kCausal, &tensors, {}, nullptr), kNVTEInvalidArgument);
+  EXPECT_NE(std::string(nvte_last_error()).find("k.row_stride"), std::string::npos);
+}
+
+// Both passes on buffers of the exact size, all of which start as NaN.
+class Passes {
+ public:
+  Passes(const NVTEAttnProblem& problem, const std::vector<int>& starts,
+         const std::vector<int>& lengths)
+      : problem_(problem), starts_(0, starts), lengths_(0, lengths) {
+    const Buffer lse(0, 4 * planes() * problem.rows_q * problem.heads);
+    const auto *cu = static_cast<int*>(starts_.data()), *used = static_cast<int*>(lengths_.data());
+    const NVTEAttnTensors tensors{add(true, true),
+                                  add(false, true),
+                                  add(false, true),
+                                  add(true, false),
+                                  static_cast<float*>(lse.data()),
+                                  cu,
+                                  cu,
+                                  used,
+                                  used};
+    const NVTEAttnGradients gradients{add(true, true), add(true, false), add(false, false),
+                                      add(false, false)};
+    size_t forward = 0, backward = 0;
+    EXPECT_OK(nvte_fused_attn_workspace_size(&problem, 0, &forward));
+    EXPECT_OK(nvte_fused_attn_workspace_size(&problem, 1, &backward));
+    const Buffer small(0, forward), large(0, backward);
+    EXPECT_OK(nvte_fused_attn_fwd(&problem, &tensors, {small.data(), forward}, nullptr));
+    EXPECT_OK(
+        nvte_fused_attn_bwd(&problem, &tensors, &gradients, {large.data(), backward}, nullptr));
+    for (const Buffer& buffer : buffers_) {
+      auto& wide = values.emplace_back();
+      for (const te::BF16 value : buffer.read<te::BF16>()) wide.push_back(te::widen(value));
+    }
+  }
+
+  enum { kQ, kK, kV, kOut, kDout, kDq, kDk, kDv };
+  std::vector<std::vector<float>> values;
+
+ private:
+  int64_t planes() const { return problem_.packed ? 1 : problem_.batch; }
+
+  NVTEAttnTensor add(bool of_queries, bool is_input) {
+    const int64_t row = (of_queries ? problem_.heads : problem_.kv_heads) * problem_.head_dim;
+    const int64_t plane = (of_queries ? problem_.rows_q : problem_.rows_kv) * row;
+    std::vector<te::BF16> drawn;
+    for (const float value : gaussian(planes() * plane, buffers_.size())) {
+      drawn.push_back(te::narrow<te::BF16>(value));
+    }
+    buffers_.push_back(is_input ? Buffer(0, drawn) : Buffer(0, 2 * drawn.size()));
+    return {buffers_.back().data(), plane, row, problem_.head_dim};
+  }
+
+  NVTEAttnProblem problem_;
+  Buffer starts_, lengths_;
+  std::vector<Buffer> buffers_;
+};
+
+// <a, b> and the size of its rounding noise for inputs with a relative error of 1.
+std::pair<double, double> inner(const std::vector<float>& a, const std::vector<float>& b) {
+  double sum = 0, squares = 0;
+  for (size_t i = 0; i < a.size(); ++i) {
+    sum += a[i] * b[i];
+    squares += std::pow(a[i] * b[i], 2);
+  }
+  return {sum, std::sqrt(squares)};
+}
+
+// The output is linear in v, and depends on q and k only through their product. A NaN fails too.
+void expect_adjoint(const Passes& passes) {
+  const auto expect_equal = [&](int a, int da, int b, int db) {
+    const auto [left, left_noise] = inner(passes.values[a], passes.values[da]);
+    const auto [right, right_noise] = inner(passes.values[b], passes.values[db]);
+    EXPECT_GT(left_noise, 0);
+    EXPECT_NEAR(left, right, 0x1p-7 * (left_noise + right_noise));  // 4 times BF16's rounding
+  };
+  expect_equal(Passes::kOut, Passes::kDout, Passes::kV, Passes::kDv);
+  expect_equal(Passes::kQ, Passes::kDq, Passes::kK, Passes::kDk);
+}
+
+TEST(Attention, TheGpusGradientsAreAdjointWhateverTheLengths) {
+  if (const char* reason = nvte_fused_attn_why_not(&kCausal)) GTEST_SKIP() << reason;
+  for (const int width : {40, 64, 96, 128, 160}) {
+    SCOPED_TRACE(width);
+    NVTEAttnProblem problem = kCausal;
+    problem.head_dim = problem.head_dim_v = width;
+    expect_adjoint(Passes(problem, {}, {}));
+    problem.window_left = 70;
+    problem.bottom_right = problem.deterministic = 1;
+    expect_adjoint(Passes(problem, {}, {1 << 30, -5, 77}));
+    problem.packed = 1;
+    expect_adjoint(Passes(problem, {0, 1, 140, 290}, {}));
+    expect_adjoint(Passes(problem, {-9, 200, 30, 1 << 30}, {500, 500, 500}));
+  }
+}
+
+// More tiles than multiprocessors, so that every ring and description is used again.
+TEST(Attention, TheGpusBlocksTakeSeveralTiles) {
+  if (const char* reason = nvte_fused_attn_why_not(&kCausal)) GTEST_SKIP() << reason;
+  NVTEAttnProblem problem = kCausal;
+  problem.head_dim = problem.head_dim_v = 128;
+  problem.kv_heads = 110;
+  problem.heads = 220;
+  problem.rows_q = problem.rows_kv = 36;
+  expect_adjoint(Passes(problem, {}, {36, 33, 7}));
+}
+
+}  // namespace

@@ -1,0 +1,35 @@
+# Fused attention. The SM120 kernels need TMA and setmaxnreg, so only some targets get them.
+
+# The table of instantiations: each type at each head size, smallest first. sm120/traits.h has the
+# tiles of each size.
+set(types Float16 BFloat16)
+set(widths 64 96 128 160)
+
+target_sources(transformer_engine PRIVATE fused_attn.cpp request.cpp)
+
+set(archs ${NVTE_CUDA_ARCHS})
+list(FILTER archs INCLUDE REGEX "^(90a|12[0-9][af])$")
+if(NOT archs)
+  target_sources(transformer_engine PRIVATE sm120/not_built.cpp)
+  return()
+endif()
+
+set(generated "")
+set(rows "")
+foreach(type IN LISTS types)
+  foreach(width IN LISTS widths)
+    configure_file(sm120/instance.cu.in sm120_${type}_${width}.cu @ONLY)
+    list(APPEND generated ${CMAKE_CURRENT_BINARY_DIR}/sm120_${type}_${width}.cu)
+    string(APPEND rows "built_kernels<kNVTE${type}, ${width}>(),\n")
+  endforeach()
+endforeach()
+file(CONFIGURE OUTPUT sm120_kernels.inc CONTENT "${rows}")
+
+add_library(sm120_attention OBJECT sm120/launch.cu sm120/tensor_map.cu ${generated})
+target_include_directories(sm120_attention PRIVATE .. ../include ${CMAKE_CURRENT_BINARY_DIR})
+target_compile_definitions(sm120_attention PRIVATE NVTE_BUILDING_CORE)
+set_target_properties(sm120_attention PROPERTIES
+    POSITION_INDEPENDENT_CODE ON CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+list(TRANSFORM archs REPLACE "(.+)" "-gencode=arch=compute_\\1,code=sm_\\1")
+target_compile_options(sm120_attention PRIVATE ${archs} -diag-suppress=1675)
+target_sources(transformer_engine PRIVATE $<TARGET_OBJECTS:sm120_attention>)

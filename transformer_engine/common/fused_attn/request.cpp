@@ -1,0 +1,107 @@
+#include "fused_attn/request.h"
+
+#include <cmath>
+
+#include "runtime/tensor.h"
+
+namespace te::attn {
+namespace {
+
+template <class... Parts>
+void support(bool condition, const Parts&... parts) {
+  if (!condition) fail(kNVTENotSupported, parts...);
+}
+
+void check_size(int64_t size, const char* name) {
+  require(size > 0, name, " is ", size, "; it must be positive");
+  support(size <= NVTE_MAX_ATTN_EXTENT, name, " is ", size, ", above the limit of ",
+          NVTE_MAX_ATTN_EXTENT);
+}
+
+void check_total(const NVTEAttnProblem& problem, int64_t rows, const char* name) {
+  const int64_t all_rows = rows * (problem.packed ? 1 : problem.batch);
+  support(all_rows + kLargestTile * problem.batch <= (int64_t{1} << 32) / problem.heads,
+          problem.heads, " heads of ", all_rows, " rows (", name, ") in ", problem.batch,
+          " sequences are above the limit of 2^32; split the batch");
+}
+
+void check_window(int64_t window, const char* name) {
+  require(window >= kNVTEUnbounded, name, " is ", window, "; it must be -1 (unbounded) or more");
+}
+
+struct Shape {
+  int64_t planes, rows, heads;
+};
+
+Shape query_shape(const NVTEAttnProblem& problem) {
+  return {problem.packed ? 1 : problem.batch, problem.rows_q, problem.heads};
+}
+
+Shape key_shape(const NVTEAttnProblem& problem) {
+  return {problem.packed ? 1 : problem.batch, problem.rows_kv, problem.kv_heads};
+}
+
+void check_tensor(const NVTEAttnTensor& tensor, const Shape& shape, const char* name) {
+  require(tensor.data && is_aligned(tensor.data, 16), name, ".data is NULL or not 16-byte aligned");
+  const auto check_stride = [&](int64_t size, int64_t stride, const char* field) {
+    require(size == 1 || (stride > 0 && stride % 8 == 0 && stride < int64_t{1} << 39), name, ".",
+            field, " is ", stride, "; it must be a positive multiple of 8 below 2^39");
+  };
+  check_stride(shape.planes, tensor.batch_stride, "batch_stride");
+  check_stride(shape.rows, tensor.row_stride, "row_stride");
+  check_stride(shape.heads, tensor.head_stride, "head_stride");
+}
+
+}  // namespace
+
+const NVTEAttnProblem& check_problem(const NVTEAttnProblem* pointer) {
+  const NVTEAttnProblem& problem = deref(pointer, "problem");
+  check_size(problem.batch, "batch");
+  check_size(problem.heads, "heads");
+  check_size(problem.kv_heads, "kv_heads");
+  check_size(problem.rows_q, "rows_q");
+  check_size(problem.rows_kv, "rows_kv");
+  check_size(problem.head_dim, "head_dim");
+  check_size(problem.head_dim_v, "head_dim_v");
+  require(problem.heads % problem.kv_heads == 0, "heads (", problem.heads,
+          ") is not a multiple of kv_heads (", problem.kv_heads, ")");
+  check_window(problem.window_left, "window_left");
+  check_window(problem.window_right, "window_right");
+  check_total(problem, problem.rows_q, "rows_q");
+  check_total(problem, problem.rows_kv, "rows_kv");
+  support(problem.dtype == kNVTEFloat16 || problem.dtype == kNVTEBFloat16, "dtype is ",
+          name_of(problem.dtype), "; the fused kernels take FP16 and BF16");
+  support(problem.head_dim % 8 == 0 && problem.head_dim_v % 8 == 0, "head_dim (", problem.head_dim,
+          ") and head_dim_v (", problem.head_dim_v, ") must be multiples of 8");
+  support(std::isnormal(problem.scale) && problem.scale > 0, "scale is ", problem.scale,
+          "; the fused kernels need a positive, finite one");
+  support(problem.device != kNVTEHost, "the fused kernels do not run on the host");
+  return problem;
+}
+
+void check_tensors(const NVTEAttnProblem& problem, const NVTEAttnTensors* pointer) {
+  const NVTEAttnTensors& tensors = deref(pointer, "tensors");
+  check_tensor(tensors.q, query_shape(problem), "q");
+  check_tensor(tensors.k, key_shape(problem), "k");
+  check_tensor(tensors.v, key_shape(problem), "v");
+  check_tensor(tensors.out, query_shape(problem), "out");
+  require(tensors.lse && is_aligned(tensors.lse, 4), "lse is NULL or not 4-byte aligned");
+  for (const int32_t* starts : {tensors.cu_seqlens_q, tensors.cu_seqlens_kv}) {
+    require((starts != nullptr) == (problem.packed != 0),
+            "cu_seqlens_q and cu_seqlens_kv must be set if the problem is packed, and only then");
+  }
+  for (const int32_t* array :
+       {tensors.cu_seqlens_q, tensors.cu_seqlens_kv, tensors.lengths_q, tensors.lengths_kv}) {
+    require(is_aligned(array, 4), "cu_seqlens and lengths must be 4-byte aligned");
+  }
+}
+
+void check_gradients(const NVTEAttnProblem& problem, const NVTEAttnGradients* pointer) {
+  const NVTEAttnGradients& gradients = deref(pointer, "gradients");
+  check_tensor(gradients.dout, query_shape(problem), "dout");
+  check_tensor(gradients.dq, query_shape(problem), "dq");
+  check_tensor(gradients.dk, key_shape(problem), "dk");
+  check_tensor(gradients.dv, key_shape(problem), "dv");
+}
+
+}  // namespace te::attn

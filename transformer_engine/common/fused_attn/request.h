@@ -1,0 +1,26 @@
+// A checked call of the C API.
+#pragma once
+
+#include <transformer_engine/fused_attn.h>
+
+namespace te::attn {
+
+constexpr int kLargestTile = 256;
+
+// These fail with kNVTEInvalidArgument for nonsense, and kNVTENotSupported past a limit.
+const NVTEAttnProblem& check_problem(const NVTEAttnProblem* problem);
+void check_tensors(const NVTEAttnProblem& problem, const NVTEAttnTensors* tensors);
+void check_gradients(const NVTEAttnProblem& problem, const NVTEAttnGradients* gradients);
+
+namespace sm120 {
+
+// Fails if this build has no kernels for the problem on its device.
+void require_kernels(const NVTEAttnProblem& problem);
+size_t workspace_size(const NVTEAttnProblem& problem, bool backward);
+void forward(const NVTEAttnProblem& problem, const NVTEAttnTensors& tensors, void* workspace,
+             NVTEStream stream);
+void backward(const NVTEAttnProblem& problem, const NVTEAttnTensors& tensors,
+              const NVTEAttnGradients& gradients, void* workspace, NVTEStream stream);
+
+}  // namespace sm120
+}  // namespace te::attn

@@ -1,0 +1,280 @@
+// The backward kernel: one persistent block for each multiprocessor.
+//
+// A block keeps a tile of keys while the producer warp streams the tiles of dO and Q that see it,
+// from several query heads of its group. The two consumer warpgroups split the five products, and
+// warp w of each owns the same kWarpKeys keys:
+//
+//   value warps                          key warps, with V in registers
+//   P^T  = exp2(K Q^T scale - lse)  -->  dP^T = V dO^T
+//   dV  += P^T dO                   <--  dS^T = P^T (dP^T - rowsum(dO O))
+//   dQ  += dS K                          dK  += dS^T Q
+//
+// A warp that summed both dK and dV would have registers for half as many keys, and so read Q and
+// dO from shared memory twice as often. dQ is summed across blocks by FP32 atomics.
+//
+// Shared memory: K, P^T, dS^T, kParkedCols of V, and a ring through which V passes first.
+#pragma once
+
+#include "fused_attn/sm120/pipeline.cuh"
+#include "fused_attn/sm120/traits.h"
+#include "fused_attn/softmax.cuh"
+
+namespace te::attn::sm120 {
+
+template <class T, class Traits>
+struct BackwardBlock {
+  static constexpr int kWidth = Traits::kWidth, kWarpKeys = Traits::kWarpKeys;
+  static constexpr int kKeys = 4 * kWarpKeys, kQueries = Traits::kQueries, kSlots = Traits::kSlots;
+  static constexpr int kDqCols = Traits::kDqCols, kDqAcross = kWidth / kDqCols;
+  static constexpr int kDqRows = kQueries * kDqAcross / 4;
+  static constexpr int kParkedCols = Traits::kParksValues ? kQueries : 0;
+  static_assert(kWidth % kDqCols == 0 && 4 % kDqAcross == 0, "the warps must tile dQ");
+  static_assert(kKeys % kQueries == 0 && kQueries % kWarpKeys == 0,
+                "V must fill whole slots, with each warp's rows in one");
+  static_assert(kSlots >= 3, "the key warps start on the next dO while this step's tiles are held");
+
+  using KeyTile = Tile<kKeys, kWidth>;
+  using QueryTile = Tile<kQueries, kWidth>;
+  // P^T, dS^T and the parked part of V lie one below the other, and so share address registers.
+  using WeightTile = Tile<(kParkedCols ? 3 : 2) * kKeys, kQueries>;
+  using Weights = Sums<kWarpKeys, kQueries>;
+  enum NamedBarrier { kWeightsReady = 1, kDqAdded };
+
+  struct Shared {
+    typename KeyTile::Storage k[1];
+    typename WeightTile::Storage weights;
+    typename QueryTile::Storage streamed[kSlots];
+    float terms[kSlots][kQueries];
+    Control<kSlots> control;
+    // An mbarrier, since ptxas moves the dV product behind a named barrier, and then spills.
+    uint64_t dq_may_start;
+  };
+  static_assert(sizeof(Shared) <= kSharedLimit, "the tiles do not fit SM120's shared memory");
+
+  const BackwardArguments& arguments;
+  Shared& shared = shared_memory<Shared>();
+  Ring<KeyTile, 1> resident{shared.k, shared.control.resident};
+  Ring<QueryTile, kSlots> ring{shared.streamed, shared.control.streamed};
+  const uint32_t dq_may_start = ptx::shared_address(&shared.dq_may_start);
+  uint32_t dq_parity = 0;
+
+  __device__ __forceinline__ void run() {
+    auto& control = shared.control;
+    const int turn_keepers = arguments.tiles.turns ? 32 : 0;
+    if (threadIdx.x == 0) ptx::mbarrier_init(dq_may_start, kGroupThreads + turn_keepers);
+    control.init(kConsumers, turn_keepers);
+    const int warp = uniform(threadIdx.x / 32);
+    if (warp < 4) {
+      ptx::shrink_registers<24>();
+      if (warp == 0) produce();
+      if (warp == 1 && turn_keepers) {
+        control.consume(resident, [&](const Work& work) { keep_turns(work); });
+      }
+    } else if (warp < 8) {
+      ptx::grow_registers<224>();
+      control.consume(resident, [&](const Work& work) { sum_dv(work, warp - 4); });
+    } else {
+      ptx::grow_registers<256>();
+      control.consume(resident, [&](const Work& work) { sum_dk(work, warp - 8); });
+    }
+  }
+
+  // Calls body(head, query, index in the workspace) for each tile of queries. It starts from the
+  // last, which all key tiles see under a causal mask, so that they can take turns without delay.
+  template <class Body>
+  __device__ __forceinline__ void for_each_step(const Work& work, const Body& body) {
+    const Batch& batch = arguments.batch;
+    const Range seen = uniform(work.seen);
+    const int last = (seen.end + kQueries - 1) / kQueries * kQueries - kQueries;
+#pragma unroll 1
+    for (int member = 0; member < arguments.members; ++member) {
+      const int head = work.head * arguments.members + member;
+      const int first_tile = uniform((work.plane * batch.heads + head) * arguments.tiles.per_head +
+                                     batch.queries.first_tile(work.sequence, kQueries));
+#pragma unroll 1
+      for (int query = last; query + kQueries > seen.begin; query -= kQueries) {
+        body(head, query, first_tile + static_cast<unsigned>(query) / kQueries);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void produce() {
+    const Batch& batch = arguments.batch;
+    Producer producer(shared.control.producer);
+    shared.control.template produce<kKeys, true>(batch, resident, [&](const Work& work) {
+      const int kv_head = static_cast<unsigned>(work.head * arguments.members) / batch.group;
+      const auto keys = [&](const TensorMap& map) {
+        return Source{map, work.plane, kv_head, work.keys.start,
+                      Producer::length_to_clear(batch.keys, work.keys)};
+      };
+      producer.load(resident, 0, keys(arguments.k), work.row);
+#pragma unroll 1
+      for (int row = 0; row < kKeys; row += kQueries) {
+        const int slot = ring.wait_empty();
+        producer.load(ring, slot, keys(arguments.v), work.row + row);
+      }
+      for_each_step(work, [&](int head, int query, uint32_t tile) {
+        const auto load = [&](const TensorMap& map, int term) {
+          const int slot = ring.wait_empty();
+          const Source source{map, work.plane, head, work.queries.start,
+                              Producer::length_to_clear(batch.queries, work.queries)};
+          const float* terms = arguments.tiles.terms + size_t{2 * tile + term} * kQueries;
+          producer.load(ring, slot, source, query,
+                        {ptx::shared_address(shared.terms[slot]), terms, 4 * kQueries});
+        };
+        load(arguments.dout, 1);
+        load(arguments.q, 0);
+      });
+    });
+  }
+
+  // The term that came with a slot, for the lane's column j.
+  __device__ __forceinline__ float term(int slot, int j) const {
+    const float2 pair = *reinterpret_cast<const float2*>(&shared.terms[slot][Weights::col(j & ~1)]);
+    return j % 2 ? pair.y : pair.x;
+  }
+
+  // Rounds a warp's weights, and leaves a copy for the other warps.
+  __device__ __forceinline__ static Operand<kWarpKeys, kQueries> share(const Weights& weights,
+                                                                       WeightTile to) {
+    return Operand<kWarpKeys, kQueries>([&](int row, int col) {
+      const Matrices block = weights.template operand<T>(row, col);
+      to.store(row, col, block);
+      return block;
+    });
+  }
+
+  __device__ __forceinline__ void sum_dv(const Work& work, int warp) {
+    const int own = warp * kWarpKeys;
+#pragma unroll 1
+    for (int row = 0; row < kKeys; row += kQueries) ring.release(ring.wait_full());
+    const Range unmasked = uniform(work.mask.seen_by_all(work.row + own, kWarpKeys));
+    const auto k = left_operand<kWarpKeys, kWidth, Traits::kKeysInRegisters>(resident[0], own);
+
+    Sums<kWarpKeys, kWidth> dv{};
+    for_each_step(work, [&](int, int query, uint32_t tile) {
+      const int dout = ring.wait_full(), q = ring.wait_full();
+      Weights weights{};
+      weights.template add_product<T, kWidth>(k, ring[q].right_transposed());
+      if (!unmasked.covers(query, kQueries)) apply_mask(weights, work.mask, work.row + own, query);
+      weights.for_each([&](float& value, int, int j) {
+        value = exp2_fast(fmaf(value, arguments.batch.scale_log2, term(q, j)));
+      });
+      const auto p = share(weights, WeightTile(shared.weights).from(own));
+      ptx::barrier_arrive(kWeightsReady, kConsumers);
+      ring.release(q);
+
+      dv.template add_product<T, kQueries>(p, ring[dout].right());
+      ring.release(dout);
+      ptx::mbarrier_wait(dq_may_start, dq_parity);
+      dq_parity ^= 1;
+      add_dq(warp, tile);
+    });
+    resident.release(0);
+    const auto one = [](int) { return 1.0f; };
+    store_rows<T>(dv, one, arguments.dv, work.plane, work.head, work.keys, work.row + own);
+  }
+
+  __device__ WeightTile parked_values(int own) const {
+    return WeightTile(shared.weights).from(2 * kKeys + own);
+  }
+
+  // Takes the warp's rows of V out of the ring. Those that find no registers are parked.
+  __device__ __forceinline__ auto take_values(int own) {
+    const int mine = own / kQueries;
+#pragma unroll 1
+    for (int i = 0; i < mine; ++i) ring.release(ring.wait_full());
+    const int slot = ring.wait_full();
+    const auto v = left_operand<kWarpKeys, kWidth, true>(ring[slot], own % kQueries);
+    ring.release(slot);
+#pragma unroll 1
+    for (int i = mine + 1; i < kKeys / kQueries; ++i) ring.release(ring.wait_full());
+
+    const WeightTile parked = parked_values(own);
+    TE_UNROLL
+    for (int col = 0; col < kParkedCols; col += 16) {
+      TE_UNROLL
+      for (int row = 0; row < kWarpKeys; row += 16) parked.store(row, col, v(row, col));
+    }
+    __syncwarp();
+    return v;
+  }
+
+  __device__ __forceinline__ void sum_dk(const Work& work, int warp) {
+    const int own = warp * kWarpKeys;
+    const auto v = take_values(own);
+
+    Sums<kWarpKeys, kWidth> dk{};
+    for_each_step(work, [&](int, int, uint32_t) {
+      const int dout = ring.wait_full();
+      Weights gradients;
+      gradients.for_each([&](float& value, int, int j) { value = term(dout, j); });
+      const auto parked = parked_values(own).left();
+      gradients.template add_product<T, kWidth>(
+          [&](int i, int k) { return k < kParkedCols ? parked(i, k) : v(i, k); },
+          ring[dout].right_transposed());
+      ring.release(dout);
+
+      const int q = ring.wait_full();
+      ptx::barrier_sync(kWeightsReady, kConsumers);
+      const WeightTile p = WeightTile(shared.weights).from(own);
+      gradients.template multiply_by<T>(p.left());
+      const auto ds = share(gradients, p.from(kKeys));
+      ptx::mbarrier_arrive(dq_may_start);
+
+      dk.template add_product<T, kQueries>(ds, ring[q].right());
+      ring.release(q);
+    });
+    resident.release(0);
+    const auto scale = [&](int) { return arguments.batch.scale; };
+    store_rows<T>(dk, scale, arguments.dk, work.plane, work.head, work.keys, work.row + own);
+  }
+
+  __device__ __forceinline__ void add_dq(int warp, uint32_t tile) {
+    const int row = warp / kDqAcross * kDqRows, col = warp % kDqAcross * kDqCols;
+    const WeightTile ds = WeightTile(shared.weights).from(kKeys, row);
+    Sums<kDqRows, kDqCols> dq{};
+    dq.template add_product<T, kKeys>(ds.left_transposed(), resident[0].from(0, col).right());
+
+    float* const sums = arguments.tiles.dq + size_t{tile} * (kQueries * kWidth) +
+                        (row * kWidth + col * 16 + lane_index() * 4);
+    TE_UNROLL
+    for (int m = 0; m < kDqRows / 16; ++m) {
+      TE_UNROLL
+      for (int n = 0; n < kDqCols / 8; ++n) {
+        ptx::atomic_add_4(sums + m * 16 * kWidth + n * 128, dq.blocks[m][n]);
+      }
+    }
+    if (arguments.tiles.turns) ptx::barrier_arrive(kDqAdded, kGroupThreads + 32);
+  }
+
+  // In the deterministic mode key tiles add to a tile of dQ in their order, and a spare warp does
+  // the waiting. Blocks take the tiles in that order too, so whatever it waits for is running.
+  __device__ __forceinline__ void keep_turns(const Work& work) {
+    resident.release(0);
+    for_each_step(work, [&](int, int query, uint32_t tile) {
+      int* const counter = arguments.tiles.turns + tile;
+      const int turn = work.mask.tiles_before(work.row, kKeys, query);
+      ptx::spin_until([&] { return ptx::load_acquire(counter) == turn; });
+      __syncwarp();
+      ptx::mbarrier_arrive(dq_may_start);
+      ptx::barrier_sync(kDqAdded, kGroupThreads + 32);
+      if (lane_index() == 0) ptx::store_release(counter, turn + 1);
+    });
+  }
+};
+
+template <class T, class Traits>
+__global__ void __launch_bounds__(kThreads, 1)
+    backward_kernel(const __grid_constant__ BackwardArguments arguments) {
+  BackwardBlock<T, Traits>{arguments}.run();
+}
+
+template <class T, class Traits>
+Kernel<BackwardArguments> describe_backward() {
+  using Block = BackwardBlock<T, Traits>;
+  return {backward_kernel<T, Traits>, sizeof(typename Block::Shared), Block::kQueries,
+          Block::kKeys};
+}
+
+}  // namespace te::attn::sm120

@@ -1,0 +1,152 @@
+// The forward kernel: one persistent block for each multiprocessor.
+//
+// A block keeps a tile of Q while the producer warp streams tiles of K and V through one ring. Each
+// of the eight consumer warps owns kWarpRows queries, and skips the keys that none of them sees.
+//
+// Shared memory: (8 kWarpRows + kSlots kKeys) x kWidth 16-bit values, and the barriers.
+#pragma once
+
+#include "fused_attn/sm120/pipeline.cuh"
+#include "fused_attn/sm120/traits.h"
+#include "fused_attn/softmax.cuh"
+
+namespace te::attn::sm120 {
+
+template <class T, class Traits>
+struct ForwardBlock {
+  static constexpr int kWidth = Traits::kWidth, kWarpRows = Traits::kWarpRows;
+  static constexpr int kQueries = kConsumers / 32 * kWarpRows, kKeys = Traits::kKeys;
+  static constexpr int kSlots = Traits::kSlots;
+  static_assert(kQueries <= 256 && kKeys <= 256, "a box of the copy engine has at most 256 rows");
+  static_assert(kSlots >= 2, "K and V need a slot each");
+
+  using QueryTile = Tile<kQueries, kWidth>;
+  using KeyTile = Tile<kKeys, kWidth>;
+
+  struct Shared {
+    typename QueryTile::Storage q[1];
+    typename KeyTile::Storage kv[kSlots];
+    Control<kSlots> control;
+  };
+  static_assert(sizeof(Shared) <= kSharedLimit, "the tiles do not fit SM120's shared memory");
+
+  const ForwardArguments& arguments;
+  Shared& shared = shared_memory<Shared>();
+  Ring<QueryTile, 1> resident{shared.q, shared.control.resident};
+  Ring<KeyTile, kSlots> ring{shared.kv, shared.control.streamed};
+
+  __device__ __forceinline__ void run() {
+    shared.control.init(kConsumers);
+    const int warp = uniform(threadIdx.x / 32) - kGroupThreads / 32;
+    if (warp < 0) {
+      ptx::shrink_registers<24>();
+      if (warp == -1) produce();
+    } else {
+      ptx::grow_registers<240>();
+      if (warp >= 4) pass_turn(warp);
+      shared.control.consume(resident, [&](const Work& work) { attend(work, warp); });
+      if (warp < 4) take_turn(warp);
+    }
+  }
+
+  __device__ __forceinline__ void produce() {
+    const Batch& batch = arguments.batch;
+    Producer producer(shared.control.producer);
+    shared.control.template produce<kQueries, false>(batch, resident, [&](const Work& work) {
+      // Stray rows of Q reach no other row, and those of K are masked.
+      constexpr int kAsTheyAre = Window::kUnbounded;
+      const Source q{arguments.q, work.plane, work.head, work.queries.start, kAsTheyAre};
+      producer.load(resident, 0, q, work.row);
+      const int head = static_cast<unsigned>(work.head) / batch.group;
+      const Source k{arguments.k, work.plane, head, work.keys.start, kAsTheyAre};
+      const Source v{arguments.v, work.plane, head, work.keys.start,
+                     Producer::length_to_clear(batch.keys, work.keys)};
+#pragma unroll 1
+      for (int key = work.seen.begin; key < work.seen.end; key += kKeys) {
+        producer.load(ring, ring.wait_empty(), k, key);
+        producer.load(ring, ring.wait_empty(), v, key);
+      }
+    });
+  }
+
+  __device__ static void take_turn(int warp) {
+    if (Traits::kSchedule == Schedule::kPingPong) ptx::barrier_sync(1 + warp / 4, kConsumers);
+  }
+  __device__ static void pass_turn(int warp) {
+    if (Traits::kSchedule == Schedule::kPingPong) ptx::barrier_arrive(2 - warp / 4, kConsumers);
+  }
+
+  __device__ __forceinline__ void attend(const Work& work, int warp) {
+    const int row = work.row + warp * kWarpRows;
+    const Range seen = uniform(work.seen);
+    const Range needed = uniform(work.mask.seen_by_any(row, kWarpRows));
+    const Range unmasked = uniform(work.mask.seen_by_all(row, kWarpRows));
+    const auto q =
+        left_operand<kWarpRows, kWidth, Traits::kQueriesInRegisters>(resident[0], warp * kWarpRows);
+    if (Traits::kQueriesInRegisters || seen.empty()) resident.release(0);
+
+    Sums<kWarpRows, kWidth> out{};
+    OnlineSoftmax<kWarpRows> softmax(arguments.batch.scale_log2);
+#pragma unroll 1
+    for (int key = seen.begin; key < seen.end; key += kKeys) {
+      const int k = ring.wait_full();
+      const auto done_with_scores = [&] {
+        pass_turn(warp);
+        ring.release(k);
+        // The next Q arrives during the rest of this step and the output.
+        if (!Traits::kQueriesInRegisters && key + kKeys >= seen.end) resident.release(0);
+      };
+      take_turn(warp);
+      if (!needed.meets(key, kKeys)) {
+        done_with_scores();
+        ring.release(ring.wait_full());
+        continue;
+      }
+      Sums<kWarpRows, kKeys> p{};
+      p.template add_product<T, kWidth>(q, ring[k].right_transposed());
+      done_with_scores();
+      if (!unmasked.covers(key, kKeys)) {
+        apply_mask(p, work.mask, work.row + warp * kWarpRows, key);
+      }
+      softmax.rebase(p, out);
+      // With no branch from here on, the exponentials run under the products.
+      const int v = ring.wait_full();
+      softmax.weigh(p);
+      out.template add_product<T, kKeys>([&](int i, int j) { return p.template operand<T>(i, j); },
+                                         ring[v].right());
+      ring.release(v);
+    }
+    softmax.finish();
+    write(work, work.row + warp * kWarpRows, out, softmax);
+  }
+
+  __device__ __forceinline__ void write(const Work& work, int row, Sums<kWarpRows, kWidth>& out,
+                                        const OnlineSoftmax<kWarpRows>& softmax) {
+    const Span span = work.queries;
+    if (row >= span.extent) return;
+    float* const lse = arguments.lse + arguments.batch.lse_index(work.plane, work.head, span.start);
+    TE_UNROLL
+    for (int i = 0; i < out.kLaneRows; ++i) {
+      const int own = row + out.row(i);
+      if (own < span.extent && lane_index() % 4 == 0) {
+        lse[own] = own < span.length ? softmax.log_sum_exp(i) : minus_infinity();
+      }
+    }
+    const auto normalizer = [&](int i) { return softmax.normalizer(i); };
+    store_rows<T>(out, normalizer, arguments.out, work.plane, work.head, span, row);
+  }
+};
+
+template <class T, class Traits>
+__global__ void __launch_bounds__(kThreads, 1)
+    forward_kernel(const __grid_constant__ ForwardArguments arguments) {
+  ForwardBlock<T, Traits>{arguments}.run();
+}
+
+template <class T, class Traits>
+Kernel<ForwardArguments> describe_forward() {
+  using Block = ForwardBlock<T, Traits>;
+  return {forward_kernel<T, Traits>, sizeof(typename Block::Shared), Block::kQueries, Block::kKeys};
+}
+
+}  // namespace te::attn::sm120

@@ -1,0 +1,98 @@
+// What the launching code and the kernels know of each other.
+#pragma once
+
+#include <transformer_engine/fused_attn.h>
+
+#include "fused_attn/fragments.cuh"
+
+namespace te::attn::sm120 {
+
+// A block is a warpgroup that holds the producer warp, and two of consumers.
+constexpr int kGroupThreads = 128, kConsumers = 2 * kGroupThreads;
+constexpr int kThreads = kGroupThreads + kConsumers;
+
+// A CUtensorMap over (column, row, head, plane), whose own alignment MSVC refuses in an argument.
+struct alignas(64) TensorMap {
+  uint64_t opaque[16];
+};
+
+TensorMap make_tensor_map(int device, const Rows& rows, const Sequences& sequences, int heads,
+                          int box_rows, int box_cols);
+
+// A tile is stored as panels of this many columns, each one box of the copy engine.
+TE_HOST_DEVICE constexpr int panel_width(int cols) { return cols % 64 == 0 ? 64 : 32; }
+
+struct Batch {
+  Sequences queries, keys;
+  Window window;
+  int heads, group;  // query heads in all, and for each KV head
+  float scale, scale_log2;
+  TileOrder order;
+  unsigned* taken;  // how many tiles of `order` have been handed out
+
+  TE_HOST_DEVICE int64_t lse_index(int plane, int head, int row) const {
+    return (int64_t{plane} * heads + head) * queries.rows + row;
+  }
+};
+
+struct ForwardArguments {
+  TensorMap q, k, v;
+  Batch batch;
+  Rows out;
+  float* lse;
+};
+
+// The backward pass's workspace, indexed by query tile: [plane, head, tile].
+struct QueryTiles {
+  int per_head;
+  float* terms;  // [2, rows]: -log2(sum of exponentials), then -rowsum(dO * O)
+  float* dq;     // [rows / 16, width / 8, lane, 4], as the registers hold it
+  int* turns;    // how many key tiles have added to dq; null unless deterministic
+};
+
+struct BackwardArguments {
+  TensorMap q, k, v, dout;
+  Batch batch;
+  QueryTiles tiles;
+  int members;  // how many query heads of a group one block sums
+  Rows dk, dv;  // one head for each of those sums
+};
+
+// For adding up dK or dV where several blocks share a group.
+struct PartArguments {
+  Rows parts, whole;
+  int planes, rows, heads, parts_per_head;
+};
+
+// For the passes over the query rows before and after the backward kernel.
+struct RowArguments {
+  Batch batch;
+  QueryTiles tiles;
+  Rows out, dout, dq;
+  const float* lse;
+};
+
+constexpr int kSmallThreads = 128;  // in a block of the kernels in row_passes.cuh
+
+template <class Arguments>
+struct Kernel {
+  void (*function)(Arguments);
+  int shared_bytes;
+  int queries, keys;  // the rows of its tiles
+};
+
+struct Kernels {
+  NVTEDType dtype;
+  int width;
+  Kernel<ForwardArguments> forward;
+  Kernel<BackwardArguments> backward;
+  void (*before_backward)(RowArguments);
+  void (*after_backward)(RowArguments);
+  void (*add_parts)(PartArguments);
+};
+
+// Defined in one generated file for each row of the table in fused_attn/CMakeLists.txt.
+template <NVTEDType kDType, int kWidth>
+Kernels built_kernels();
+
+}  // namespace te::attn::sm120

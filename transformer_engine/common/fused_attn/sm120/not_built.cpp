@@ -1,0 +1,23 @@
+// A build with no target for the SM120 kernels: every request is refused.
+#include "fused_attn/request.h"
+#include "runtime/error.h"
+
+namespace te::attn::sm120 {
+namespace {
+
+[[noreturn]] void refuse() {
+  fail(kNVTENotSupported,
+       "this build has no fused attention kernels; they need 90a or 120a in NVTE_CUDA_ARCHS");
+}
+
+}  // namespace
+
+void require_kernels(const NVTEAttnProblem&) { refuse(); }
+size_t workspace_size(const NVTEAttnProblem&, bool) { refuse(); }
+void forward(const NVTEAttnProblem&, const NVTEAttnTensors&, void*, NVTEStream) { refuse(); }
+void backward(const NVTEAttnProblem&, const NVTEAttnTensors&, const NVTEAttnGradients&, void*,
+              NVTEStream) {
+  refuse();
+}
+
+}  // namespace te::attn::sm120

@@ -1,0 +1,130 @@
+// The small kernels before and after the backward one.
+#pragma once
+
+#include "fused_attn/sm120/kernels.cuh"
+#include "fused_attn/softmax.cuh"
+
+namespace te::attn::sm120 {
+
+// The 16 query rows that a warp takes.
+template <int kQueries>
+struct RowSlice {
+  int plane, head, row;
+  Span span{};  // stays empty for a warp past the last tile
+  uint32_t tile, row_in_tile;
+
+  __device__ explicit RowSlice(const RowArguments& arguments) {
+    const Batch& batch = arguments.batch;
+    const uint32_t slice = blockIdx.x * (kSmallThreads / 32) + threadIdx.x / 32;
+    tile = slice / (kQueries / 16);
+    row = row_in_tile = slice % (kQueries / 16) * 16;
+    const uint32_t heads_before = tile / arguments.tiles.per_head;
+    plane = heads_before / batch.heads;
+    head = heads_before % batch.heads;
+    if (plane >= batch.queries.planes()) return;
+    const TilePlace place = batch.queries.locate(plane, tile % arguments.tiles.per_head, kQueries);
+    span = batch.queries.span(place.sequence);
+    row += place.row;
+  }
+
+  __device__ bool tile_is_spare() const {
+    return row - static_cast<int>(row_in_tile) >= span.extent;
+  }
+
+  __device__ float4* lane_dq(const QueryTiles& tiles, int width) const {
+    float* const sums = tiles.dq + (size_t{tile} * kQueries + row_in_tile) * width;
+    return reinterpret_cast<float4*>(sums) + lane_index();
+  }
+};
+
+template <class T>
+__device__ __forceinline__ float dot(uint4 a, uint4 b) {
+  const auto pair = [](uint32_t x, uint32_t y) {
+    const float2 u = unpack<T>(x), v = unpack<T>(y);
+    return fmaf(u.x, v.x, u.y * v.y);
+  };
+  return pair(a.x, b.x) + pair(a.y, b.y) + pair(a.z, b.z) + pair(a.w, b.w);
+}
+
+// Fills the terms, and clears the sums and the turns.
+template <class T, int kWidth, int kQueries>
+__global__ void __launch_bounds__(kSmallThreads)
+    before_backward_kernel(const __grid_constant__ RowArguments arguments) {
+  const RowSlice<kQueries> slice(arguments);
+  if (slice.tile_is_spare()) return;
+  const QueryTiles& tiles = arguments.tiles;
+  float delta[2] = {}, lse[2] = {minus_infinity(), minus_infinity()};
+  TE_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    const int own = slice.row + 8 * i + lane_index() / 4, row = slice.span.start + own;
+    if (own >= slice.span.length) continue;
+    lse[i] = arguments.lse[arguments.batch.lse_index(slice.plane, slice.head, row)];
+    const auto line = [&](const Rows& rows) {
+      return reinterpret_cast<const uint4*>(rows.at(slice.plane, slice.head, row));
+    };
+    TE_UNROLL
+    for (int first = 0; first < kWidth / 8; first += 4) {
+      const int piece = first + lane_index() % 4;
+      const bool inside = 8 * piece < arguments.out.width;
+      delta[i] += dot<T>(inside ? line(arguments.out)[piece] : uint4{},
+                         inside ? line(arguments.dout)[piece] : uint4{});
+    }
+  }
+  float* const terms = tiles.terms + size_t{slice.tile} * 2 * kQueries + slice.row_in_tile;
+  TE_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    const int own = 8 * i + lane_index() / 4;
+    const float sum = quad_sum(delta[i]);
+    if (lane_index() % 4 != 0) continue;
+    // A row that saw nothing gets weights of 0.
+    terms[own] = lse[i] == minus_infinity() ? lse[i] : -lse[i] * kLog2E;
+    terms[kQueries + own] = -sum;
+  }
+  TE_UNROLL
+  for (int n = 0; n < kWidth / 8; ++n) slice.lane_dq(tiles, kWidth)[32 * n] = {};
+  if (tiles.turns && slice.row_in_tile == 0 && lane_index() == 0) tiles.turns[slice.tile] = 0;
+}
+
+// Scales and rounds dQ.
+template <class T, int kWidth, int kQueries>
+__global__ void __launch_bounds__(kSmallThreads)
+    after_backward_kernel(const __grid_constant__ RowArguments arguments) {
+  const RowSlice<kQueries> slice(arguments);
+  if (slice.row >= slice.span.extent) return;
+  Sums<16, kWidth> dq;
+  TE_UNROLL
+  for (int n = 0; n < kWidth / 8; ++n) {
+    const float4 block = slice.lane_dq(arguments.tiles, kWidth)[32 * n];
+    dq(0, 2 * n) = block.x, dq(0, 2 * n + 1) = block.y;
+    dq(1, 2 * n) = block.z, dq(1, 2 * n + 1) = block.w;
+  }
+  const auto scale = [&](int) { return arguments.batch.scale; };
+  store_rows<T>(dq, scale, arguments.dq, slice.plane, slice.head, slice.span, slice.row);
+}
+
+// A thread adds eight columns of one row.
+template <class T, int kWidth>
+__global__ void add_parts_kernel(const __grid_constant__ PartArguments arguments) {
+  const uint64_t index = uint64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  const int col = index % (kWidth / 8) * 8;
+  const uint32_t line = index / (kWidth / 8), token = line / arguments.heads;
+  const int head = line % arguments.heads, row = token % arguments.rows;
+  const int plane = token / arguments.rows;
+  if (plane >= arguments.planes || col >= arguments.whole.width) return;
+  float2 sums[4] = {};
+  for (int part = 0; part < arguments.parts_per_head; ++part) {
+    const uint16_t* from = arguments.parts.at(plane, head * arguments.parts_per_head + part, row);
+    const uint4 piece = *reinterpret_cast<const uint4*>(from + col);
+    const uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
+    TE_UNROLL
+    for (int w = 0; w < 4; ++w) {
+      sums[w].x += unpack<T>(words[w]).x;
+      sums[w].y += unpack<T>(words[w]).y;
+    }
+  }
+  const auto word = [&](int w) { return pack<T>(sums[w].x, sums[w].y); };
+  uint16_t* const to = arguments.whole.at(plane, head, row);
+  *reinterpret_cast<uint4*>(to + col) = {word(0), word(1), word(2), word(3)};
+}
+
+}  // namespace te::attn::sm120

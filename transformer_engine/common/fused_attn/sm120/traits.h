@@ -1,0 +1,65 @@
+// The tiles and schedules of the SM120 kernels, for each head size that fused_attn/CMakeLists.txt
+// builds. The kernels assert that they fit. The choices were timed on an H100.
+#pragma once
+
+namespace te::attn::sm120 {
+
+constexpr int kSharedLimit = 99 * 1024;
+
+enum class Schedule {
+  kCooperative,  // the consumer warps run freely
+  kPingPong,     // the two warpgroups take turns at Q K^T
+};
+
+template <int kWidth_, int kWarpRows_, int kKeys_, int kSlots_, bool kQueriesInRegisters_,
+          Schedule kSchedule_ = Schedule::kCooperative>
+struct ForwardTiles {
+  static constexpr int kWidth = kWidth_;
+  static constexpr int kWarpRows = kWarpRows_;  // queries of each of the eight consumer warps
+  static constexpr int kKeys = kKeys_;          // of a tile of K or V
+  static constexpr int kSlots = kSlots_;        // how many such tiles the ring holds
+  static constexpr bool kQueriesInRegisters = kQueriesInRegisters_;
+  static constexpr Schedule kSchedule = kSchedule_;
+};
+
+template <int kWidth_, int kWarpKeys_, int kQueries_, int kSlots_, int kDqCols_,
+          bool kKeysInRegisters_, bool kParksValues_ = false>
+struct BackwardTiles {
+  static constexpr int kWidth = kWidth_;
+  static constexpr int kWarpKeys = kWarpKeys_;  // keys of each of a warpgroup's four warps
+  static constexpr int kQueries = kQueries_;    // of a tile of Q or dO
+  static constexpr int kSlots = kSlots_;        // how many such tiles the ring holds
+  static constexpr int kDqCols = kDqCols_;      // of a warp's share of a tile of dQ
+  static constexpr bool kKeysInRegisters = kKeysInRegisters_;
+  // The first kQueries columns of V stay in shared memory, for want of registers.
+  static constexpr bool kParksValues = kParksValues_;
+};
+
+// 32 rows a warp halve the reads of K and V, and were 6% faster than 16 at a head size of 128. At
+// 160 their sums would not fit the registers.
+//
+// A warp hides most exponentials under its own products. So ping-pong, which holds slots for
+// longer, was up to 6% slower at 128; at 64, with twice the exponentials, it was up to 10% faster.
+template <int kWidth>
+struct Forward;
+template <>
+struct Forward<64> : ForwardTiles<64, 32, 128, 4, false, Schedule::kPingPong> {};
+template <>
+struct Forward<96> : ForwardTiles<96, 32, 64, 4, false> {};
+template <>
+struct Forward<128> : ForwardTiles<128, 32, 64, 2, false> {};
+template <>
+struct Forward<160> : ForwardTiles<160, 16, 64, 2, true> {};
+
+template <int kWidth>
+struct Backward;
+template <>
+struct Backward<64> : BackwardTiles<64, 32, 64, 6, 32, true> {};
+template <>
+struct Backward<96> : BackwardTiles<96, 32, 32, 8, 48, true> {};
+template <>
+struct Backward<128> : BackwardTiles<128, 32, 32, 5, 32, false, true> {};
+template <>
+struct Backward<160> : BackwardTiles<160, 16, 64, 3, 80, false> {};
+
+}  // namespace te::attn::sm120

@@ -1,0 +1,78 @@
+/* Fused attention, softmax(scale Q K^T) V, in memory that is linear in the length. */
+#ifndef TRANSFORMER_ENGINE_FUSED_ATTN_H_
+#define TRANSFORMER_ENGINE_FUSED_ATTN_H_
+
+#include "gemm.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum { kNVTEUnbounded = -1 };
+
+/* The limit on each size below. Heads times all the rows of a tensor are limited to 2^32, counting
+ * 256 spare rows for each sequence. */
+#define NVTE_MAX_ATTN_EXTENT INT64_C(268435456)
+
+/* Query i of a sequence stands at p = i, or at p = i + length_kv - length_q if `bottom_right`, and
+ * sees the keys from p - window_left to p + window_right. Set both windows: kNVTEUnbounded twice
+ * is full attention, and kNVTEUnbounded with 0 is causal. */
+typedef struct {
+  int32_t device;
+  NVTEDType dtype; /* FP16 or BF16 */
+  int64_t batch;
+  int64_t heads, kv_heads;      /* query head i uses KV head i / (heads / kv_heads) */
+  int64_t rows_q, rows_kv;      /* of each sequence, or of all together if `packed` */
+  int64_t head_dim, head_dim_v; /* multiples of 8, up to 160 */
+  float scale;                  /* positive */
+  int64_t window_left, window_right;
+  int32_t bottom_right;
+  int32_t packed;        /* the sequences follow each other along the rows */
+  int32_t deterministic; /* the backward pass gives the same bits every time, and is slower */
+} NVTEAttnProblem;
+
+/* [batch, rows, heads, width] with a contiguous last axis. `data` is 16-byte aligned. The strides
+ * count elements, and are positive multiples of 8 below 2^39 on every axis longer than 1. A packed
+ * tensor's batch_stride is not read. Outputs must not overlap themselves or anything else. */
+typedef struct {
+  void* data;
+  int64_t batch_stride, row_stride, head_stride;
+} NVTEAttnTensor;
+
+/* A row that sees no key gets an output of 0 and a log-sum-exp of -infinity. So do rows outside
+ * every sequence, whose inputs may hold anything and whose gradients are 0.
+ *
+ * The values of the integer arrays are on the GPU, so they cannot be checked. They are clamped. */
+typedef struct {
+  NVTEAttnTensor q, k, v, out;
+  float* lse; /* the log-sum-exp: [batch, heads, rows_q], or [heads, rows_q] if packed */
+  const int32_t *cu_seqlens_q, *cu_seqlens_kv; /* if packed, [batch + 1]: each sequence's start */
+  const int32_t *lengths_q, *lengths_kv; /* NULL or [batch]: how many of its first rows count */
+} NVTEAttnTensors;
+
+typedef struct {
+  NVTEAttnTensor dout, dq, dk, dv;
+} NVTEAttnGradients;
+
+/* NULL if this build can run the problem on its device. Otherwise the reason, which is valid until
+ * the thread's next failure. */
+NVTE_API const char* nvte_fused_attn_why_not(const NVTEAttnProblem* problem);
+
+NVTE_API NVTEStatus nvte_fused_attn_workspace_size(const NVTEAttnProblem* problem, int backward,
+                                                   size_t* bytes);
+
+/* Writes `out` and `lse`. */
+NVTE_API NVTEStatus nvte_fused_attn_fwd(const NVTEAttnProblem* problem,
+                                        const NVTEAttnTensors* tensors, NVTEWorkspace workspace,
+                                        NVTEStream stream);
+
+/* Reads the tensors as the forward pass left them, and `dout`. Writes dq, dk and dv. */
+NVTE_API NVTEStatus nvte_fused_attn_bwd(const NVTEAttnProblem* problem,
+                                        const NVTEAttnTensors* tensors,
+                                        const NVTEAttnGradients* gradients, NVTEWorkspace workspace,
+                                        NVTEStream stream);
+
+#ifdef __cplusplus
+}
+#endif
+#endif /* TRANSFORMER_ENGINE_FUSED_ATTN_H_ */
