@@ -45,6 +45,14 @@ def install(monkeypatch):
     return start
 
 
+def test_decoding_passes_over_the_sm120_kernels(monkeypatch):
+    monkeypatch.setattr(attention_routes, "card_of", lambda device: "sm120")
+    assert choice_for().refusals["sm120"] == "it needs a GPU"
+    x = torch.ones(2, 128, 4, 64)
+    attention(x[:, :1], x, x)
+    assert "fewer than 128 queries" in last_attention_backend().refusals["sm120"]
+
+
 def test_every_back_end_that_does_not_run_has_a_reason():
     choice = choice_for(softcap=2.0)
     assert [*choice.refusals, choice.name] == attention_routes.backend_names()

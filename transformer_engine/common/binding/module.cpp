@@ -4,6 +4,7 @@
 #include <transformer_engine/recipe.h>
 #include <transformer_engine/testing.h>
 
+#include "attention.h"
 #include "calls.h"
 
 namespace py = pybind11;
@@ -121,6 +122,7 @@ PYBIND11_MODULE(_core, module) {
   module.attr("PROGRAM_OFFSET_BITS") = Memory::kOffsetBits;
   module.def("copy_sizes", copy_sizes);
   module.def("set_host_threads", nvte_set_host_threads);
+  attention::define(module);
 
   module.def("built_archs", nvte_built_archs);
   module.def("device_count", nvte_device_count);

@@ -14,6 +14,7 @@ import torch
 from transformer_engine.common.arguments import check_choice
 from transformer_engine.common.library import NotSupportedError
 from transformer_engine.pytorch.backends.attention import AttentionBackend, Problem
+from transformer_engine.pytorch.backends.native import attention as sm120
 from transformer_engine.pytorch.backends.reference import attention as reference
 from transformer_engine.pytorch.backends.sdpa import cudnn, flash, masked
 from transformer_engine.pytorch.backends.triton import attention as triton
@@ -33,9 +34,12 @@ class Row(NamedTuple):
     cards: tuple[str, ...] = ("",)  # how the names start of the cards that take it unasked
     ours: bool = False  # so it is checked on first use, on a card that we have not run
     first_on: tuple[str, ...] = ()  # the cards on which it goes before all others
+    fewest_queries: int = 1  # that it takes unasked
 
 
 BACKENDS: tuple[Row, ...] = (
+    # Its tiles hold up to 256 queries and it does not split the keys, so it is slow at decoding.
+    Row(sm120, _FUSED, cards=("sm12",), ours=True, fewest_queries=128),
     Row(cudnn, _FUSED, cards=("sm90", "sm10")),
     Row(flash, _FLASH),
     Row(triton, _FUSED, cards=("gfx942", "sm8", "sm90", "sm12"), ours=True, first_on=("gfx942",)),
@@ -110,6 +114,8 @@ def _why_not(row: Row, problem: Problem, wanted: str, flags: dict[str, str]) -> 
             return "NVTE_BACKEND=reference"
         if not card.startswith(row.cards):
             return f"{card} takes it only when asked to"
+        if problem.max_q < row.fewest_queries:
+            return f"it takes fewer than {row.fewest_queries} queries only when asked to"
     elif wanted != row.backend.NAME:
         return f"{wanted} was asked for"
     return row.backend.why_not(problem)

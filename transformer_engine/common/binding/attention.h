@@ -1,0 +1,83 @@
+// Fused attention for Python. As in calls.h, a tuple lists the fields of a struct in order.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <transformer_engine/fused_attn.h>
+
+#include "calls.h"
+
+namespace te::binding::attention {
+
+using ProblemFields = std::tuple<int, int, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t,
+                                 int64_t, float, int64_t, int64_t, bool, bool, bool>;
+using RowsFields = std::tuple<Address, int64_t, int64_t, int64_t>;
+using TensorsFields = std::tuple<RowsFields, RowsFields, RowsFields, RowsFields, Address, Address,
+                                 Address, Address, Address>;
+using GradientsFields = std::tuple<RowsFields, RowsFields, RowsFields, RowsFields>;
+
+inline NVTEAttnProblem to_problem(const ProblemFields& fields) {
+  const auto gather = [](int device, int dtype, auto... rest) {
+    return NVTEAttnProblem{device, static_cast<NVTEDType>(dtype), rest...};
+  };
+  return std::apply(gather, fields);
+}
+
+inline NVTEAttnTensor to_rows(const RowsFields& fields) {
+  const auto [data, batch_stride, row_stride, head_stride] = fields;
+  return {Memory{}.pointer(data), batch_stride, row_stride, head_stride};
+}
+
+inline NVTEAttnTensors to_tensors(const TensorsFields& fields) {
+  const auto gather = [](auto q, auto k, auto v, auto out, Address lse, auto... integers) {
+    return NVTEAttnTensors{to_rows(q),
+                           to_rows(k),
+                           to_rows(v),
+                           to_rows(out),
+                           Memory{}.pointer<float>(lse),
+                           Memory{}.pointer<int32_t>(integers)...};
+  };
+  return std::apply(gather, fields);
+}
+
+inline std::optional<std::string> why_not(const ProblemFields& fields) {
+  const NVTEAttnProblem problem = to_problem(fields);
+  const char* reason = nvte_fused_attn_why_not(&problem);
+  return reason ? std::optional<std::string>(reason) : std::nullopt;
+}
+
+inline size_t workspace_size(const ProblemFields& fields, bool backward) {
+  const NVTEAttnProblem problem = to_problem(fields);
+  size_t bytes = 0;
+  check(nvte_fused_attn_workspace_size(&problem, backward, &bytes));
+  return bytes;
+}
+
+inline void forward(const ProblemFields& problem_fields, const TensorsFields& tensors_fields,
+                    Address workspace, size_t bytes, Address stream) {
+  const NVTEAttnProblem problem = to_problem(problem_fields);
+  const NVTEAttnTensors tensors = to_tensors(tensors_fields);
+  check(nvte_fused_attn_fwd(&problem, &tensors, {Memory{}.pointer(workspace), bytes},
+                            to_stream(stream)));
+}
+
+inline void backward(const ProblemFields& problem_fields, const TensorsFields& tensors_fields,
+                     const GradientsFields& gradients_fields, Address workspace, size_t bytes,
+                     Address stream) {
+  const NVTEAttnProblem problem = to_problem(problem_fields);
+  const NVTEAttnTensors tensors = to_tensors(tensors_fields);
+  const auto& [dout, dq, dk, dv] = gradients_fields;
+  const NVTEAttnGradients gradients{to_rows(dout), to_rows(dq), to_rows(dk), to_rows(dv)};
+  check(nvte_fused_attn_bwd(&problem, &tensors, &gradients, {Memory{}.pointer(workspace), bytes},
+                            to_stream(stream)));
+}
+
+inline void define(pybind11::module_& module) {
+  const pybind11::call_guard<pybind11::gil_scoped_release> without_gil;
+  module.def("fused_attn_why_not", why_not);
+  module.def("fused_attn_workspace_size", workspace_size);
+  module.def("fused_attn_fwd", forward, without_gil);
+  module.def("fused_attn_bwd", backward, without_gil);
+}
+
+}  // namespace te::binding::attention

@@ -1,0 +1,108 @@
+"""The core's attention kernels, which are made for SM120 and also run on SM90."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from transformer_engine.common.library import DType, core
+from transformer_engine.pytorch.backends import native
+from transformer_engine.pytorch.backends.attention import (
+    Gradients,
+    Inputs,
+    Problem,
+    empty_lse,
+    empty_rows,
+)
+from transformer_engine.pytorch.backends.native.fields import enter, index_of
+from transformer_engine.pytorch.backends.native.products import ALIGNMENT, aligned_address
+
+if TYPE_CHECKING:
+    from transformer_engine.common._core import AttnProblem, AttnRows, AttnTensors
+
+NAME = "sm120"
+_DTYPES = {torch.float16: DType.kFloat16.value, torch.bfloat16: DType.kBFloat16.value}
+
+
+def _problem_fields(problem: Problem, rows_q: int, rows_kv: int) -> AttnProblem:
+    return (
+        index_of(problem.device),
+        _DTYPES[problem.dtype],
+        problem.batch,
+        problem.heads,
+        problem.kv_heads,
+        rows_q,
+        rows_kv,
+        problem.head_dim,
+        problem.head_dim_v,
+        problem.scale,
+        problem.left,
+        problem.right,
+        problem.bottom_right,
+        problem.packed,
+        problem.deterministic,
+    )
+
+
+def _rows_fields(x: Tensor) -> AttnRows:
+    strides = x.stride()
+    return x.data_ptr(), strides[0], strides[-3], strides[-2]
+
+
+def _address(x: Tensor | None) -> int:
+    return 0 if x is None else x.data_ptr()
+
+
+def _tensors_fields(inputs: Inputs, out: Tensor, lse: Tensor) -> AttnTensors:
+    return (
+        _rows_fields(inputs.q),
+        _rows_fields(inputs.k),
+        _rows_fields(inputs.v),
+        _rows_fields(out),
+        lse.data_ptr(),
+        _address(inputs.cu_seqlens_q),
+        _address(inputs.cu_seqlens_kv),
+        _address(inputs.lengths_q),
+        _address(inputs.lengths_kv),
+    )
+
+
+def why_not(problem: Problem) -> str | None:
+    if problem.device.type != "cuda":
+        return "it needs a GPU"
+    if problem.extras:
+        return f"it has no {', '.join(problem.extras)}"
+    if problem.dtype not in _DTYPES:
+        return f"it takes FP16 and BF16, not {problem.dtype}"
+    fields = _problem_fields(problem, problem.max_q, problem.max_kv)
+    return native.why_not(problem.device) or core.fused_attn_why_not(fields)
+
+
+def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    q = inputs.q
+    out, lse = empty_rows(q, problem.head_dim_v), empty_lse(q)
+    fields = _problem_fields(problem, q.shape[-3], inputs.k.shape[-3])
+    size = core.fused_attn_workspace_size(fields, False)
+    memory = q.new_empty(size + ALIGNMENT, dtype=torch.uint8)
+    tensors = _tensors_fields(inputs, out, lse)
+    core.fused_attn_fwd(fields, tensors, aligned_address(memory), size, enter(q.get_device()))
+    return out, lse
+
+
+def backward(problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
+    q = inputs.q
+    dq, dk, dv = (empty_rows(x, x.shape[-1]) for x in (q, inputs.k, inputs.v))
+    fields = _problem_fields(problem, q.shape[-3], inputs.k.shape[-3])
+    size = core.fused_attn_workspace_size(fields, True)
+    memory = q.new_empty(size + ALIGNMENT, dtype=torch.uint8)
+    core.fused_attn_bwd(
+        fields,
+        _tensors_fields(inputs, out, lse),
+        (_rows_fields(dout), _rows_fields(dq), _rows_fields(dk), _rows_fields(dv)),
+        aligned_address(memory),
+        size,
+        enter(q.get_device()),
+    )
+    return Gradients(dq, dk, dv)
