@@ -6,7 +6,7 @@ import argparse
 
 import torch
 
-from benchmarks import casts, cpu, layers, linear
+from benchmarks import attention, casts, cpu, layers, linear
 from transformer_engine.cli.common import name_of
 from transformer_engine.pytorch.quantization import default_device
 
@@ -18,6 +18,7 @@ ON_GPU = {
     "latency": linear.latency,
     "memory": linear.memory,
     "casts": casts.casts,
+    "attention": attention.attention,
 }
 ON_CPU = {"cpu": cpu.scaling}
 
