@@ -185,7 +185,7 @@ NVTEStatus nvte_norm_bwd(const NVTETensor* dy, const NVTETensor* x, const NVTENo
       using T = decltype(zero);
       constexpr int kRun = decltype(run)::value;
       sum_rows(queue, input.rows, input.cols, FindMeans<T, kRun>{job});
-      for_each(queue, bands, input.cols / kRun, WriteGradients<T, kRun>{job});
+      for_each<3>(queue, bands, input.cols / kRun, WriteGradients<T, kRun>{job});
     });
     sum_parts(job.gamma_parts, bands, input.cols, gamma_sums, queue);
     sum_parts(job.beta_parts, bands, input.cols, beta_sums, queue);

@@ -60,7 +60,7 @@ static_assert(kLanes == for_each_detail::kItemsPerBlock, "a row's items are one 
 template <class Body>
 void sum_rows(const Queue& queue, int64_t rows, int64_t cols, const Body& body) {
   using namespace sum_rows_detail;
-  for_each(queue, rows, lanes_of(queue), SumRow<Body>{body, static_cast<uint32_t>(cols)});
+  for_each<4>(queue, rows, lanes_of(queue), SumRow<Body>{body, static_cast<uint32_t>(cols)});
 }
 
 }  // namespace te

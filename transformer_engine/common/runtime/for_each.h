@@ -24,8 +24,8 @@ TE_VECTORIZED void run_rows(const Body& shared, int64_t begin, int64_t end, int6
 }
 
 #ifdef __CUDACC__
-template <class Body>
-__global__ void __launch_bounds__(kItemsPerBlock* kRowsPerBlock)
+template <class Body, int kResidentBlocks>
+__global__ void __launch_bounds__(kItemsPerBlock* kRowsPerBlock, kResidentBlocks)
     for_each_kernel(const __grid_constant__ Body body, uint32_t rows, uint32_t items,
                     uint32_t blocks_across) {
   const uint32_t row = blockIdx.x / blocks_across * kRowsPerBlock + threadIdx.y;
@@ -55,7 +55,9 @@ TE_HOST_DEVICE float largest_in_warp(float magnitude) {
 #endif
 }
 
-template <class Body>
+// A body that needs many registers names the blocks that share a multiprocessor. Left to itself,
+// ptxas spills a register or two to fit one more.
+template <int kResidentBlocks = 0, class Body>
 void for_each(const Queue& queue, int64_t rows, int64_t items, const Body& body) {
   using namespace for_each_detail;
   if (rows == 0 || items == 0) return;
@@ -72,10 +74,11 @@ void for_each(const Queue& queue, int64_t rows, int64_t items, const Body& body)
   const int64_t across = ceil_div(items, kItemsPerBlock);
   const int64_t blocks = across * ceil_div(rows, kRowsPerBlock);
   require(blocks <= INT32_MAX, "a pass over ", rows, " x ", items, " items exceeds one CUDA grid");
-  for_each_kernel<<<static_cast<unsigned>(blocks), dim3(kItemsPerBlock, kRowsPerBlock), 0,
-                    static_cast<cudaStream_t>(queue.stream)>>>(body, static_cast<uint32_t>(rows),
-                                                               static_cast<uint32_t>(items),
-                                                               static_cast<uint32_t>(across));
+  for_each_kernel<Body, kResidentBlocks>
+      <<<static_cast<unsigned>(blocks), dim3(kItemsPerBlock, kRowsPerBlock), 0,
+         static_cast<cudaStream_t>(queue.stream)>>>(body, static_cast<uint32_t>(rows),
+                                                    static_cast<uint32_t>(items),
+                                                    static_cast<uint32_t>(across));
   check_launch("for_each_kernel");
 #endif
 }
