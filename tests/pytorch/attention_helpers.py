@@ -174,4 +174,6 @@ def assert_accurate(call, got, note=""):
         assert (got[name][~finite] == -torch.inf).all(), where
         error, allowed = ((x[name].double() - expected)[finite].norm() for x in (got, plain))
         size = expected[finite].norm() + finite.sum() ** 0.5
+        if name == "k" and allowed == 0:  # a lone key's zero gradient sums every query's roundings
+            size = size * (call.dout.numel() / max(expected.numel(), 1)) ** 0.5
         assert error <= 2 * allowed + (0.5 if epsilon > 1e-4 else 16) * epsilon * size, where

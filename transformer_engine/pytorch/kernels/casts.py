@@ -32,7 +32,7 @@ _FUSION_SCHEMA = (
     "Tensor? scales=None, Tensor? amaxes=None, int index=0, str? ticket=None"
 )
 _NO_NORM, _NOT_DELAYED = (None, None, None, None, False), (None, None, 0, None)
-_NO_ACTIVATION = (None, False, 1.0, 0.0, 0.0)
+_NO_ACTIVATION = (None, False, 1, 0, 0)  # the compiler would make symbols of floats
 _NOTHING_FUSED = (*_NO_NORM, *_NO_ACTIVATION, None, None, *_NOT_DELAYED)
 
 
