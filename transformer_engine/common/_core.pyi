@@ -9,7 +9,7 @@ TensorFields: TypeAlias = tuple[
 VectorFields: TypeAlias = tuple[int, int]
 NormFields: TypeAlias = tuple[int, int, VectorFields, VectorFields, bool]
 ActivationFields: TypeAlias = tuple[int, bool, float, float, float]
-ConfigFields: TypeAlias = tuple[int, int, bool, bool, bool, int, float, int, int, int]
+ConfigFields: TypeAlias = tuple[int, int, bool, bool, bool, int, float, int, int, int, int]
 FusionFields: TypeAlias = tuple[
     NormFields | None, ActivationFields | None, TensorFields | None, VectorFields, int
 ]

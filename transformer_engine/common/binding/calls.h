@@ -22,7 +22,7 @@ using VectorFields = std::tuple<Address, int>;
 using NormFields = std::tuple<Address, Address, VectorFields, VectorFields, bool>;
 using ActivationFields = std::tuple<int, bool, float, float, float>;
 using ConfigFields =
-    std::tuple<int, int, bool, bool, bool, Address, float, Address, Address, Address>;
+    std::tuple<int, int, bool, bool, bool, Address, float, Address, Address, Address, int>;
 using FusionFields = std::tuple<std::optional<NormFields>, std::optional<ActivationFields>,
                                 std::optional<TensorFields>, VectorFields, Address>;
 using QuantizeCall =
@@ -87,7 +87,7 @@ struct Memory {
 
   NVTEQuantizationConfig config(const ConfigFields& fields) const {
     const auto [block_length, scale_dtype, square_blocks, floor_scales, keep_nonfinite, seed,
-                epsilon, scale, amax, skip] = fields;
+                epsilon, scale, amax, skip, passes] = fields;
     return {block_length,
             static_cast<NVTEDType>(scale_dtype),
             square_blocks,
@@ -97,7 +97,8 @@ struct Memory {
             epsilon,
             pointer<float>(scale),
             pointer<float>(amax),
-            pointer<uint8_t>(skip)};
+            pointer<uint8_t>(skip),
+            passes};
   }
 };
 

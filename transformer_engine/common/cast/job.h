@@ -52,6 +52,7 @@ struct CastJob {
   float* amax;
   float* column_parts;  // [tiles_down(), cols], or null
   const uint8_t* skip;
+  bool first_pass, second_pass;
 
   TE_HOST_DEVICE bool is_skipped() const { return skip && *skip; }
   TE_HOST_DEVICE const Copy& copy(bool columnwise) const { return columnwise ? col : row; }

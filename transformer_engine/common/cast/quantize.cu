@@ -42,6 +42,10 @@ void check_options(const NVTEQuantizationConfig& config, const NVTETensor& outpu
           "config.scale or config.amax is not 4-byte aligned");
   require(!config.scale || !output.power_of_two_scales,
           "config.scale is used as it is, so output.power_of_two_scales must not be set");
+  require(config.passes >= kNVTEBothPasses && config.passes <= kNVTESecondPass, "config.passes ",
+          config.passes, " is not an NVTECastPasses");
+  require(!config.scale || config.passes == kNVTEBothPasses,
+          "a cast with config.scale has one pass, so config.passes must not be set");
 }
 
 ScaleRule scale_rule(const NVTEQuantizationConfig& config, const Copy& copy, NVTEDType input) {
@@ -111,6 +115,8 @@ CastJob make_job(const NVTETensor* input, const NVTETensor* output,
   job.scale = config.scale;
   job.amax = config.amax;
   job.skip = config.skip;
+  job.first_pass = config.passes != kNVTESecondPass;
+  job.second_pass = config.passes != kNVTEFirstPass;
   require(!job.skip || !fusion.column_sums.data, "config.skip cannot go with column_sums");
   return job;
 }
@@ -125,8 +131,10 @@ struct StoreTensorScale {
 
 void run(const CastJob& job, const Queue& queue) {
   if (job.input.rows * job.input.cols == 0) {
-    reset_maxima(job, queue);
-    if (job.row.scaling == kNVTEFP8) for_each(queue, 2, 1, StoreTensorScale{job});
+    if (job.first_pass) reset_maxima(job, queue);
+    if (job.second_pass && job.row.scaling == kNVTEFP8) {
+      for_each(queue, 2, 1, StoreTensorScale{job});
+    }
     return;
   }
   if (queue.on_host()) return quantize_on_host(job);
@@ -157,7 +165,7 @@ NVTEStatus nvte_quantize_fused(const NVTETensor* input, const NVTETensor* output
     const Queue queue{input->device, stream};
     const DeviceScope scope(queue.device);
     run(job, queue);
-    sum_parts(job.column_parts, job.tiles_down(), job.input.cols, sums, queue);
+    if (job.second_pass) sum_parts(job.column_parts, job.tiles_down(), job.input.cols, sums, queue);
   });
 }
 

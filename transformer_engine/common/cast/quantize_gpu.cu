@@ -19,11 +19,11 @@ void launch(CastJob job, const Queue& queue) {
   const auto tiles = static_cast<int>(job.tiles_down() * job.tiles_across());
 
   if constexpr (Format::kReduce != Reduce::kNothing) {
-    if (!job.scale) {
+    if (!job.scale && job.first_pass) {
       // A small cast costs what its launches cost, so it takes one in place of three.
       bool cooperative = true;
       void* arguments[] = {&job, &cooperative};
-      if (tiles <= card(queue.device).cooperative_blocks) {
+      if (job.second_pass && tiles <= card(queue.device).cooperative_blocks) {
         const cudaError_t status =
             cudaLaunchCooperativeKernel(cast, tiles, kTileThreads, arguments, kBytes, stream);
         if (status != cudaErrorCooperativeLaunchTooLarge) return check_launch("quantize_kernel");
@@ -35,6 +35,7 @@ void launch(CastJob job, const Queue& queue) {
       check_launch("reduce_kernel");
     }
   }
+  if (!job.second_pass) return;
   cast<<<tiles, kTileThreads, kBytes, stream>>>(job, false);
   check_launch("quantize_kernel");
 }

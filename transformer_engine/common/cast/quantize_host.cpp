@@ -259,12 +259,15 @@ TE_VECTORIZED void quantize_lines(const CastJob& job, bool columnwise, Lines& li
 
 void quantize_on_host(const CastJob& job) {
   if (job.is_skipped()) return;
-  reset_maxima(job, {kNVTEHost, nullptr});
   with_format(job, [&](auto tag) {
     using Format = typename decltype(tag)::type;
-    if (Format::kReduce == Reduce::kCopyAmax) find_copy_amax(job);
-    if (Format::kReduce == Reduce::kPlainAmax && job.amax) raise_plain_amax(job);
-    if (Format::kReduce == Reduce::kLineScales) find_line_scales(job);
+    if (job.first_pass) {
+      reset_maxima(job, {kNVTEHost, nullptr});
+      if (Format::kReduce == Reduce::kCopyAmax) find_copy_amax(job);
+      if (Format::kReduce == Reduce::kPlainAmax && job.amax) raise_plain_amax(job);
+      if (Format::kReduce == Reduce::kLineScales) find_line_scales(job);
+    }
+    if (!job.second_pass) return;
     for_each_tile(
         job, job.row.present, job.col.present, job.column_parts,
         [&](Lines& lines, bool columnwise) { quantize_lines<Format>(job, columnwise, lines); });

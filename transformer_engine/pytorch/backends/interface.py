@@ -112,6 +112,11 @@ class Fusion(NamedTuple):
 NO_FUSION = Fusion()
 
 
+# For a cast of one part of a matrix. share(maxima, dims) raises FP32 magnitudes, in place, to those
+# of all the parts that lie along these dimensions.
+Share = Callable[[list[Tensor], tuple[int, ...]], None]
+
+
 class Epilogue(NamedTuple):
     """out = alpha * product + beta * out + bias, where the bias has out's dtype."""
 
@@ -144,6 +149,17 @@ class Backend(Protocol):
     def quantize_into(
         self, x: Tensor, copies: Quantized, seed: Tensor | None, fusion: Fusion = ...
     ) -> None: ...
+
+    def quantize_part(
+        self,
+        x: Tensor,
+        spec: CastSpec,
+        row: bool,
+        col: bool,
+        seed: Tensor | None,
+        fusion: Fusion,
+        share: Share,
+    ) -> Quantized: ...
 
     def norm_statistics(self, x: Tensor, epsilon: float, norm: Norm) -> None:
         """Fills the norm's mean and rstd."""
@@ -215,8 +231,12 @@ def draw_seed(device: torch.device) -> Tensor:
     """A seed for stochastic rounding, from the device's default generator.
 
     It therefore follows torch.manual_seed, and is drawn anew at each replay of a CUDA graph.
+    Ranks that were seeded alike still get different ones.
     """
-    return torch.randint(2**63 - 1, (1,), dtype=torch.int64, device=device)
+    distributed = torch.distributed
+    is_set_up = distributed.is_available() and distributed.is_initialized()
+    rank = distributed.get_rank() if is_set_up else 0
+    return torch.randint(-rank, 2**63 - 1 - rank, (1,), dtype=torch.int64, device=device)
 
 
 def check_operand(operand: Operand) -> None:

@@ -16,6 +16,7 @@ from transformer_engine.pytorch.backends.interface import (
     Norm,
     Operand,
     Quantized,
+    Share,
     draw_seed,
     empty_copies,
 )
@@ -142,6 +143,17 @@ def quantize_into(x: Tensor, copies: Quantized, fusion: Fusion = NO_FUSION) -> N
     backend_for(x.device).quantize_into(x, copies, seed, fusion)
     if fusion.skip is None:
         torch.autograd.graph.increment_version(targets)
+
+
+def quantize_part(
+    x: Tensor, spec: CastSpec, row: bool, col: bool, fusion: Fusion, share: Share
+) -> Quantized:
+    """`quantize` with the maxima of the matrix that x is a part of. It has no operator."""
+    if not (row or col):
+        return Quantized(None, None)
+    _check_size(x)
+    seed = draw_seed(x.device) if spec.stochastic else None
+    return backend_for(x.device).quantize_part(x, spec, row, col, seed, fusion, share)
 
 
 def _run_dequantize(operand: Operand, dtype: torch.dtype) -> Tensor:

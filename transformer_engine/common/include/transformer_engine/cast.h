@@ -8,6 +8,15 @@
 extern "C" {
 #endif
 
+/* Some casts first find maxima: NVFP4's amaxes, config.amax under current scaling, and the folded
+ * layout's line scales. Whoever casts one part of a matrix runs the passes apart, and in between
+ * raises the maxima to those of the whole. */
+typedef enum {
+  kNVTEBothPasses = 0,
+  kNVTEFirstPass = 1, /* writes only the maxima */
+  kNVTESecondPass = 2 /* casts with the maxima that are there */
+} NVTECastPasses;
+
 typedef struct {
   /* (32, E8M0) for MXFP8, (16, E4M3) for NVFP4, (0 or 128, FP32) for per-tensor or block FP8, or
    * both zero for those of the output. */
@@ -27,6 +36,7 @@ typedef struct {
   float* amax;
   /* A byte on the tensors' device, or NULL. If it is set when the cast runs, nothing is written. */
   const uint8_t* skip;
+  int32_t passes; /* an NVTECastPasses */
 } NVTEQuantizationConfig;
 
 /* Writes every copy that `output` has, padding included. `config` may be NULL. */

@@ -5,7 +5,12 @@ from __future__ import annotations
 import torch
 
 from transformer_engine.common.library import choose_path, core, facts_of
-from transformer_engine.pytorch.backends.native.casts import dequantize, quantize, quantize_into
+from transformer_engine.pytorch.backends.native.casts import (
+    dequantize,
+    quantize,
+    quantize_into,
+    quantize_part,
+)
 from transformer_engine.pytorch.backends.native.fields import index_of
 from transformer_engine.pytorch.backends.native.norms import norm_backward, norm_statistics
 from transformer_engine.pytorch.backends.native.products import gemm
@@ -20,6 +25,7 @@ __all__ = [
     "path",
     "quantize",
     "quantize_into",
+    "quantize_part",
     "update_scales",
     "why_not",
 ]

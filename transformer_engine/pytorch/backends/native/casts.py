@@ -12,9 +12,12 @@ from transformer_engine.pytorch.backends.interface import (
     Fusion,
     Operand,
     Quantized,
+    Share,
     empty_copies,
 )
 from transformer_engine.pytorch.backends.native.fields import (
+    FIRST_PASS,
+    SECOND_PASS,
     enter,
     matrix_fields,
     quantize_call,
@@ -37,6 +40,40 @@ def quantize(
     rows, width = x.shape
     copies = empty_copies(spec, rows, fusion.output_width(width), row, col, x.device)
     quantize_into(x, copies, seed, fusion)
+    return copies
+
+
+def _share_maxima(copies: Quantized, scratch: Tensor | None, share: Share) -> None:
+    held = [copy for copy in copies if copy is not None]
+    if copies.spec.format == "fp8":
+        assert scratch is not None
+        share([scratch[-1:]], (0, 1))
+    elif copies.spec.format == "nvfp4":
+        share([copy.amax for copy in held if copy.amax is not None], (0, 1))
+    else:
+        for copy in held:
+            share([copy.scale], (0,) if copy.columnwise else (1,))
+
+
+def quantize_part(
+    x: Tensor,
+    spec: CastSpec,
+    row: bool,
+    col: bool,
+    seed: Tensor | None,
+    fusion: Fusion,
+    share: Share,
+) -> Quantized:
+    index, x = x.get_device(), x.resolve_neg()
+    copies = empty_copies(spec, len(x), fusion.output_width(x.shape[1]), row, col, x.device)
+    has_maxima = spec.format in ("fp8", "nvfp4") or spec.layout == "folded"
+    if fusion.delayed is not None or not has_maxima:
+        quantize_into(x, copies, seed, fusion)
+        return copies
+    scratch = scratch_for(x, spec, fusion, torch.empty, x.device)
+    core.quantize(quantize_call(x, copies, seed, fusion, scratch, index, FIRST_PASS), enter(index))
+    _share_maxima(copies, scratch, share)
+    core.quantize(quantize_call(x, copies, seed, fusion, scratch, index, SECOND_PASS), enter(index))
     return copies
 
 

@@ -119,6 +119,7 @@ def quantized_fields(first: Operand, index: int, second: Operand | None = None) 
 
 
 _ROWS_PER_PARTIAL_SUM = 128
+BOTH_PASSES, FIRST_PASS, SECOND_PASS = range(3)  # NVTECastPasses
 
 
 def scratch_for(
@@ -151,6 +152,7 @@ def quantize_call(
     fusion: Fusion,
     scratch: Tensor | None,
     index: int,
+    passes: int = BOTH_PASSES,
 ) -> QuantizeCall:
     first, second = copies if copies.row else (copies.col, None)
     assert first is not None
@@ -171,6 +173,7 @@ def quantize_call(
         scale,
         amax,
         _address(fusion.skip),
+        passes,
     )
     output = quantized_fields(first, index, second)
     return matrix_fields(x, index), output, config, _fusion_fields(fusion, scratch, index)

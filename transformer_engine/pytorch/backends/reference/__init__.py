@@ -4,7 +4,12 @@ from __future__ import annotations
 
 import torch
 
-from transformer_engine.pytorch.backends.reference.casts import dequantize, quantize, quantize_into
+from transformer_engine.pytorch.backends.reference.casts import (
+    dequantize,
+    quantize,
+    quantize_into,
+    quantize_part,
+)
 from transformer_engine.pytorch.backends.reference.norms import norm_backward, norm_statistics
 from transformer_engine.pytorch.backends.reference.products import gemm
 from transformer_engine.pytorch.backends.reference.scales import update_scales
@@ -18,6 +23,7 @@ __all__ = [
     "path",
     "quantize",
     "quantize_into",
+    "quantize_part",
     "update_scales",
     "why_not",
 ]

@@ -12,6 +12,7 @@ from transformer_engine.pytorch.backends.interface import (
     Fusion,
     Operand,
     Quantized,
+    Share,
 )
 from transformer_engine.pytorch.backends.reference import (
     activations,
@@ -57,7 +58,16 @@ def _spread(scales: Tensor, spec: CastSpec) -> Tensor:
     return scales.repeat_interleave(spec.block, dim=1)
 
 
-def _mxfp8(lines: Tensor, spec: CastSpec) -> tuple[Tensor, Tensor]:
+def _of_whole(maxima: Tensor, share: Share | None, dims: tuple[int, ...] = (0, 1)) -> Tensor:
+    if share is not None:
+        maxima = maxima.abs()  # a NaN may have its sign set
+        share([maxima], dims)
+    return maxima
+
+
+def _mxfp8(
+    lines: Tensor, spec: CastSpec, columnwise: bool, share: Share | None
+) -> tuple[Tensor, Tensor]:
     amax = _block_amax(lines, spec)
     if spec.floor:
         exponent = ((amax.view(torch.int32) >> 23) - _LARGEST_EXPONENT[spec.element]).clamp(min=0)
@@ -65,7 +75,8 @@ def _mxfp8(lines: Tensor, spec: CastSpec) -> tuple[Tensor, Tensor]:
     else:
         exponent = elements.encode_e8m0_up(amax * (1 / elements.LARGEST[spec.element]))
     if spec.layout == "folded":
-        exponent = largest(exponent).clamp(min=1)
+        exponent = _of_whole(largest(exponent).float(), share, (0,) if columnwise else (1,))
+        exponent = exponent.clamp(min=1).to(torch.uint8)
     multiplier = elements.decode(254 - exponent, "e8m0")
     codes = elements.encode(lines * _spread(multiplier, spec), spec.element)
 
@@ -76,11 +87,12 @@ def _mxfp8(lines: Tensor, spec: CastSpec) -> tuple[Tensor, Tensor]:
 
 
 def _nvfp4(
-    lines: Tensor, spec: CastSpec, columnwise: bool, seed: Tensor | None
+    lines: Tensor, spec: CastSpec, columnwise: bool, seed: Tensor | None, share: Share | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     if columnwise and spec.hadamard:
         lines = hadamard.transform(lines)
     amax = largest((lines.abs() if spec.keep_nonfinite else _magnitudes(lines)).flatten())
+    amax = _of_whole(amax, share)
     usable = (amax > 0) & amax.isfinite()
     global_scale = torch.where(usable, _divide(NVFP4_RANGE, amax).clamp(max=_FLOAT_MAX), 1)
 
@@ -104,14 +116,15 @@ def float_scales(amax: Tensor, spec: CastSpec, cap: float = _FLOAT_MAX) -> Tenso
 
 
 def _fp8(
-    lines: Tensor, spec: CastSpec, dtype: torch.dtype, delayed: Delayed | None
+    lines: Tensor, spec: CastSpec, dtype: torch.dtype, delayed: Delayed | None, share: Share | None
 ) -> tuple[Tensor, Tensor]:
     if spec.block > 0:
         scales = float_scales(_block_amax(lines, spec), spec, torch.finfo(dtype).max)
     else:
         amax = largest(_magnitudes(lines).flatten())
-        scales = float_scales(amax, spec)
-        if delayed is not None:
+        if delayed is None:
+            scales = float_scales(_of_whole(amax, share), spec)
+        else:
             scales = delayed.scales.view(-1)[delayed.index, None]
             delayed.amaxes.view(-1)[delayed.index].clamp_(min=amax[0])
     scaled = lines * _spread(scales, spec)
@@ -121,7 +134,12 @@ def _fp8(
 
 
 def _quantize_copy(
-    x: Tensor, spec: CastSpec, columnwise: bool, seed: Tensor | None, delayed: Delayed | None
+    x: Tensor,
+    spec: CastSpec,
+    columnwise: bool,
+    seed: Tensor | None,
+    delayed: Delayed | None,
+    share: Share | None,
 ) -> Operand:
     rows, cols = x.shape
     padding = max(GEMM_PADDING, spec.block)
@@ -129,11 +147,11 @@ def _quantize_copy(
     lines = padded.T.contiguous() if columnwise else padded
     amax = None
     if spec.format == "nvfp4":
-        codes, scales, amax = _nvfp4(lines, spec, columnwise, seed)
+        codes, scales, amax = _nvfp4(lines, spec, columnwise, seed, share)
     elif spec.format == "mxfp8":
-        codes, scales = _mxfp8(lines, spec)
+        codes, scales = _mxfp8(lines, spec, columnwise, share)
     else:
-        codes, scales = _fp8(lines, spec, x.dtype, delayed)
+        codes, scales = _fp8(lines, spec, x.dtype, delayed, share)
     data, scales = layouts.store(codes, scales, spec, columnwise, rows, cols)
     return Operand(data, scales, amax, spec, columnwise, rows, cols)
 
@@ -150,16 +168,28 @@ def produce(x: Tensor, fusion: Fusion) -> Tensor:
 
 
 @torch.no_grad()
-def quantize(
-    x: Tensor, spec: CastSpec, row: bool, col: bool, seed: Tensor | None, fusion: Fusion = NO_FUSION
+def quantize_part(
+    x: Tensor,
+    spec: CastSpec,
+    row: bool,
+    col: bool,
+    seed: Tensor | None,
+    fusion: Fusion,
+    share: Share | None,
 ) -> Quantized:
     x = produce(x, fusion)
     if fusion.sums is not None:
         fusion.sums.copy_(x.sum(0, dtype=torch.float32))
     return Quantized(
-        _quantize_copy(x, spec, False, seed, fusion.delayed) if row else None,
-        _quantize_copy(x, spec, True, seed, fusion.delayed) if col else None,
+        _quantize_copy(x, spec, False, seed, fusion.delayed, share) if row else None,
+        _quantize_copy(x, spec, True, seed, fusion.delayed, share) if col else None,
     )
+
+
+def quantize(
+    x: Tensor, spec: CastSpec, row: bool, col: bool, seed: Tensor | None, fusion: Fusion = NO_FUSION
+) -> Quantized:
+    return quantize_part(x, spec, row, col, seed, fusion, None)
 
 
 def quantize_into(
