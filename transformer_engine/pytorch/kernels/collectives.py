@@ -1,0 +1,156 @@
+"""Casts and gathers of a matrix whose rows are spread over the ranks of a process group.
+
+All ranks make the same calls, also those without rows. `counts` is each rank's number of rows.
+A group of one goes through the same collectives. These run eagerly, outside compiled graphs.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from transformer_engine.common.spec import CastSpec
+from transformer_engine.pytorch.backends.interface import NO_FUSION, Fusion, Quantized
+from transformer_engine.pytorch.kernels import shards
+from transformer_engine.pytorch.kernels.casts import quantize_part
+from transformer_engine.pytorch.kernels.shards import why_not
+
+__all__ = [
+    "Pending",
+    "exchange",
+    "gather",
+    "gather_rows",
+    "quantize_shard",
+    "reduce_scatter_rows",
+    "why_not",
+]
+
+T = TypeVar("T")
+
+
+class Pending(Generic[T]):
+    """A collective that has started. Work that is queued before `wait` overlaps with it."""
+
+    def __init__(self, work: Any, finish: Callable[[], T]) -> None:
+        self._work, self._finish = work, functools.cache(finish)
+
+    def wait(self) -> T:
+        if self._work is not None:
+            self._work.wait()
+            self._work = None
+        return self._finish()
+
+
+def _all_gather(own: Tensor, group: Any) -> tuple[Tensor, Any]:
+    """[ranks, *own.shape], and the work that fills it."""
+    ranks = dist.get_world_size(group)
+    received = own.new_empty(ranks, *own.shape)
+    if own.numel() == 0:
+        return received, None
+    return received, dist.all_gather_into_tensor(received.view(-1), own.view(-1), group, True)
+
+
+@torch.compiler.disable
+def exchange(numbers: Sequence[int], device: torch.device, group: Any) -> list[list[int]]:
+    """Every rank's numbers, such as its row count. The host waits for the device."""
+    received, work = _all_gather(torch.tensor(numbers, dtype=torch.int64, device=device), group)
+    return Pending(work, received.tolist).wait()
+
+
+def _raise_to_largest(maxima: list[Tensor], groups: Sequence[Any]) -> None:
+    joined = torch.cat([each.view(-1) for each in maxima]) if len(maxima) > 1 else maxima[0]
+    if joined.numel() == 0:
+        return
+    for group in groups:
+        # The bits of magnitudes order as they do, with NaN on top; a maximum of floats may drop it.
+        dist.all_reduce(joined.view(torch.int32), dist.ReduceOp.MAX, group)
+    if len(maxima) > 1:
+        torch._foreach_copy_(maxima, joined.split([len(each) for each in maxima]))
+
+
+@torch.compiler.disable
+def quantize_shard(
+    x: Tensor,
+    spec: CastSpec,
+    row: bool,
+    col: bool,
+    row_groups: Sequence[Any],
+    col_groups: Sequence[Any] = (),
+    fusion: Fusion = NO_FUSION,
+) -> Quantized:
+    """Casts this rank's part of a matrix with the maxima of the whole.
+
+    The matrix's rows are spread over each of `row_groups`, and its columns over `col_groups`.
+    NVFP4, current scaling and folded MXFP8 take one small all-reduce per group. Delayed scales
+    must be equal on all ranks already. `fusion.sums` gets this part's sums.
+    """
+
+    def share(maxima: list[Tensor], dims: tuple[int, ...]) -> None:
+        _raise_to_largest(maxima, [g for dim in dims for g in (row_groups, col_groups)[dim]])
+
+    return quantize_part(x, spec, row, col, fusion, share)
+
+
+def _counts_or_even(counts: Sequence[int] | None, rows: int, group: Any) -> Sequence[int]:
+    ranks = dist.get_world_size(group)
+    if counts is not None and (len(counts) != ranks or counts[dist.get_rank(group)] != rows):
+        raise ValueError(f"counts is {list(counts)}, but this rank of {ranks} has {rows} rows")
+    return [rows] * ranks if counts is None else counts
+
+
+@torch.compiler.disable
+def gather(
+    copies: Quantized, group: Any, counts: Sequence[int] | None = None
+) -> Pending[Quantized]:
+    """Starts one all-gather of the copies that `quantize_shard` made. No counts: even shards.
+
+    The result has the bytes of the unsharded cast.
+    """
+    first, row, col = copies.row or copies.col, copies.row is not None, copies.col is not None
+    assert first is not None
+    rows, form = _counts_or_even(counts, first.rows, group), (first.spec, first.cols, row, col)
+    reason = why_not(first.spec, rows, col)
+    if reason is not None:
+        raise ValueError(reason)
+    received, work = _all_gather(shards.pack(copies, rows), group)
+    return Pending(work, lambda: shards.join(received, rows, *form))
+
+
+def _padded(x: Tensor, rows: int) -> Tensor:
+    return (
+        x.contiguous()
+        if len(x) == rows
+        else torch.cat((x, x.new_zeros(rows - len(x), *x.shape[1:])))
+    )
+
+
+@torch.compiler.disable
+def gather_rows(x: Tensor, group: Any, counts: Sequence[int] | None = None) -> Pending[Tensor]:
+    """Starts an all-gather of a plain tensor along its first dimension."""
+    rows = _counts_or_even(counts, len(x), group)
+    received, work = _all_gather(_padded(x.detach(), max(rows)), group)
+    if min(rows) == max(rows):
+        return Pending(work, lambda: received.flatten(0, 1))
+    return Pending(work, lambda: torch.cat([received[rank, :n] for rank, n in enumerate(rows)]))
+
+
+@torch.compiler.disable
+def reduce_scatter_rows(
+    x: Tensor, group: Any, counts: Sequence[int] | None = None
+) -> Pending[Tensor]:
+    """Starts to sum x over the ranks, in its dtype. Each gets its rows of the sum."""
+    ranks, x = dist.get_world_size(group), x.detach()
+    rows = [len(x) // ranks] * ranks if counts is None else list(counts)
+    if len(rows) != ranks or sum(rows) != len(x):
+        raise ValueError(f"{len(x)} rows cannot be scattered to {ranks} ranks as {rows}")
+    if min(rows) != max(rows):
+        x = torch.cat([_padded(part, max(rows)) for part in x.split(rows)])
+    own, work = x.new_empty(max(rows), *x.shape[1:]), None
+    if own.numel() > 0:
+        work = dist.reduce_scatter_tensor(own, x.contiguous(), group=group, async_op=True)
+    return Pending(work, lambda: own[: rows[dist.get_rank(group)]])
