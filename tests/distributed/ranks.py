@@ -15,6 +15,13 @@ import torch
 import torch.distributed as dist
 
 TIMEOUT_S = 120
+_SLOW_IMPORTS = [
+    "pytest",
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "torch.testing._comparison",
+    "transformer_engine.pytorch",
+]
 
 
 def device():
@@ -50,17 +57,10 @@ class Ranks:
 
     def _start(self):
         # A fork server imports PyTorch once for all ranks.
-        forks = "forkserver" in multiprocessing.get_all_start_methods()
+        forks = self.backend == "gloo" and "forkserver" in multiprocessing.get_all_start_methods()
         context = multiprocessing.get_context("forkserver" if forks else "spawn")
         if forks:
-            context.set_forkserver_preload(
-                [
-                    "pytest",
-                    "torch._dynamo",
-                    "torch.distributed.fsdp",
-                    "torch.distributed.checkpoint",
-                ]
-            )
+            context.set_forkserver_preload(_SLOW_IMPORTS)
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = context.Pipe()

@@ -22,6 +22,7 @@ from transformer_engine.pytorch.kernels.shards import why_not
 
 __all__ = [
     "Pending",
+    "check_group",
     "exchange",
     "gather",
     "gather_rows",
@@ -31,6 +32,7 @@ __all__ = [
 ]
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 
 class Pending(Generic[T]):
@@ -39,11 +41,23 @@ class Pending(Generic[T]):
     def __init__(self, work: Any, finish: Callable[[], T]) -> None:
         self._work, self._finish = work, functools.cache(finish)
 
+    def then(self, change: Callable[[T], U]) -> Pending[U]:
+        return Pending(self, lambda: change(self.wait()))
+
     def wait(self) -> T:
         if self._work is not None:
             self._work.wait()
             self._work = None
         return self._finish()
+
+
+def check_group(name: str, group: Any) -> Any:
+    """The group, where None is the default one."""
+    if not (dist.is_available() and dist.is_initialized()):
+        raise RuntimeError(f"{name} needs torch.distributed.init_process_group to be called first")
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"{name} must be a process group that this rank is in, not {group!r}")
+    return group
 
 
 def _all_gather(own: Tensor, group: Any) -> tuple[Tensor, Any]:
@@ -52,7 +66,8 @@ def _all_gather(own: Tensor, group: Any) -> tuple[Tensor, Any]:
     received = own.new_empty(ranks, *own.shape)
     if own.numel() == 0:
         return received, None
-    return received, dist.all_gather_into_tensor(received.view(-1), own.view(-1), group, True)
+    start = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # its newer name
+    return received, start(received.view(-1), own.view(-1), group, True)
 
 
 @torch.compiler.disable
@@ -152,5 +167,6 @@ def reduce_scatter_rows(
         x = torch.cat([_padded(part, max(rows)) for part in x.split(rows)])
     own, work = x.new_empty(max(rows), *x.shape[1:]), None
     if own.numel() > 0:
-        work = dist.reduce_scatter_tensor(own, x.contiguous(), group=group, async_op=True)
+        start = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+        work = start(own, x.contiguous(), group=group, async_op=True)
     return Pending(work, lambda: own[: rows[dist.get_rank(group)]])

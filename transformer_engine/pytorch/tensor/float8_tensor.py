@@ -92,6 +92,7 @@ class Float8CurrentScalingQuantizer(Quantizer):
         device: not needed; a cast runs where its input is.
         force_pow_2_scales: round the scale down to a power of two.
         amax_epsilon: the scale is that of an amax of at least this.
+        with_amax_reduction, amax_reduction_group: see Quantizer.
 
     The other options are refused unless they are at their defaults.
     """
@@ -118,12 +119,12 @@ class Float8CurrentScalingQuantizer(Quantizer):
         refuse(
             "Float8CurrentScalingQuantizer",
             use_existing_amax=(use_existing_amax, False),
-            with_amax_reduction=(with_amax_reduction, False),
-            amax_reduction_group=(amax_reduction_group, None),
             scale=(scale, None),
             amax=(amax, None),
         )
         self.dtype = fp8_dtype
+        self.with_amax_reduction = with_amax_reduction
+        self.amax_reduction_group = amax_reduction_group
         self.force_pow_2_scales, self.amax_epsilon = force_pow_2_scales, amax_epsilon
         self._plain_spec()
 

@@ -29,6 +29,7 @@ class NVFP4Quantizer(Quantizer):
             transform, so `with_post_rht_amax` must be set too.
         with_2d_quantization: one scale per 16x16 tile.
         stochastic_rounding: seeded from PyTorch's generator for the tensor's device.
+        with_amax_reduction, amax_reduction_group: see Quantizer.
 
     The other options are refused unless they are at their defaults.
     """
@@ -56,8 +57,6 @@ class NVFP4Quantizer(Quantizer):
         super().__init__(rowwise=rowwise, columnwise=columnwise)
         refuse(
             "NVFP4Quantizer",
-            with_amax_reduction=(with_amax_reduction, False),
-            amax_reduction_group=(amax_reduction_group, None),
             row_scaled_nvfp4=(row_scaled_nvfp4, False),
             nvfp4_use_4over6=(nvfp4_use_4over6, False),
             nvfp4_e4m3_max=(nvfp4_e4m3_max, 448),
@@ -65,6 +64,8 @@ class NVFP4Quantizer(Quantizer):
             with_random_sign_mask=(with_random_sign_mask, True),
         )
         self.dtype = fp4_dtype
+        self.with_amax_reduction = with_amax_reduction
+        self.amax_reduction_group = amax_reduction_group
         self.with_rht, self.with_post_rht_amax = with_rht, with_post_rht_amax
         self.with_2d_quantization = with_2d_quantization
         self.stochastic_rounding = stochastic_rounding

@@ -116,6 +116,10 @@ class QuantizedTensor(QuantizedTensorStorage, StandIn):  # type: ignore[misc]
         """The result of an operation that needs no values, or None."""
         if func in (aten.detach.default, aten.alias.default):
             return self._map(lambda tensor: tensor)
+        if func is aten.as_strided.default:  # as FSDP does to a weight that it has gathered
+            form = list(args[1]), list(args[2]), any(args[3:])
+            if form == (list(self.shape), list(self.stride()), False):
+                return self._map(lambda tensor: tensor)
         if func is aten.clone.default:
             return self._map(Tensor.clone)
         if func is aten._to_copy.default and kwargs.get("dtype") in (None, self.dtype):

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformer_engine.common.library import NARROW_DTYPES, DType
 from transformer_engine.common.spec import CastSpec
 from transformer_engine.pytorch import kernels
+from transformer_engine.pytorch.kernels import collectives
 from transformer_engine.pytorch.quantization import default_device
 from transformer_engine.pytorch.tensor.quantized_tensor import QuantizedTensor, StraightThrough
 from transformer_engine.pytorch.tensor.storage import (
@@ -33,7 +34,7 @@ def element_of(name: str, dtype: DType | torch.dtype, allowed: Sequence[str]) ->
     raise ValueError(f"{name} is {dtype!r}; expected {expected}")
 
 
-def _plain_values(tensor: object) -> Tensor:
+def plain_values(tensor: object) -> Tensor:
     if isinstance(tensor, QuantizedTensorStorage):
         return tensor.dequantize()
     if not isinstance(tensor, Tensor):
@@ -51,6 +52,8 @@ class Quantizer(abc.ABC):
         rowwise_usage, columnwise_usage: which copies a cast makes.
         internal: return a bare storage object, which is cheaper, in place of a tensor.
         optimize_for_gemm: write the padded, swizzled layout that tensor cores read.
+        with_amax_reduction: NVFP4 and current scaling take their amax over all ranks of
+            `amax_reduction_group`, or of the default group. They must all cast together.
     """
 
     tensor_class: ClassVar[type[QuantizedTensor]]
@@ -60,6 +63,8 @@ class Quantizer(abc.ABC):
         self.rowwise_usage, self.columnwise_usage = rowwise, columnwise
         self.internal = False
         self.optimize_for_gemm = False
+        self.with_amax_reduction = False
+        self.amax_reduction_group: Any = None
 
     @abc.abstractmethod
     def _plain_spec(self) -> CastSpec:
@@ -74,6 +79,25 @@ class Quantizer(abc.ABC):
         """What a cast on that device needs besides the spec."""
         return kernels.NO_FUSION
 
+    def _amax_groups(self) -> list[Any]:
+        if not self.with_amax_reduction:
+            return []
+        return [collectives.check_group("amax_reduction_group", self.amax_reduction_group)]
+
+    def _copies(self, values: Tensor, row: bool, col: bool, groups: list[Any]) -> kernels.Quantized:
+        if not (row or col):
+            raise ValueError("the quantizer has neither rowwise nor columnwise usage")
+        matrix, fusion = values.reshape(as_matrix_shape(values.shape)), self._fusion(values.device)
+        if groups:
+            return collectives.quantize_shard(
+                matrix.detach(), self.spec, row, col, groups, (), fusion
+            )
+        return kernels.quantize(matrix, self.spec, row, col, fusion)
+
+    def _wrap(self, copies: kernels.Quantized, shape: Sequence[int], dtype: torch.dtype) -> Any:
+        cls = self.storage_class if self.internal else self.tensor_class
+        return cls.from_copies(copies, shape, dtype)
+
     def set_usage(self, *, rowwise: bool | None = None, columnwise: bool | None = None) -> None:
         if rowwise is not None:
             self.rowwise_usage = rowwise
@@ -84,15 +108,10 @@ class Quantizer(abc.ABC):
         return copy.copy(self)
 
     @torch.compiler.disable  # it cannot trace the making of these tensors
-    def _cast(self, values: Tensor, dtype: torch.dtype) -> Any:
+    def _cast(self, values: Tensor, dtype: torch.dtype, groups: list[Any]) -> Any:
         check_wide_dtype("dtype", dtype)
-        if not (self.rowwise_usage or self.columnwise_usage):
-            raise ValueError("the quantizer has neither rowwise nor columnwise usage")
-        matrix = values.reshape(as_matrix_shape(values.shape))
-        usage = self.rowwise_usage, self.columnwise_usage
-        copies = kernels.quantize(matrix, self.spec, *usage, self._fusion(values.device))
-        cls = self.storage_class if self.internal else self.tensor_class
-        return cls.from_copies(copies, values.shape, dtype)
+        copies = self._copies(values, self.rowwise_usage, self.columnwise_usage, groups)
+        return self._wrap(copies, values.shape, dtype)
 
     def quantize(
         self,
@@ -104,18 +123,20 @@ class Quantizer(abc.ABC):
         """Gradients pass straight through. `dtype` is what the result dequantizes to."""
         if out is not None:
             return self.update_quantized(tensor, out)
-        values = _plain_values(tensor)
+        values = plain_values(tensor)
         shown = values.dtype if dtype is None else dtype
         if values.requires_grad and not self.internal:
-            return StraightThrough.apply(values, lambda x: self._cast(x, shown))
-        return self._cast(values, shown)
+            return StraightThrough.apply(
+                values, lambda x: self._cast(x, shown, self._amax_groups())
+            )
+        return self._cast(values, shown, self._amax_groups())
 
     def __call__(self, tensor: Tensor) -> Any:
         return self.quantize(tensor)
 
     def update_quantized(self, src: Tensor, dst: QuantizedTensorStorage) -> Any:
         """Casts `src` into the copies that `dst` holds, which keep their addresses."""
-        values = _plain_values(src)
+        values = plain_values(src)
         if not isinstance(dst, self.storage_class) or dst._spec != self.spec:
             raise ValueError(f"dst is {dst!r}, which this quantizer's settings did not make")
         device = next(filter(None, dst.copies())).data.device
@@ -124,7 +145,12 @@ class Quantizer(abc.ABC):
                 f"src is {list(values.shape)} on {values.device} but dst is {list(dst.size())} "
                 f"on {device}"
             )
-        dst._overwrite(values.detach(), self._fusion(device))
+        if self.with_amax_reduction:
+            row, col = dst.get_usages().values()
+            made = self._copies(values, row, col, self._amax_groups())
+            torch._foreach_copy_(dst.copies().tensors(), made.tensors())
+        else:
+            dst._overwrite(values.detach(), self._fusion(device))
         if isinstance(dst, QuantizedTensor):
             torch.autograd.graph.increment_version(dst)
         return dst
@@ -140,7 +166,7 @@ class Quantizer(abc.ABC):
         """A tensor of zeros, for `update_quantized` to fill."""
         check_wide_dtype("dtype", dtype)
         zero = torch.zeros((), dtype=dtype, device=default_device() if device is None else device)
-        made = self._cast(zero.expand(tuple(shape)), dtype)
+        made = self._cast(zero.expand(tuple(shape)), dtype, [])
         return made if self.internal else made.requires_grad_(requires_grad)
 
     def __repr__(self) -> str:

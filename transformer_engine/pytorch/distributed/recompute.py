@@ -11,18 +11,8 @@ import torch.utils.checkpoint
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from transformer_engine.common.arguments import refuse
-from transformer_engine.pytorch.rng_tracker import CudaRNGStatesTracker, get_all_rng_states
 from transformer_engine.pytorch.state.checkpoints import pin_checkpoints
 from transformer_engine.pytorch.state.current import STATE
-
-__all__ = [
-    "CudaRNGStatesTracker",
-    "activation_recompute_forward",
-    "checkpoint",
-    "get_all_rng_states",
-    "in_fp8_activation_recompute_phase",
-    "is_fp8_activation_recompute_enabled",
-]
 
 _OPTIONS = ("context_fn", "determinism_check", "debug", "preserve_rng_state", "early_stop")
 # (is a checkpoint's pass, is the second one) for each region that is open, outermost first.
