@@ -6,7 +6,7 @@ import argparse
 
 import torch
 
-from benchmarks import attention, casts, cpu, layers, linear
+from benchmarks import attention, casts, cpu, gather, layers, linear
 from transformer_engine.cli.common import name_of
 from transformer_engine.pytorch.quantization import default_device
 
@@ -20,7 +20,7 @@ ON_GPU = {
     "casts": casts.casts,
     "attention": attention.attention,
 }
-ON_CPU = {"cpu": cpu.scaling}
+ON_CPU = {"cpu": cpu.scaling, "gather": gather.bytes_sent}
 
 
 def main() -> None:
