@@ -1,6 +1,7 @@
 """Train one small language model in BF16, MXFP8 and NVFP4, and compare the results.
 
     python examples/train_lm --help
+    torchrun --nproc-per-node 2 examples/train_lm
 
 The library appears in two places: `te.Linear` in model.py and `te.autocast` in training.py.
 """
@@ -8,7 +9,7 @@ The library appears in two places: `te.Linear` in model.py and `te.autocast` in 
 import sys
 
 from files import prepare_output, read_text
-from options import InputError, build_parser
+from options import RANK, InputError, build_parser
 
 
 def main() -> int:
@@ -16,7 +17,8 @@ def main() -> int:
     args = parser.parse_args()
     try:
         text = read_text(args.data, args.max_bytes)
-        prepare_output(args.out)
+        if RANK == 0:
+            prepare_output(args.out)
 
         # PyTorch takes seconds to import, which the checks above should not wait for.
         from comparison import compare

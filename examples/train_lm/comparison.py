@@ -6,11 +6,21 @@ import sys
 from dataclasses import asdict
 
 import torch
+import torch.distributed as dist
 
 from corpus import Corpus
 from files import JSON_NAME, PLOT_NAME, Text
 from model import count_parameters
-from options import PRECISIONS, Config, InputError, choose_config
+from options import (
+    LOCAL_RANK,
+    PRECISIONS,
+    RANK,
+    RANKS,
+    UNDER_TORCHRUN,
+    Config,
+    InputError,
+    choose_config,
+)
 from report import format_table, write_json, write_plot
 from training import train
 
@@ -20,15 +30,24 @@ def compare(args: argparse.Namespace, text: Text) -> int:
     device = choose_device(args.device)
     config = choose_config(args, on_gpu=device.type == "cuda")
     corpus = Corpus(text, config, device)
+    if UNDER_TORCHRUN:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 
     device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    if RANKS > 1:
+        device_name = f"{RANKS} x {device_name}"
     parameters = count_parameters(config, device)
     tokens = config.steps * config.tokens_per_step
     title = f"{parameters:,} parameters, {tokens:,} tokens, {device_name}"
-    print(title, describe(config, text, corpus), sep="\n", end="\n\n", flush=True)
+    if RANK == 0:
+        print(title, describe(config, text, corpus), sep="\n", end="\n\n", flush=True)
 
     precisions = [precision for precision in PRECISIONS if precision in args.precisions]
     results = [train(precision, config, corpus, device) for precision in precisions]
+    if UNDER_TORCHRUN:
+        dist.destroy_process_group()
+    if RANK > 0:
+        return 0
 
     print(f"\n{format_table(results)}\n")
     setup = {
@@ -70,10 +89,13 @@ def choose_device(name: str | None) -> torch.device:
     match = re.fullmatch(r"cuda(?::(\d+))?", name)
     if match is None:
         raise InputError("--device", f"expected cpu, cuda or cuda:N, got {name!r}")
-    index = int(match[1] or 0)
+    if match[1] and RANKS > 1:
+        raise InputError("--device", f"each rank takes a GPU of its own; give cuda, not {name}")
+    index = int(match[1] or LOCAL_RANK)
     if index >= gpus:
         raise InputError(
-            "--device", f"{name} is not available: PyTorch sees {gpus} GPU(s); try --device cpu"
+            "--device",
+            f"cuda:{index} is not available: PyTorch sees {gpus} GPU(s); try --device cpu",
         )
     torch.cuda.set_device(index)
     if not torch.cuda.is_bf16_supported():

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from files import Text
-from options import Config, InputError
+from options import RANK, RANKS, Config, InputError
 
 MIN_WINDOWS_PER_SEGMENT = 10  # So that validation takes at most a tenth of the text.
 
@@ -58,4 +58,5 @@ class Corpus:
         return map(self._gather, self._validation_starts)
 
     def _gather(self, starts: torch.Tensor) -> torch.Tensor:
-        return self._text[starts[:, None] + self._window].long()  # [batch, context + 1]
+        own = starts[RANK::RANKS]
+        return self._text[own[:, None] + self._window].long()  # [batch / ranks, context + 1]

@@ -2,10 +2,18 @@
 
 import argparse
 import math
+import os
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 PRECISIONS = ("bf16", "mxfp8", "nvfp4")
+# Set by torchrun. The ranks share each batch, and the first one reports.
+UNDER_TORCHRUN = "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
+RANK, LOCAL_RANK, RANKS = (
+    [int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")]
+    if UNDER_TORCHRUN
+    else [0, 0, 1]
+)
 
 
 class InputError(Exception):
@@ -129,6 +137,8 @@ def choose_config(args: argparse.Namespace, on_gpu: bool) -> Config:
             f"{config.width} is not a multiple of the {size} preset's head size, "
             f"{config.head_size}",
         )
+    if config.batch % RANKS:
+        raise InputError("--batch", f"{config.batch} windows cannot be shared by {RANKS} ranks")
     return config
 
 

@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
 from tqdm import tqdm
@@ -13,7 +14,7 @@ from tqdm import tqdm
 import transformer_engine.pytorch as te
 from corpus import Corpus
 from model import LanguageModel
-from options import Config
+from options import RANK, RANKS, UNDER_TORCHRUN, Config
 from transformer_engine.common.recipe import MXFP8BlockScaling, NVFP4BlockScaling
 
 RECIPES = {"bf16": None, "mxfp8": MXFP8BlockScaling(), "nvfp4": NVFP4BlockScaling()}
@@ -57,7 +58,8 @@ def train(precision: str, config: Config, corpus: Corpus, device: torch.device) 
 
     torch.manual_seed(config.seed)  # The same initial weights in every precision.
     model = LanguageModel(config, device)
-    losses, tokens_per_second = optimize(model, precision, config, corpus, device)
+    trained = nn.parallel.DistributedDataParallel(model) if UNDER_TORCHRUN else model
+    losses, tokens_per_second = optimize(trained, precision, config, corpus, device)
     peak_bytes = torch.cuda.max_memory_allocated(device) if on_gpu else None
 
     finished = math.isfinite(losses[-1])
@@ -79,7 +81,8 @@ def optimize(
     losses = torch.zeros(config.steps, device=device)
     untimed_steps = min(UNTIMED_STEPS, config.steps // 2)
 
-    with tqdm(total=config.steps, desc=f"{precision.upper():5}", unit="step") as progress:
+    label = f"{precision.upper():5}"
+    with tqdm(total=config.steps, desc=label, unit="step", disable=RANK > 0) as progress:
         for step in range(config.steps):
             if step == untimed_steps:
                 start = synchronized_time(device)
@@ -96,14 +99,22 @@ def optimize(
             progress.update()
             done = step + 1
             if done % STEPS_PER_READBACK == 0:
-                recent = losses[done - STEPS_PER_READBACK : done].mean().item()
+                recent = over_ranks(losses[done - STEPS_PER_READBACK : done]).mean().item()
                 progress.set_postfix(loss=f"{recent:.3f}")
                 if not math.isfinite(recent):
                     break
         seconds = synchronized_time(device) - start
 
     tokens_per_second = (done - untimed_steps) * config.tokens_per_step / seconds
-    return until_divergence(losses[:done].tolist()), tokens_per_second
+    return until_divergence(over_ranks(losses[:done]).tolist()), tokens_per_second
+
+
+def over_ranks(losses: torch.Tensor) -> torch.Tensor:
+    """The losses of whole batches, from those of each rank's share."""
+    mean = losses / RANKS
+    if UNDER_TORCHRUN:
+        dist.all_reduce(mean)
+    return mean
 
 
 def build_optimizer(model: nn.Module, device: torch.device) -> torch.optim.Optimizer:
@@ -141,7 +152,7 @@ def validate(model: nn.Module, corpus: Corpus, precision: str) -> float:
     """The mean loss on the held-out text, in the precision that was trained."""
     with torch.no_grad():
         losses = [compute_loss(model, batch, precision) for batch in corpus.validation_batches()]
-    return torch.stack(losses).mean().item()
+    return over_ranks(torch.stack(losses)).mean().item()
 
 
 def measure_saved_bytes(model: nn.Module, batch: torch.Tensor, precision: str) -> int:

@@ -17,8 +17,10 @@ WORDS = ["scale", "block", "tensor", "row", "column", "round", "cast", "product"
 TEXT = " ".join(random.Random(0).choices(WORDS, k=1000))
 
 
-def run_example(folder: Path, arguments: str) -> subprocess.CompletedProcess[str]:
-    command = [sys.executable, str(EXAMPLE), *TINY.split(), *arguments.split()]
+def run_example(
+    folder: Path, arguments: str, launcher: str = ""
+) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, *launcher.split(), str(EXAMPLE), *TINY.split(), *arguments.split()]
     return subprocess.run(
         command, cwd=folder, capture_output=True, errors="replace", timeout=300, check=False
     )
@@ -55,6 +57,21 @@ def test_every_precision_learns_from_the_same_start(folder: Path) -> None:
             assert losses != baseline["training_losses"], "nothing was quantized"
             assert abs(result["percent_vs_bf16"]) < 5
             assert result["saved_for_backward_bytes"] < baseline["saved_for_backward_bytes"]
+
+
+def test_two_ranks_under_torchrun_train_as_one_process(folder: Path) -> None:
+    torchrun = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d"
+    torchrun += " --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+    results = []
+    for out, launcher in (("one", ""), ("two", torchrun)):
+        run = run_example(folder, f"--data text.txt --precisions mxfp8 --out {out}", launcher)
+        assert run.returncode == 0, run.stderr
+        assert run.stdout.count("Wrote") == 1
+        results.append(read_results(folder / out)["results"]["mxfp8"])
+    one, two = results
+    assert two["training_losses"][0] == pytest.approx(one["training_losses"][0], rel=1e-5)
+    assert two["validation_loss"] == pytest.approx(one["validation_loss"], rel=0.02)
+    assert two["saved_for_backward_bytes"] < one["saved_for_backward_bytes"]
 
 
 def test_a_folder_gives_only_its_text_up_to_the_limit(folder: Path) -> None:
