@@ -203,7 +203,7 @@ def test_dropout_follows_the_mode_and_the_seed(device):
         {"softmax_scale": float("nan")},
         {"softmax_type": "sparse"},
         {"attention_type": "other"},
-        {"tp_size": 2},
+        {"tp_size": 3},
         {"cp_group": object()},
         {"return_max_logit": True},
     ],

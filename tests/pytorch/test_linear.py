@@ -258,7 +258,7 @@ def test_a_copy_trains_like_the_original(device, recipe, clone):
         ({"device": "gpu"}, ValueError),
         ({"device": "cuda:99"}, ValueError),
         ({"init_method": 3}, TypeError),
-        ({"tp_size": 2}, NotImplementedError),
+        ({"tp_size": 0}, ValueError),
         ({"ub_overlap_ag": True}, NotImplementedError),
     ],
 )

@@ -204,11 +204,6 @@ def test_quantize_rounds_each_way_under_autocast_only(device, recipe):
     assert not train_step(op, x, recipe, dy)[1].isfinite().all()
 
 
-class TwoRanks:
-    def size(self):
-        return 2
-
-
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
@@ -216,9 +211,9 @@ class TwoRanks:
         (lambda: ops.SwiGLU(glu_interleave_size=32), NotImplementedError, "glu_interleave_size"),
         (lambda: ops.BasicLinear(4, 4, userbuffers_options={}), NotImplementedError, "userbuffers"),
         (
-            lambda: ops.Linear(4, 4, tensor_parallel_mode="row", tensor_parallel_group=TwoRanks()),
-            NotImplementedError,
-            "tensor_parallel_mode",
+            lambda: ops.Linear(4, 4, tensor_parallel_mode="row", tensor_parallel_group=2),
+            TypeError,
+            "tensor_parallel_group",
         ),
         (lambda: ops.Linear(-1, 4), ValueError, "in_features"),
         (lambda: ops.Linear(3, 4, device="cpu")(torch.ones(4)), ValueError, "in_features=3"),

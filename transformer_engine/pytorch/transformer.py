@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +15,12 @@ from transformer_engine.pytorch.attention.options import FORMATS, mask_type_of
 from transformer_engine.pytorch.functional.attention import autocast_to
 from transformer_engine.pytorch.functional.attention_checks import check_finite, check_tensor
 from transformer_engine.pytorch.module import LayerNorm, LayerNormMLP, RMSNorm
+from transformer_engine.pytorch.module.tensor_parallel import TensorParallelModule
 
 _Mask = Tensor | tuple[Tensor, Tensor] | None
 
 
-class TransformerLayer(torch.nn.Module):
+class TransformerLayer(TensorParallelModule):
     """Self-attention, cross-attention if `layer_type` is "decoder", and an MLP, each a residual.
 
     Args:
@@ -29,7 +31,7 @@ class TransformerLayer(torch.nn.Module):
         attn_input_format: "sbhd" takes [s, b, hidden], "bshd" [b, s, hidden], "thd" [t, hidden].
 
     The others are MultiheadAttention's and LayerNormMLP's. The `ub_` options mean nothing without
-    `ub_tp_comm_overlap`, which is refused with all parallelism.
+    `ub_tp_comm_overlap`, which is refused.
     """
 
     def __init__(
@@ -89,6 +91,11 @@ class TransformerLayer(torch.nn.Module):
     ) -> None:
         super().__init__()
         refuse("TransformerLayer", ub_tp_comm_overlap=(ub_tp_comm_overlap, False))
+        self.join_group(tp_group, tp_size, set_parallel_mode, "set_parallel_mode")
+        self.sequence_parallel, self.get_rng_state_tracker = (
+            sequence_parallel,
+            get_rng_state_tracker,
+        )
         check_choice("layer_type", layer_type, ("encoder", "decoder"))
         check_choice("attn_input_format", attn_input_format, FORMATS)
         mask_type_of("self_attn_mask_type", self_attn_mask_type)
@@ -113,6 +120,7 @@ class TransformerLayer(torch.nn.Module):
             "zero_centered_gamma": zero_centered_gamma,
             "params_dtype": params_dtype,
             "device": device,
+            "sequence_parallel": sequence_parallel,
         }
         of_branches: dict[str, Any] = of_norms | {
             "init_method": init_method,
@@ -122,6 +130,9 @@ class TransformerLayer(torch.nn.Module):
             "return_layernorm_output": post_norm,
             "normalization": normalization,
             "bias": bias,
+            "tp_group": tp_group,
+            "tp_size": tp_size,
+            "set_parallel_mode": set_parallel_mode,
         }
 
         def attention(**options: Any) -> MultiheadAttention:
@@ -131,9 +142,6 @@ class TransformerLayer(torch.nn.Module):
                 attention_dropout=attention_dropout,
                 layernorm_epsilon=layernorm_epsilon,
                 layer_number=layer_number,
-                tp_group=tp_group,
-                tp_size=tp_size,
-                sequence_parallel=sequence_parallel,
                 num_gqa_groups=num_gqa_groups,
                 fuse_qkv_params=fuse_qkv_params,
                 qkv_weight_interleaved=qkv_weight_interleaved,
@@ -172,15 +180,35 @@ class TransformerLayer(torch.nn.Module):
             norm = RMSNorm if normalization == "RMSNorm" else LayerNorm
             self.layernorm = norm(hidden_size, layernorm_epsilon, **of_norms)
 
+    def set_context_parallel_group(
+        self, cp_group: Any, cp_global_ranks: object, cp_stream: object, cp_comm_type: str = "p2p"
+    ) -> None:
+        """As for MultiheadAttention."""
+        for module in self.modules():
+            if isinstance(module, MultiheadAttention):
+                module.set_context_parallel_group(
+                    cp_group, cp_global_ranks, cp_stream, cp_comm_type
+                )
+                self.layernorm_mlp.context_groups = module.core_attention.context_ranks.groups
+
+    def _drop(self, x: Tensor, rate: float, along_first_axis: bool) -> Tensor:
+        """Ranks that hold the same values draw from the default stream, which they share."""
+        stream: Any = contextlib.nullcontext()
+        differs = along_first_axis and self.is_split and self.sequence_parallel
+        if differs and self.get_rng_state_tracker is not None:
+            stream = self.get_rng_state_tracker().fork()
+        with stream:
+            return torch.nn.functional.dropout(x, rate)
+
     def _add(self, x: Tensor, branch: Tensor | tuple[Tensor, Tensor]) -> Tensor:
         """x plus the branch. A branch that returns its normalized input is added to that."""
         y, x = branch if isinstance(branch, tuple) else (branch, x)
         if self.training and self.hidden_dropout:
-            y = torch.nn.functional.dropout(y, self.hidden_dropout)
+            y = self._drop(y, self.hidden_dropout, True)
         if self.training and self.drop_path_rate:
             batch = self.attn_input_format.index("b")
             samples = y.new_ones([n if axis == batch else 1 for axis, n in enumerate(y.shape)])
-            y = y * torch.nn.functional.dropout(samples, self.drop_path_rate)
+            y = y * self._drop(samples, self.drop_path_rate, batch == 0)
         return x + y
 
     def forward(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.arguments import check_choice, check_count, refuse
+from transformer_engine.pytorch.attention.context_parallel import attend_over_ranks, context_ranks
 from transformer_engine.pytorch.attention.inference import InferenceParams, check_cache
 from transformer_engine.pytorch.attention.options import (
     BIAS_TYPES,
@@ -26,12 +27,13 @@ from transformer_engine.pytorch.functional.attention_checks import (
     check_tensor,
     check_window,
 )
+from transformer_engine.pytorch.functional.parallel import divide
 from transformer_engine.pytorch.module.base import (
     TransformerEngineBaseModule,
     materialize,
-    refuse_parallelism,
     resolve_device,
 )
+from transformer_engine.pytorch.module.tensor_parallel import mark_split
 
 _NAMES = ("query_layer", "key_layer", "value_layer")
 
@@ -74,8 +76,11 @@ class DotProductAttention(TransformerEngineBaseModule):
         layer_number: names this layer's part of a KV cache.
         softmax_type: "off-by-one" adds 1 to each softmax's denominator, and "learnable" adds
             exp(softmax_offset), a parameter for each head.
+        tp_size, tp_group: each rank is given its share of the heads.
+        sequence_parallel: the caller has entered the tracker's `fork`, as Megatron does.
+        cp_group: see `set_context_parallel_group`.
 
-    More than one rank is refused, and so is `return_max_logit`.
+    `return_max_logit` is refused.
     """
 
     def __init__(
@@ -104,7 +109,8 @@ class DotProductAttention(TransformerEngineBaseModule):
         name: str | None = None,
     ) -> None:
         super().__init__(name)
-        refuse_parallelism("DotProductAttention", tp_group, tp_size)
+        self.join_group(tp_group, tp_size)
+        self.sequence_parallel = sequence_parallel
         refuse("DotProductAttention", return_max_logit=(return_max_logit, False))
         self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
         check_choice("qkv_format", qkv_format, FORMATS)
@@ -121,6 +127,8 @@ class DotProductAttention(TransformerEngineBaseModule):
             raise ValueError(
                 f"num_attention_heads={heads} is no multiple of num_gqa_groups={groups}"
             )
+        self.own_heads = divide("num_attention_heads", heads, self.tp_size)
+        self.own_groups = divide("num_gqa_groups", groups, self.tp_size)
         is_pair = isinstance(kv_channels, tuple | list) and len(kv_channels) == 2
         widths: Any = kv_channels if is_pair else (kv_channels, kv_channels)
         self.head_dim_k, self.head_dim_v = (check_count("kv_channels", n, 1) for n in widths)
@@ -137,8 +145,10 @@ class DotProductAttention(TransformerEngineBaseModule):
         self.softmax_offset: Tensor | None = None
         if softmax_type == "learnable":
             self.softmax_offset = torch.nn.Parameter(
-                torch.zeros(heads, device=resolve_device(None))
+                torch.zeros(self.own_heads, device=resolve_device(None))
             )
+            if self.tp_size > 1:
+                mark_split(self.softmax_offset, 0)
 
     def reset_parameters(self) -> None:
         materialize(self)
@@ -148,11 +158,16 @@ class DotProductAttention(TransformerEngineBaseModule):
     def set_context_parallel_group(
         self, cp_group: Any, cp_global_ranks: object, cp_stream: object, cp_comm_type: str = "p2p"
     ) -> None:
-        """Takes only None. Without a group the other arguments mean nothing."""
-        refuse("DotProductAttention", cp_group=(cp_group, None))
+        """From now on rank r of n is given chunks r and 2n - 1 - r of each sequence's 2n.
+
+        `cp_group` is a group, a pair of them for "a2a+p2p", or None to stop. Every `cp_comm_type`
+        runs as an all-to-all over heads, which needs neither `cp_global_ranks` nor `cp_stream`.
+        """
+        self.context_ranks = context_ranks(cp_group, cp_comm_type)
+        self.cp_group, self.cp_comm_type = cp_group, cp_comm_type
 
     def _batch_first(self, tensors: tuple[Tensor | None, ...], qkv_format: str) -> list[Tensor]:
-        heads, groups = self.num_attention_heads, self.num_gqa_groups
+        heads, groups = self.own_heads, self.own_groups
         ends = (heads, self.head_dim_k), (groups, self.head_dim_k), (groups, self.head_dim_v)
         views = []
         for name, given, end in zip(_NAMES, tensors, ends, strict=True):
@@ -175,6 +190,8 @@ class DotProductAttention(TransformerEngineBaseModule):
             raise ValueError(f"core_attention_bias is given, but its type is {bias_type!r}")
         if bias_type == "alibi" and slopes is None:
             slopes = default_alibi_slopes(self.num_attention_heads, q.device)
+            if self.tp_size > 1:
+                slopes = slopes.chunk(self.tp_size)[self.group_in_use().rank()]
         elif bias_type != "alibi" and slopes is not None:
             raise ValueError("alibi_slopes needs core_attention_bias_type='alibi'")
         if bias is not None and bias_type == "pre_scale_bias":
@@ -191,9 +208,19 @@ class DotProductAttention(TransformerEngineBaseModule):
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, kind: MaskType, mask: Any, options: dict[str, Any]
     ) -> Tensor:
+        needs_mask = kind.padding and not ("cu_seqlens_q" in options or "lengths_q" in options)
+        if self.context_ranks.groups:
+            if kind.arbitrary or needs_mask or options["bias"] is not None:
+                raise NotImplementedError(
+                    "cp_group takes no attention_mask or core_attention_bias; for padding, give "
+                    "cu_seqlens_q and _kv"
+                )
+            q, k, v = autocast_to(q), autocast_to(k), autocast_to(v)
+            own: Tensor = attend_over_ranks(q, k, v, self.context_ranks, options)
+            return own
         if kind.arbitrary:
             return attention(q, k, v, mask=check_tensor("attention_mask", mask), **options)[0]
-        if not kind.padding or "cu_seqlens_q" in options or "lengths_q" in options:
+        if not needs_mask:
             return attention(q, k, v, **options)[0]
         if mask is None:
             raise ValueError(
@@ -285,6 +312,8 @@ class DotProductAttention(TransformerEngineBaseModule):
 
         with self._dropout_state(options["dropout"]):
             if inference_params is not None:
+                if self.context_ranks.groups:
+                    refuse("attention with cp_group", inference_params=(inference_params, None))
                 _check_cached(inference_params, kind, attention_mask, core_attention_bias)
                 layer = inference_params.claim(self, self.layer_number)
                 packed = qkv_format == "thd"
@@ -303,7 +332,8 @@ class DotProductAttention(TransformerEngineBaseModule):
         return (out.transpose(0, 1) if qkv_format == "sbhd" else out).flatten(-2).contiguous()
 
     def _dropout_state(self, dropout: float) -> Any:
-        if dropout and self.get_rng_state_tracker is not None:
+        forked = self.sequence_parallel and self.is_split
+        if dropout and self.get_rng_state_tracker is not None and not forked:
             return self.get_rng_state_tracker().fork()
         return contextlib.nullcontext()
 

@@ -13,8 +13,12 @@ from transformer_engine.pytorch.attention.dot_product_attention import DotProduc
 from transformer_engine.pytorch.attention.inference import InferenceParams, check_cache
 from transformer_engine.pytorch.attention.rope import apply_rotary_pos_emb
 from transformer_engine.pytorch.functional.attention_checks import check_finite, check_tensor
+from transformer_engine.pytorch.functional.norm import normalize
+from transformer_engine.pytorch.functional.parallel import share
 from transformer_engine.pytorch.module import LayerNorm, LayerNormLinear, Linear, RMSNorm
-from transformer_engine.pytorch.module.base import resolve_device
+from transformer_engine.pytorch.module.base import autocast_dtype, resolve_device
+from transformer_engine.pytorch.module.dense import DenseModule
+from transformer_engine.pytorch.module.tensor_parallel import TensorParallelModule
 
 
 class _L2Normalization(torch.nn.Module):
@@ -39,7 +43,7 @@ def _head_norm(
     return (RMSNorm if kind == "RMSNorm" else LayerNorm)(width, eps, **placement)
 
 
-class MultiheadAttention(torch.nn.Module):
+class MultiheadAttention(TensorParallelModule):
     """Projections to queries, keys and values, DotProductAttention, and a projection back.
 
     The projections follow `autocast`; attention itself stays in the input's precision.
@@ -55,8 +59,10 @@ class MultiheadAttention(torch.nn.Module):
             all queries, all keys and all values.
         qk_norm_type: "L2Normalization", "RMSNorm" or "LayerNorm" on each head of q and k, after
             the rotary embedding unless `qk_norm_before_rope`.
+        set_parallel_mode: the ranks of `tp_group` split the heads. With `sequence_parallel` they
+            also split the first axis of the inputs and of the output.
 
-    Parallelism is refused. `set_parallel_mode`, `seq_length` and `micro_batch_size` change nothing.
+    `seq_length` and `micro_batch_size` change nothing.
     """
 
     def __init__(
@@ -114,6 +120,8 @@ class MultiheadAttention(torch.nn.Module):
             ub_bulk_dgrad=(ub_bulk_dgrad, False),
             ub_bulk_wgrad=(ub_bulk_wgrad, False),
         )
+        self.join_group(tp_group, tp_size, set_parallel_mode, "set_parallel_mode")
+        self.sequence_parallel = sequence_parallel
         self.hidden_size = check_count("hidden_size", hidden_size, 1)
         if kv_channels is None:
             kv_channels, rest = divmod(
@@ -137,7 +145,6 @@ class MultiheadAttention(torch.nn.Module):
             attn_mask_type,
             window_size,
             bottom_right_diagonal,
-            sequence_parallel=sequence_parallel,
             tp_size=tp_size,
             get_rng_state_tracker=get_rng_state_tracker,
             tp_group=tp_group,
@@ -159,7 +166,11 @@ class MultiheadAttention(torch.nn.Module):
             "bias": bias,
             "fuse_wgrad_accumulation": fuse_wgrad_accumulation,
             "get_rng_state_tracker": get_rng_state_tracker,
+            "tp_group": tp_group,
+            "tp_size": tp_size,
+            "sequence_parallel": sequence_parallel,
         }
+        column, row = ("column", "row") if set_parallel_mode else (None, None)
         norm: dict[str, Any] = {
             "eps": layernorm_epsilon,
             "normalization": normalization,
@@ -167,10 +178,11 @@ class MultiheadAttention(torch.nn.Module):
             "return_layernorm_output": self.return_layernorm_output,
         }
 
-        def project(normalize: bool, split: bool, **widths: int) -> Any:
-            options = shared | (norm if normalize else {})
+        def project(normalizes: bool, split: bool, **widths: int) -> Any:
+            options = shared | (norm if normalizes else {})
+            options["parallel_mode"] = column
             options["parameters_split"] = widths if split and not fuse_qkv_params else None
-            kind = LayerNormLinear if normalize else Linear
+            kind = LayerNormLinear if normalizes else Linear
             return kind(hidden_size, sum(widths.values()), init_method=init_method, **options)
 
         q, kv = num_attention_heads * kv_channels, core.num_gqa_groups * kv_channels
@@ -187,8 +199,23 @@ class MultiheadAttention(torch.nn.Module):
         self.k_norm = _head_norm(qk_norm_type, kv_channels, qk_norm_eps, **placement)
         self.core_attention = core
         self.proj = Linear(
-            q, hidden_size, init_method=output_layer_init_method, return_bias=return_bias, **shared
+            q,
+            hidden_size,
+            init_method=output_layer_init_method,
+            return_bias=return_bias,
+            parallel_mode=row,
+            **shared,
         )
+
+    def set_context_parallel_group(
+        self, cp_group: Any, cp_global_ranks: object, cp_stream: object, cp_comm_type: str = "p2p"
+    ) -> None:
+        """As for DotProductAttention. The projections then reduce their amaxes over the group."""
+        core = self.core_attention
+        core.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
+        for module in self.modules():
+            if isinstance(module, DenseModule):
+                module.context_groups = core.context_ranks.groups
 
     def _check_tokens(self, name: str, x: object) -> None:
         shape = check_tensor(name, x).shape
@@ -198,7 +225,7 @@ class MultiheadAttention(torch.nn.Module):
 
     def _heads(self, x: Tensor, *per_group: int) -> list[Tensor]:
         """Splits a projection into parts with so many heads for each KV head."""
-        groups, width = self.num_gqa_groups, self.kv_channels
+        groups, width = self.num_gqa_groups // self.tp_size, self.kv_channels
         if self.qkv_weight_interleaved:
             parts = x.unflatten(-1, (groups, sum(per_group), width)).split(list(per_group), -2)
             return [part.flatten(-3, -2) for part in parts]
@@ -208,7 +235,20 @@ class MultiheadAttention(torch.nn.Module):
     def _normalize(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         if self.q_norm is None or self.k_norm is None:
             return q, k
+        if self.is_split:
+            return self._normalize_own_heads(self.q_norm, q), self._normalize_own_heads(
+                self.k_norm, k
+            )
         return self.q_norm(q), self.k_norm(k)
+
+    def _normalize_own_heads(self, module: Any, x: Tensor) -> Any:
+        """All heads have the same parameters, whose gradients are therefore summed over ranks."""
+        if isinstance(module, _L2Normalization):
+            return module(x)
+        norm = module.normalization()
+        beta = None if norm.beta is None else share(norm.beta, self.tp_group)
+        norm = norm._replace(gamma=share(norm.gamma, self.tp_group), beta=beta)
+        return normalize(x, norm, autocast_dtype(x) or x.dtype)
 
     def _rotate(
         self, x: Tensor, freqs: Tensor, cu_seqlens: Tensor | None, cache: InferenceParams | None
@@ -216,8 +256,15 @@ class MultiheadAttention(torch.nn.Module):
         interleaved = self.rotary_pos_interleaved
         if cache is not None:
             return cache.rotate(x, freqs, self.qkv_format, interleaved)
+        _, size, rank = self.core_attention.context_ranks
         return apply_rotary_pos_emb(
-            x, freqs, self.qkv_format, interleaved=interleaved, cu_seqlens=cu_seqlens
+            x,
+            freqs,
+            self.qkv_format,
+            interleaved=interleaved,
+            cu_seqlens=cu_seqlens,
+            cp_size=size,
+            cp_rank=rank,
         )
 
     def forward(

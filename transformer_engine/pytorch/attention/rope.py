@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from transformer_engine.common.arguments import check_choice, check_count, refuse
+from transformer_engine.common.arguments import check_choice, check_count
+from transformer_engine.pytorch.attention.context_parallel import places
 from transformer_engine.pytorch.attention.options import FORMATS, check_range
 from transformer_engine.pytorch.functional.attention_checks import (
     check_finite,
@@ -122,6 +123,25 @@ def positions_of(
     return positions if tensor_format == "bshd" else positions.T
 
 
+def _positions_on_rank(
+    t: Tensor, tensor_format: str, starts: Tensor | None, edges: Tensor | None, size: int, rank: int
+) -> Tensor:
+    """`positions_of` for one rank's chunks of each sequence."""
+    if tensor_format == "thd":
+        batch = check_indices("cu_seqlens", edges, None, t.device).shape[0] - 1
+        sequence, positions = places(t, 0, edges, size, rank)
+        if starts is not None:
+            starts = check_indices("start_positions", starts, batch, t.device).to(t.device)
+            positions = positions + torch.nn.functional.pad(starts, (0, 1))[sequence]
+        return positions.where(sequence < batch, 0)
+    positions = places(t, tensor_format.index("s"), None, size, rank)[1][None]
+    if starts is not None:
+        batch = t.shape[tensor_format.index("b")]
+        starts = check_indices("start_positions", starts, batch, t.device).to(t.device)
+        positions = positions + starts[:, None]
+    return positions if tensor_format == "bshd" else positions.T
+
+
 def check_angles(name: str, freqs: Tensor, t: Tensor) -> None:
     shape = check_tensor(name, freqs).shape
     if len(shape) != 4 or shape[1] != 1 or shape[2] != 1 or shape[3] % 2 or shape[3] > t.shape[-1]:
@@ -158,15 +178,24 @@ def apply_rotary_pos_emb(
 ) -> Tensor:
     """Turns `t` by the angles of RotaryPositionEmbedding. `fused` changes nothing.
 
-    Sequence i starts at position `start_positions[i]`, or 0. "thd" needs `cu_seqlens`.
+    Sequence i starts at position `start_positions[i]`, or 0. "thd" needs `cu_seqlens`. With
+    `cp_size`, t holds chunks `cp_rank` and 2 * cp_size - 1 - cp_rank of each sequence, while
+    `freqs` and `cu_seqlens` are those of the whole.
     """
-    refuse("apply_rotary_pos_emb", cp_size=(cp_size, 1), cp_rank=(cp_rank, 0))
+    if (cp_size, cp_rank) != (1, 0):
+        cp_size, cp_rank = check_count("cp_size", cp_size, 1), check_count("cp_rank", cp_rank)
+        if cp_rank >= cp_size:
+            raise ValueError(f"cp_rank is {cp_rank}; expected less than cp_size={cp_size}")
     check_choice("tensor_format", tensor_format, FORMATS)
     if check_tensor("t", t).dim() != len(tensor_format) or not t.is_floating_point():
         raise ValueError(f"t is {t.dtype} {list(t.shape)}; expected floats as {tensor_format}")
     check_angles("freqs", freqs, t)
-    if tensor_format == "thd" or start_positions is not None:
-        positions = positions_of(t, tensor_format, start_positions, cu_seqlens)
+    if tensor_format == "thd" or start_positions is not None or cp_size > 1:
+        layout = t, tensor_format, start_positions, cu_seqlens
+        on_one = cp_size == 1
+        positions = (
+            positions_of(*layout) if on_one else _positions_on_rank(*layout, cp_size, cp_rank)
+        )
         check_range("the positions to look up in freqs", positions, freqs.shape[0])
         return rotate_at(t, freqs, positions, interleaved)
     length = t.shape[tensor_format.index("s")]

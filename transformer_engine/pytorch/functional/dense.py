@@ -12,7 +12,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from transformer_engine.common.activations import Activation
 from transformer_engine.common.plan import LinearPlan
-from transformer_engine.pytorch.functional import product
+from transformer_engine.pytorch.functional import product, sharded_product
+from transformer_engine.pytorch.functional.parallel import Sharding
 from transformer_engine.pytorch.functional.product import Kept
 from transformer_engine.pytorch.kernels import (
     Delayed,
@@ -44,6 +45,7 @@ class Dense(NamedTuple):
     delayed: Delayed | None = None  # its entry for this pass
     main_grad_beta: float | None = None  # weight.main_grad = dw + beta * weight.main_grad
     keep_input: bool = False  # keep x itself for backward, and cast it again there
+    sharding: Sharding | None = None  # if other ranks hold the rest of this product
 
 
 class Wanted(NamedTuple):
@@ -64,6 +66,7 @@ class Note(NamedTuple):
     dy: Any  # the spec that those scales are for
     main_grad_of: Any  # the weight, if its gradient goes to its main_grad
     main_grad_beta: float
+    sharding: Sharding | None
 
     def gradient_scales(self) -> Delayed | None:
         return None if self.scaling is None else self.scaling.for_gradient(self.product, self.dy)
@@ -91,11 +94,14 @@ def _quantized_forward(
     fusion: Fusion,
     keep_x: bool,
     keep_w: bool,
-) -> tuple[Tensor | None, Operand | None, Operand | None]:
+) -> tuple[Tensor | None, Kept, Operand | None]:
     bias, copies = _bias_for(layer, y), layer.copies
     w = layer.weight if copies is None else copies.row
     arguments = (x, w, bias, y, fusion, plan, keep_x, keep_w and copies is None)
-    made, x_copy, w_copy = run_sequence(product.forward, *arguments)
+    if layer.sharding is None:
+        made, x_copy, w_copy = run_sequence(product.forward, *arguments)
+    else:
+        made, x_copy, w_copy = sharded_product.forward(layer.sharding, *arguments)
     if keep_w and copies is not None:
         w_copy = copies.col if plan.backward_override is None else copies.row
     return made, x_copy, w_copy
@@ -126,6 +132,8 @@ def forward(
 
     if isinstance(y, Tensor) and x.shape[0] == 0:  # an idle expert
         made, w_kept, plan = None, None, None
+    elif plan is None and layer.sharding is not None:
+        made = sharded_product.wide_forward(layer.sharding, x, w, _bias_for(layer, y), y)
     elif plan is None:
         made = product.wide_forward(x, w, _bias_for(layer, y), y)
     else:
@@ -138,7 +146,8 @@ def forward(
         plan = None if override else plan
 
     accumulating = layer.weight if need_dw and layer.main_grad_beta is not None else None
-    note = Note(plan, wanted, scaling, layer.product, dy, accumulating, layer.main_grad_beta or 0.0)
+    beta = layer.main_grad_beta or 0.0
+    note = Note(plan, wanted, scaling, layer.product, dy, accumulating, beta, layer.sharding)
     return Result(made, x_kept, w_kept, note)
 
 
@@ -204,16 +213,25 @@ def backward(
     if weight is not None:
         main_grad, beta = _main_grad(weight), _beta_for(weight, beta)
     targets = (wanted.dx if dx is None else dx, wanted.dw if main_grad is None else main_grad)
+    sharding = note.sharding
 
     if plan is None:
-        made_dx, dw, dbias = product.wide_backward(dy, x, w, *targets, beta, wanted.dbias)
+        wide = (dy, x, w, *targets, beta, wanted.dbias)
+        if sharding is None:
+            made_dx, dw, dbias = product.wide_backward(*wide)
+        else:
+            made_dx, dw, dbias = sharded_product.wide_backward(sharding, *wide)
     else:
         assert w is None or isinstance(w, Operand)
-        x_col = quantize(x, plan.x, False, True).col if isinstance(x, Tensor) else x
+        x_col: Any = x
+        if sharding is None and isinstance(x, Tensor):
+            x_col = quantize(x, plan.x, False, True).col
         fusion = Fusion(None, activation, None if y is None else dy, None, delayed)
         source = dy if y is None else y
         arguments = (source, fusion, x_col, w, plan, *targets, beta, wanted.dbias)
-        if main_grad is None or is_traced(main_grad) or main_grad.data_ptr() % 16 == 0:
+        if sharding is not None:
+            made_dx, dw, dbias = sharded_product.backward(sharding, *arguments)
+        elif main_grad is None or is_traced(main_grad) or main_grad.data_ptr() % 16 == 0:
             made_dx, dw, dbias = run_sequence(product.backward, *arguments)
         else:
             made_dx, dw, dbias = product.backward(Kernels(), *arguments)

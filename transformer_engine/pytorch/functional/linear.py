@@ -2,7 +2,8 @@
 
 It runs a chain, [norm] dense [activation dense], or a group of dense layers on consecutive rows. A
 norm or an activation in a chain is computed by the cast of the product that follows it, and an
-activation's gradient by the cast of the dy that it becomes, so neither is ever stored.
+activation's gradient by the cast of the dy that it becomes, so neither is ever stored. Where
+ranks share a layer of a chain, `sharded_product` puts collectives around its products.
 """
 
 from __future__ import annotations
@@ -215,25 +216,41 @@ def _distinct(parameters: list[Tensor | None]) -> list[Tensor | None]:
     return distinct
 
 
+def _tokens_after_sharding(job: _Job, x: Tensor) -> Sequence[int]:
+    tokens: Sequence[int] = x.shape[:-1]
+    for layer in job.layers:
+        if layer.sharding is not None:
+            tokens = layer.sharding.output_tokens(tokens, x.device)
+    return tokens
+
+
 def _apply(job: _Job, x: Tensor) -> Tensor:
     compiling = torch.compiler.is_compiling()
     if not compiling:
         situation.refuse_transforms("a quantized layer", _WAY_OUT)
     matrix = x if x.dim() == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
     parameters = _parameters_of(job, matrix)
+    tokens: Sequence[int] | None = None
+    if job.layers[0].sharding is not None or job.layers[-1].sharding is not None:
+        tokens = _tokens_after_sharding(job, x)
     y: Tensor
     if torch.is_grad_enabled():
         run = _Linear.apply if compiling else _apply_eagerly
         y = run(job, matrix, *(_distinct(parameters) if compiling else parameters))
     else:
         y = _forward(job, matrix, [False] * (2 + len(parameters)))[0]
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
+    return y if x.dim() == 2 else y.view(*(tokens or x.shape[:-1]), y.shape[1])
 
 
 def _unfused(x: Tensor, layer: Dense, plan: LinearPlan | None, dtype: torch.dtype) -> Tensor:
     if plan is None and layer.scaling is not None:
         layer.scaling.calibrate(layer.product, x, layer.weight)
-    if plan is None and not layer.packed and layer.main_grad_beta is None:
+    if (
+        plan is None
+        and not layer.packed
+        and layer.main_grad_beta is None
+        and layer.sharding is None
+    ):
         return torch.nn.functional.linear(x, layer.weight, layer.bias)
     return _apply(_Job([layer], plan, dtype, None, None, None), x)
 

@@ -23,7 +23,7 @@ from transformer_engine.pytorch.kernels import (
 Kept = Operand | Tensor | None  # what the forward pass keeps of x or w
 
 
-def _multiply(
+def multiply(
     kernels: Kernels,
     a: Operand,
     b: Operand,
@@ -59,7 +59,7 @@ def forward(
         w_fusion = Fusion(delayed=None if fusion.delayed is None else fusion.delayed.next())
         w_row, w_col = kernels.quantize(w, plan.w, True, keep_w and by_column, w_fusion)
     assert x_row is not None and w_row is not None
-    made = _multiply(kernels, x_row, w_row, plan.precision, y, Epilogue(bias))
+    made = multiply(kernels, x_row, w_row, plan.precision, y, Epilogue(bias))
     if by_column:
         return made, x_col, w_col
     return made, x_row if keep_x else None, w_row if keep_w else None
@@ -77,7 +77,7 @@ def backward(
     dw_beta: float,
     dbias: torch.dtype | None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """dx and dw, each if the copy that it needs was kept, and dbias. See `_multiply` for targets.
+    """dx and dw, each if the copy that it needs was kept, and dbias. See `multiply` for targets.
 
     With an activation in `fusion`, dy is that activation's input, from which the cast makes dy.
     """
@@ -87,13 +87,13 @@ def backward(
     dy_row, dy_col = kernels.quantize(dy, plan.dy, by_row, x_col is not None, fusion)
     made_dx = made_dw = None
     if dy_row is not None and w_col is not None:  # [M, N] [K, N]^T
-        made_dx = _multiply(kernels, dy_row, w_col, plan.precision, dx, Epilogue())
+        made_dx = multiply(kernels, dy_row, w_col, plan.precision, dx, Epilogue())
     if dy_col is not None and x_col is not None:  # [N, M] [K, M]^T
-        made_dw = _multiply(kernels, dy_col, x_col, plan.precision, dw, Epilogue(beta=dw_beta))
+        made_dw = multiply(kernels, dy_col, x_col, plan.precision, dw, Epilogue(beta=dw_beta))
     return made_dx, made_dw, sums
 
 
-def _widen(values: Tensor | Operand, dtype: torch.dtype) -> Tensor:
+def widen(values: Tensor | Operand, dtype: torch.dtype) -> Tensor:
     if isinstance(values, Operand):
         return dequantize(values, dtype)
     return values.to(dtype)
@@ -113,7 +113,7 @@ def wide_forward(
 ) -> Tensor | None:
     """`forward` without casts."""
     dtype = y if isinstance(y, torch.dtype) else y.dtype
-    return _multiply_wide(x.to(dtype), _widen(w, dtype), y, Epilogue(bias))
+    return _multiply_wide(x.to(dtype), widen(w, dtype), y, Epilogue(bias))
 
 
 def wide_backward(
@@ -122,7 +122,7 @@ def wide_backward(
     """`backward` without casts, in dy's dtype."""
     made_dx = made_dw = None
     if w is not None:
-        made_dx = _multiply_wide(dy, _widen(w, dy.dtype).T, dx, Epilogue())
+        made_dx = _multiply_wide(dy, widen(w, dy.dtype).T, dx, Epilogue())
     if x is not None:
-        made_dw = _multiply_wide(dy.T, _widen(x, dy.dtype).T, dw, Epilogue(beta=dw_beta))
+        made_dw = _multiply_wide(dy.T, widen(x, dy.dtype).T, dw, Epilogue(beta=dw_beta))
     return made_dx, made_dw, None if dbias is None else dy.sum(0, dtype=dbias)

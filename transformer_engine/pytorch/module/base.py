@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from transformer_engine.common.arguments import refuse
 from transformer_engine.common.plan import LinearPlan
 from transformer_engine.pytorch.kernels import WIDE_DTYPES
 from transformer_engine.pytorch.kernels.delayed import DelayedState
 from transformer_engine.pytorch.module import extra_state
+from transformer_engine.pytorch.module.tensor_parallel import TensorParallelModule
 from transformer_engine.pytorch.quantization import default_device
 from transformer_engine.pytorch.state.checkpoints import pin_checkpoints
 from transformer_engine.pytorch.state.current import STATE
@@ -49,12 +49,6 @@ def materialize(module: torch.nn.Module) -> None:
         module.to_empty(device=resolve_device(None), recurse=False)
         for name, parameter in module.named_parameters(recurse=False):
             vars(parameter).update(vars(before[name]) | vars(parameter))
-
-
-def refuse_parallelism(owner: str, tp_group: Any, tp_size: int) -> None:
-    """On one rank, every tensor-parallel mode is the plain layer."""
-    alone = hasattr(tp_group, "size") and tp_group.size() == 1
-    refuse(owner, tp_size=(tp_size, 1), tp_group=(None if alone else tp_group, None))
 
 
 def plain_input(inp: Tensor, trailing: tuple[int, ...], name: str) -> Tensor:
@@ -98,7 +92,7 @@ def output_dtype(inp: Tensor, weight: Tensor, quantized: bool) -> torch.dtype:
     return dtype
 
 
-class TransformerEngineBaseModule(torch.nn.Module):
+class TransformerEngineBaseModule(TensorParallelModule):
     """The base of the layers that follow autocast."""
 
     def __init__(self, name: str | None = None, products: int = 0) -> None:

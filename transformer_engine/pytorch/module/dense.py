@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from transformer_engine.common.arguments import check_callable, check_choice
+from transformer_engine.common.arguments import check_callable, check_choice, check_count
 from transformer_engine.common.plan import LinearPlan
+from transformer_engine.common.spec import CastSpec
 from transformer_engine.pytorch.functional.linear import Dense
+from transformer_engine.pytorch.functional.parallel import Sharding, divide, has_one_scale
 from transformer_engine.pytorch.kernels import Delayed, Quantized, is_traced, place
 from transformer_engine.pytorch.module import extra_state, packed_weights
 from transformer_engine.pytorch.module.base import TransformerEngineBaseModule, materialize
+from transformer_engine.pytorch.module.tensor_parallel import mark_sequence_parallel, mark_split
 from transformer_engine.pytorch.module.weight_cache import WeightCache
 from transformer_engine.pytorch.state import situation
 from transformer_engine.pytorch.state.current import STATE
 from transformer_engine.pytorch.tensor import QuantizedTensor
 
 DEFAULT_INIT_STD = 0.023
+_Result = TypeVar("_Result")
 InitMethod = Callable[[Tensor], object]
 
 
@@ -28,9 +33,28 @@ def _default_init(weight: Tensor) -> None:
     weight.normal_(0, DEFAULT_INIT_STD)
 
 
+def _finds_amax(spec: CastSpec, delayed: Delayed | None) -> bool:
+    return delayed is None and has_one_scale(spec)
+
+
+def _check_shared_scales(group: Any) -> None:
+    """Gathered bytes have one scale, so all ranks must have found the same."""
+    rule, reducing = STATE.scope.setting.scale_update, STATE.scope.setting.group
+    ranks = set(dist.get_process_group_ranks(group))
+    covered = reducing is None or ranks <= set(dist.get_process_group_ranks(reducing))
+    if rule is not None and not (rule.reduce and covered):
+        raise ValueError(
+            "sequence_parallel under DelayedScaling needs reduce_amax=True, and an "
+            "amax_reduction_group that holds all ranks of tp_group"
+        )
+
+
 class DenseModule(TransformerEngineBaseModule):
     """A subclass adds its parameters, calls `initialize`, and in forward hands `dense(...)` of
     each weight to `linear`."""
+
+    sequence_parallel = False
+    context_groups: tuple[Any, ...] = ()  # whose ranks hold the other tokens of each sequence
 
     def __init__(
         self,
@@ -51,13 +75,42 @@ class DenseModule(TransformerEngineBaseModule):
         # By parameter: a weight's init method, or the value that fills a vector.
         self._initial: dict[str, InitMethod | float] = {}
 
-    def note_parallelism(
-        self, group: object, sequence_parallel: bool, mode: str | None, ub_name: str | None
+    def set_parallelism(
+        self, group: Any, size: int, sequence_parallel: bool, mode: str | None, ub_name: str | None
     ) -> None:
-        """Keeps the arguments that clients read back, although one rank has no use for them."""
+        """Without a mode, every rank holds the whole layer."""
         check_choice("parallel_mode", mode, (None, "column", "row"))
-        self.tp_group, self.tp_size, self.sequence_parallel = group, 1, sequence_parallel
-        self.parallel_mode, self.ub_name = mode, ub_name
+        self.join_group(group, size, mode is not None)
+        self.sequence_parallel, self.parallel_mode, self.ub_name = sequence_parallel, mode, ub_name
+
+    def set_features(self, in_features: int, out_features: int) -> None:
+        """Keeps this rank's share of the sizes of a layer's one weight."""
+        self.in_features = check_count("in_features", in_features)
+        self.out_features = check_count("out_features", out_features)
+        if self.parallel_mode == "row":
+            self.in_features = divide("in_features", self.in_features, self.tp_size)
+        elif self.parallel_mode == "column":
+            self.out_features = divide("out_features", self.out_features, self.tp_size)
+
+    def mark(self, weight: str, bias: str | None, mode: str | None, stride: int = 1) -> None:
+        """Says on a product's parameters how the ranks share them."""
+        if mode is not None:
+            mark_split(getattr(self, weight), int(mode == "row"), stride)
+        if bias is not None and mode == "column":
+            mark_split(getattr(self, bias), 0, stride)
+        elif bias is not None and mode == "row":
+            mark_sequence_parallel(getattr(self, bias), self.sequence_parallel)
+
+    def _sharding(
+        self, mode: str | None, plan: LinearPlan | None, delayed: Delayed | None
+    ) -> Sharding | None:
+        context = self.context_groups if plan is not None and _finds_amax(plan.x, delayed) else ()
+        if not self.is_split:
+            return Sharding(None, None, False, context) if context else None
+        group = self.group_in_use()
+        if self.sequence_parallel and delayed is not None:
+            _check_shared_scales(group)
+        return Sharding(mode, group, bool(self.sequence_parallel), context)
 
     def add_weight(
         self,
@@ -157,6 +210,9 @@ class DenseModule(TransformerEngineBaseModule):
             return None
         if situation.is_capturing(device):
             return None
+        # The ranks' shards have one amax, but each rank would decide alone whether to cast again.
+        if self.is_split and _finds_amax(plan.w, delayed):
+            return None
         entry = None if delayed is None else delayed.next()
         return self._weight_cache.copies_of(product, weight, place(plan, device).w, entry, refresh)
 
@@ -167,11 +223,12 @@ class DenseModule(TransformerEngineBaseModule):
         bias: Tensor | None,
         plan: LinearPlan | None,
         is_first_microbatch: bool | None = None,
+        mode: str | None = None,
     ) -> Dense:
         """A weight with its copies, its scales and its gradient's place, under this autocast."""
         scaling = None if STATE.scope.setting.scale_update is None else self._scaling
         packed = isinstance(weight, QuantizedTensor)
-        copies = beta = delayed = None
+        copies = beta = delayed = sharding = None
         if scaling is not None and plan is not None:
             if self.save_original_input:
                 raise NotImplementedError(
@@ -185,8 +242,20 @@ class DenseModule(TransformerEngineBaseModule):
             copies = self._cached_copies(product, weight, plan, delayed, is_first_microbatch)
         if self.fuse_wgrad_accumulation:
             beta = 0.0 if is_first_microbatch else 1.0
-        keep_input = self.save_original_input
-        return Dense(weight, bias, copies, packed, scaling, product, delayed, beta, keep_input)
+        if self.is_split or self.context_groups:
+            sharding = self._sharding(mode, plan, delayed)
+        keep = self.save_original_input
+        return Dense(weight, bias, copies, packed, scaling, product, delayed, beta, keep, sharding)
+
+
+@torch.compiler.disable
+def _call_uncompiled(forward: Callable[..., Any], *arguments: Any) -> Any:
+    return forward(*arguments)
+
+
+def eagerly(forward: Callable[..., _Result], *arguments: Any) -> _Result:
+    """The compiler cannot follow the collectives inside the linear function."""
+    return cast("_Result", _call_uncompiled(forward, *arguments))
 
 
 def bias_or_none(bias: Tensor | None, used: bool) -> Tensor | None:

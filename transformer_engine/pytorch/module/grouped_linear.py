@@ -13,7 +13,6 @@ from transformer_engine.pytorch.functional.linear import linear
 from transformer_engine.pytorch.module.base import (
     output_dtype,
     plain_input,
-    refuse_parallelism,
     resolve_device,
     resolve_dtype,
 )
@@ -84,9 +83,11 @@ class GroupedLinear(DenseModule):
             rng_tracker_name,
             save_original_input,
         )
-        refuse_parallelism("GroupedLinear", tp_group, tp_size)
+        self.set_parallelism(tp_group, tp_size, sequence_parallel, parallel_mode, ub_name)
         refuse(
             "GroupedLinear",
+            tp_group=(None if self.tp_size == 1 else tp_group, None),
+            tp_size=(tp_size, 1),
             ub_overlap_rs=(ub_overlap_rs, False),
             ub_overlap_ag=(ub_overlap_ag, False),
             delay_wgrad_compute=(delay_wgrad_compute, False),
@@ -94,10 +95,8 @@ class GroupedLinear(DenseModule):
             single_grouped_bias=(single_grouped_bias, False),
             use_grouped_tensor=(bool(use_grouped_tensor), False),
         )
-        self.note_parallelism(tp_group, sequence_parallel, parallel_mode, ub_name)
         check_callable("init_method", init_method)
-        self.in_features = check_count("in_features", in_features)
-        self.out_features = check_count("out_features", out_features)
+        self.set_features(in_features, out_features)
         self.use_bias, self.return_bias = bool(bias), return_bias
 
         dtype, device = resolve_dtype(params_dtype), resolve_device(device)

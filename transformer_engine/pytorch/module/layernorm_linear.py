@@ -13,12 +13,12 @@ from transformer_engine.pytorch.functional.linear import linear
 from transformer_engine.pytorch.module.base import (
     output_dtype,
     plain_input,
-    refuse_parallelism,
     resolve_device,
     resolve_dtype,
 )
 from transformer_engine.pytorch.module.dense import (
     InitMethod,
+    eagerly,
 )
 from transformer_engine.pytorch.module.norms import OpensWithNorm
 from transformer_engine.pytorch.module.projection import Projection, Split
@@ -30,8 +30,9 @@ class LayerNormLinear(OpensWithNorm, Projection):
     Args:
         eps, zero_centered_gamma: as for `LayerNorm`.
         normalization: "LayerNorm" or "RMSNorm".
-        return_layernorm_output: return the norm's output too, after y and any bias. On one rank
-            `return_layernorm_output_gathered` changes nothing.
+        return_layernorm_output: return the norm's output too, after y and any bias.
+        return_layernorm_output_gathered: under `sequence_parallel`, that has all ranks' tokens.
+        parallel_mode: not "row" on several ranks, since the norm needs whole rows.
 
     The other arguments are those of `Linear`.
     """
@@ -68,7 +69,6 @@ class LayerNormLinear(OpensWithNorm, Projection):
         name: str | None = None,
     ) -> None:
         super().__init__(1, name, fuse_wgrad_accumulation, get_rng_state_tracker)
-        refuse_parallelism("LayerNormLinear", tp_group, tp_size)
         refuse(
             "LayerNormLinear",
             ub_overlap_ag=(ub_overlap_ag, False),
@@ -79,7 +79,10 @@ class LayerNormLinear(OpensWithNorm, Projection):
             delay_wgrad_compute=(delay_wgrad_compute, False),
             symmetric_ar_type=(symmetric_ar_type, None),
         )
-        self.note_parallelism(tp_group, sequence_parallel, parallel_mode, ub_name)
+        self.set_parallelism(tp_group, tp_size, sequence_parallel, parallel_mode, ub_name)
+        if self.tp_size > 1 and parallel_mode == "row":
+            refuse("LayerNormLinear on several ranks", parallel_mode=(parallel_mode, "column"))
+        self.return_layernorm_output_gathered = return_layernorm_output_gathered
         self.return_bias, self.return_layernorm_output = return_bias, return_layernorm_output
         dtype, device = resolve_dtype(params_dtype), resolve_device(device)
         size = check_count("in_features", in_features)
@@ -96,9 +99,12 @@ class LayerNormLinear(OpensWithNorm, Projection):
     ) -> Tensor | tuple[Tensor, ...]:
         if fp8_output or fp8_grad:
             refuse("LayerNormLinear", fp8_output=(fp8_output, False), fp8_grad=(fp8_grad, False))
+        if (self.is_split or self.context_groups) and torch.compiler.is_compiling():
+            return eagerly(LayerNormLinear.forward, self, inp, is_first_microbatch)
         weight, bias, plan = self._matrix(), self._bias(), self.current_plan()
         inp = plain_input(inp, (weight.shape[1],), "in_features")
         dtype = output_dtype(inp, weight, plan is not None)
         x, norm = self.open(inp)
-        layer = self.dense(0, weight, None if self.return_bias else bias, plan, is_first_microbatch)
+        added = None if self.return_bias else bias
+        layer = self.dense(0, weight, added, plan, is_first_microbatch, self.parallel_mode)
         return self.results(linear(x, [layer], plan, dtype, norm), bias, x)

@@ -12,16 +12,17 @@ from torch import Tensor
 from transformer_engine.common.activations import activation_named
 from transformer_engine.common.arguments import check_callable, check_count, refuse
 from transformer_engine.pytorch.functional.linear import linear
+from transformer_engine.pytorch.functional.parallel import divide
 from transformer_engine.pytorch.module.base import (
     output_dtype,
     plain_input,
-    refuse_parallelism,
     resolve_device,
     resolve_dtype,
 )
 from transformer_engine.pytorch.module.dense import (
     InitMethod,
     bias_or_none,
+    eagerly,
 )
 from transformer_engine.pytorch.module.norms import OpensWithNorm
 
@@ -38,6 +39,8 @@ class LayerNormMLP(OpensWithNorm):
         activation_params: "limit", "alpha" and "glu_linear_offset" of "clamped_swiglu".
         init_method, output_layer_init_method: for `fc1_weight` and `fc2_weight`.
         return_bias: leave out `fc2_bias` and return it.
+        set_parallel_mode: the ranks of `tp_group` split ffn_hidden_size. Each has its rows of the
+            gate, then its rows of the others.
         seq_length, micro_batch_size: not needed; nothing is compiled at run time.
         checkpoint: keep only the input, and run the layer again during backward.
 
@@ -85,7 +88,6 @@ class LayerNormMLP(OpensWithNorm):
         checkpoint: bool = False,
     ) -> None:
         super().__init__(2, name, fuse_wgrad_accumulation, get_rng_state_tracker)
-        refuse_parallelism("LayerNormMLP", tp_group, tp_size)
         refuse(
             "LayerNormMLP",
             ub_overlap_ag=(ub_overlap_ag, False),
@@ -96,14 +98,17 @@ class LayerNormMLP(OpensWithNorm):
             delay_wgrad_compute=(delay_wgrad_compute, False),
             symmetric_ar_type=(symmetric_ar_type, None),
         )
-        self.note_parallelism(tp_group, sequence_parallel, None, None)
+        self.join_group(tp_group, tp_size, set_parallel_mode, "set_parallel_mode")
+        self.sequence_parallel, self.set_parallel_mode = sequence_parallel, set_parallel_mode
+        self.return_layernorm_output_gathered = return_layernorm_output_gathered
         check_callable("init_method", init_method)
         check_callable("output_layer_init_method", output_layer_init_method)
         self._activation = activation_named(activation, activation_params)
         self.activation, self.checkpoint, self.use_bias = activation, checkpoint, bool(bias)
         self.return_bias, self.return_layernorm_output = return_bias, return_layernorm_output
         self.hidden_size = hidden = check_count("hidden_size", hidden_size)
-        self.ffn_hidden_size = inner = check_count("ffn_hidden_size", ffn_hidden_size)
+        self.ffn_hidden_size = check_count("ffn_hidden_size", ffn_hidden_size)
+        inner = divide("ffn_hidden_size", self.ffn_hidden_size, self.tp_size)
 
         dtype, device = resolve_dtype(params_dtype), resolve_device(device)
         rows = 2 * inner if self._activation.gated else inner
@@ -112,6 +117,9 @@ class LayerNormMLP(OpensWithNorm):
         self.add_vector("fc1_bias", rows if bias else None, dtype, device)
         self.add_weight("fc2_weight", (hidden, inner), dtype, device, output_layer_init_method)
         self.add_vector("fc2_bias", hidden if bias else None, dtype, device)
+        if set_parallel_mode:
+            self.mark("fc1_weight", "fc1_bias", "column", 2 if self._activation.gated else 1)
+            self.mark("fc2_weight", "fc2_bias", "row")
         self.initialize(device)
 
     def _run(self, inp: Tensor, is_first_microbatch: bool | None) -> Tensor | tuple[Tensor, ...]:
@@ -120,13 +128,16 @@ class LayerNormMLP(OpensWithNorm):
         dtype = output_dtype(inp, first, plan is not None)
         x, norm = self.open(inp)
         inner, outer = (bias_or_none(b, self.use_bias) for b in (self.fc1_bias, self.fc2_bias))
+        added = None if self.return_bias else outer
         layers = [
-            self.dense(0, first, inner, plan, is_first_microbatch),
-            self.dense(1, second, None if self.return_bias else outer, plan, is_first_microbatch),
+            self.dense(0, first, inner, plan, is_first_microbatch, "column"),
+            self.dense(1, second, added, plan, is_first_microbatch, "row"),
         ]
         return self.results(linear(x, layers, plan, dtype, norm, self._activation), outer, x)
 
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
+        if (self.is_split or self.context_groups) and torch.compiler.is_compiling():
+            return eagerly(LayerNormMLP.forward, self, inp, is_first_microbatch)
         if self.checkpoint and torch.is_grad_enabled():
             return torch.utils.checkpoint.checkpoint(
                 self._run, inp, is_first_microbatch, use_reentrant=False, preserve_rng_state=False

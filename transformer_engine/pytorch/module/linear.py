@@ -13,13 +13,13 @@ from transformer_engine.pytorch.functional.linear import linear
 from transformer_engine.pytorch.module.base import (
     output_dtype,
     plain_input,
-    refuse_parallelism,
     resolve_device,
     resolve_dtype,
 )
 from transformer_engine.pytorch.module.dense import (
     InitMethod,
     bias_to_return,
+    eagerly,
 )
 from transformer_engine.pytorch.module.projection import Projection, Split
 
@@ -41,9 +41,13 @@ class Linear(Projection):
         device: the GPU if there is one, else the CPU, if None.
         save_original_input: keep the input itself for backward, which costs nothing if another
             layer keeps it too.
+        parallel_mode: "column" splits out_features among the ranks of `tp_group`, and "row" splits
+            in_features and sums the results. With `tp_size` alone, call
+            `set_tensor_parallel_group` before the first forward pass.
+        sequence_parallel: the ranks also split the first axis of a column layer's input, and of a
+            row layer's output.
 
-    The tensor-parallel arguments are taken for one rank. The others are refused unless they are at
-    their defaults.
+    The others are refused unless they are at their defaults.
     """
 
     def __init__(
@@ -82,7 +86,6 @@ class Linear(Projection):
             rng_tracker_name,
             save_original_input,
         )
-        refuse_parallelism("Linear", tp_group, tp_size)
         refuse(
             "Linear",
             ub_overlap_ag=(ub_overlap_ag, False),
@@ -93,7 +96,7 @@ class Linear(Projection):
             delay_wgrad_compute=(delay_wgrad_compute, False),
             symmetric_ar_type=(symmetric_ar_type, None),
         )
-        self.note_parallelism(tp_group, sequence_parallel, parallel_mode, ub_name)
+        self.set_parallelism(tp_group, tp_size, sequence_parallel, parallel_mode, ub_name)
         self.return_bias = return_bias
         dtype, device = resolve_dtype(params_dtype), resolve_device(device)
         self.add_projection(
@@ -115,9 +118,12 @@ class Linear(Projection):
         """
         if fp8_output or fp8_grad:
             refuse("Linear", fp8_output=(fp8_output, False), fp8_grad=(fp8_grad, False))
+        if (self.is_split or self.context_groups) and torch.compiler.is_compiling():
+            return eagerly(Linear.forward, self, inp, is_first_microbatch)
         weight, bias, plan = self._matrix(), self._bias(), self.current_plan()
         inp = plain_input(inp, (weight.shape[1],), "in_features")
         dtype = output_dtype(inp, weight, plan is not None)
-        layer = self.dense(0, weight, None if self.return_bias else bias, plan, is_first_microbatch)
+        added = None if self.return_bias else bias
+        layer = self.dense(0, weight, added, plan, is_first_microbatch, self.parallel_mode)
         y = linear(inp, [layer], plan, dtype)
         return (y, bias_to_return(bias, y)) if self.return_bias else y

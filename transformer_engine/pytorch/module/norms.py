@@ -16,6 +16,7 @@ from transformer_engine.common.arguments import (
     refuse,
 )
 from transformer_engine.pytorch.functional.norm import Normalization, normalize
+from transformer_engine.pytorch.functional.parallel import share
 from transformer_engine.pytorch.module.base import (
     TransformerEngineBaseModule,
     autocast_dtype,
@@ -25,6 +26,7 @@ from transformer_engine.pytorch.module.base import (
     resolve_dtype,
 )
 from transformer_engine.pytorch.module.dense import DenseModule, bias_to_return
+from transformer_engine.pytorch.module.tensor_parallel import mark_sequence_parallel
 
 
 class _Norm(TransformerEngineBaseModule):
@@ -69,7 +71,7 @@ class _Norm(TransformerEngineBaseModule):
             self.bias = torch.nn.Parameter(torch.empty_like(weight))
         if sequence_parallel is not None:
             for parameter in self.parameters():
-                vars(parameter)["sequence_parallel"] = sequence_parallel  # Megatron reads it
+                mark_sequence_parallel(parameter, sequence_parallel)
         if not weight.is_meta:
             self.reset_parameters()
 
@@ -116,6 +118,7 @@ class OpensWithNorm(DenseModule):
     layer_norm_bias: Tensor | None
     return_bias: bool
     return_layernorm_output: bool
+    return_layernorm_output_gathered: bool
 
     def add_norm(
         self,
@@ -134,6 +137,9 @@ class OpensWithNorm(DenseModule):
             self.add_vector("layer_norm_bias", size, dtype, device)
         else:
             self.layer_norm_bias = None
+        for parameter in (self.layer_norm_weight, self.layer_norm_bias):
+            if parameter is not None:
+                mark_sequence_parallel(parameter, self.sequence_parallel)
 
     def open(self, inp: Tensor) -> tuple[Tensor, Normalization | None]:
         """The input of `linear` and the norm left for it. One that is returned must be stored."""
@@ -153,5 +159,8 @@ class OpensWithNorm(DenseModule):
         """y, and what else the layer was told to return."""
         results = [y, bias_to_return(bias, y)] if self.return_bias else [y]
         if self.return_layernorm_output:
-            results.append(x.to(y.dtype))
+            x = x.to(y.dtype)
+            if self.is_split and self.sequence_parallel and self.return_layernorm_output_gathered:
+                x = share(x, self.tp_group, joins=True)
+            results.append(x)
         return y if len(results) == 1 else tuple(results)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.arguments import check_callable, check_count
+from transformer_engine.pytorch.functional.parallel import divide
 from transformer_engine.pytorch.module.dense import DenseModule, InitMethod, bias_or_none
 
 Split = Sequence[str] | Mapping[str, int] | None
@@ -47,10 +48,12 @@ class Projection(DenseModule):
         init_method: InitMethod | None,
     ) -> None:
         check_callable("init_method", init_method)
-        self.in_features = check_count("in_features", in_features)
-        self.out_features = check_count("out_features", out_features)
+        self.set_features(in_features, out_features)
         self.use_bias, self.init_method = bool(bias), init_method
-        parts = _rows_by_prefix(split, self.out_features)
+        parts = _rows_by_prefix(split, check_count("out_features", out_features))
+        if self.parallel_mode == "column":
+            what = "the rows of a part of parameters_split"
+            parts = {prefix: divide(what, rows, self.tp_size) for prefix, rows in parts.items()}
         if len(parts) > 1 and (self.fuse_wgrad_accumulation or self._weight_init.spec is not None):
             raise NotImplementedError(
                 "parameters_split does not go with fuse_wgrad_accumulation or "
@@ -63,6 +66,8 @@ class Projection(DenseModule):
             self.add_weight(name, (rows, self.in_features), dtype, device, init_method)
         for name, rows in zip(self.bias_names, parts.values(), strict=True):
             self.add_vector(name, rows if bias else None, dtype, device)
+        for names in zip(self.weight_names, self.bias_names, strict=True):
+            self.mark(*names, self.parallel_mode)
 
     def _joined(self, names: list[str]) -> Tensor:
         if len(names) > 1:

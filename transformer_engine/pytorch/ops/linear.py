@@ -11,6 +11,7 @@ from torch import Tensor
 
 from transformer_engine.common.arguments import check_callable, check_choice, check_count, refuse
 from transformer_engine.pytorch.functional.linear import linear
+from transformer_engine.pytorch.functional.parallel import divide, size_of
 from transformer_engine.pytorch.module.base import (
     materialize,
     output_dtype,
@@ -18,19 +19,21 @@ from transformer_engine.pytorch.module.base import (
     resolve_device,
     resolve_dtype,
 )
-from transformer_engine.pytorch.module.dense import DenseModule
+from transformer_engine.pytorch.module.dense import DenseModule, eagerly
+from transformer_engine.pytorch.module.tensor_parallel import mark_split
 from transformer_engine.pytorch.ops.activation import ActivationOperation
 from transformer_engine.pytorch.ops.norm import LayerNorm, RMSNorm
 from transformer_engine.pytorch.ops.op import FusibleOperation
 
 
-def _spans_ranks(group: Any) -> bool:
-    """None is all ranks. On one, every tensor-parallel mode is the plain operation."""
+def _group_or_all(group: Any) -> Any:
+    """None is all ranks, if there are any."""
     distributed = torch.distributed
     if group is not None:
-        return not (hasattr(group, "size") and group.size() == 1)
-    is_running = distributed.is_available() and distributed.is_initialized()
-    return is_running and distributed.get_world_size() > 1
+        size_of("tensor_parallel_group", group)
+    elif distributed.is_available() and distributed.is_initialized():
+        return distributed.group.WORLD if distributed.get_world_size() > 1 else None
+    return group
 
 
 def _uniform(weight: Tensor) -> None:
@@ -42,6 +45,7 @@ class BasicLinear(FusibleOperation, DenseModule):
     """y = x W^T, quantized under `autocast` as in te.Linear. W starts as torch.nn.Linear's does.
 
     Args:
+        tensor_parallel_mode, sequence_parallel: as te.Linear's, over all ranks without a group.
         rng_state_tracker_function: the weight is drawn inside the tracker's `fork`.
         accumulate_into_main_grad: add the weight's gradient to `weight.main_grad`.
     """
@@ -67,14 +71,14 @@ class BasicLinear(FusibleOperation, DenseModule):
         super().__init__(1, None, accumulate_into_main_grad, rng_state_tracker_function)
         owner = type(self).__name__
         check_choice("tensor_parallel_mode", tensor_parallel_mode, (None, "column", "row"))
-        if _spans_ranks(tensor_parallel_group):
-            refuse(f"{owner} on several ranks", tensor_parallel_mode=(tensor_parallel_mode, None))
+        group = None if tensor_parallel_mode is None else _group_or_all(tensor_parallel_group)
+        self.set_parallelism(group, 1, sequence_parallel, tensor_parallel_mode, None)
         refuse(owner, userbuffers_options=(userbuffers_options, None))
-        self.in_features = check_count("in_features", in_features)
-        self.out_features = check_count("out_features", out_features)
+        self.set_features(in_features, out_features)
         shape, device = (self.out_features, self.in_features), resolve_device(device)
         self.add_weight("weight", shape, resolve_dtype(dtype), device, _uniform)
         self.register_parameter("bias", None)
+        self.mark("weight", None, tensor_parallel_mode)
         self.initialize(device)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -97,10 +101,14 @@ class Linear(BasicLinear):
         if bias:
             self.add_vector("bias", self.out_features, self.weight.dtype, self.weight.device)
             torch.nn.init.zeros_(self.get_parameter("bias"))
+            self.mark("weight", "bias", self.parallel_mode)
 
 
 class Bias(FusibleOperation):
-    """Adds a vector, which starts at zero, along the last dimension."""
+    """Adds a vector, which starts at zero, along the last dimension.
+
+    With `tensor_parallel`, each rank holds its part of `size`.
+    """
 
     def __init__(
         self,
@@ -112,11 +120,12 @@ class Bias(FusibleOperation):
         tensor_parallel_group: object = None,
     ) -> None:
         super().__init__()
-        if _spans_ranks(tensor_parallel_group):
-            refuse("Bias on several ranks", tensor_parallel=(tensor_parallel, False))
+        group = _group_or_all(tensor_parallel_group) if tensor_parallel else None
+        size = divide("size", check_count("size", size), 1 if group is None else group.size())
         dtype, device = resolve_dtype(dtype), resolve_device(device)
-        zeros = torch.zeros(check_count("size", size), dtype=dtype, device=device)
-        self.bias = torch.nn.Parameter(zeros)
+        self.bias = torch.nn.Parameter(torch.zeros(size, dtype=dtype, device=device))
+        if tensor_parallel:
+            mark_split(self.bias, 0)
 
     def reset_parameters(self) -> None:
         materialize(self)
@@ -137,13 +146,15 @@ def run_fused(
 ) -> Tensor:
     """[norm] product [activation product], where each product comes with its bias."""
     first = products[0][0]
+    if (first.is_split or products[-1][0].is_split) and torch.compiler.is_compiling():
+        return eagerly(run_fused, input, norm, products, activation)
     plan = first.current_plan()
     x = plain_input(input, (first.weight.shape[1],), "in_features")
     layers = []
     for op, bias in products:
         weight = op.weight
         dtype = output_dtype(x, weight, plan is not None)
-        layers.append(op.dense(0, weight, bias, plan))
+        layers.append(op.dense(0, weight, bias, plan, None, op.parallel_mode))
     if activation is not None:
         activation.check_width(first.weight.shape[0])
     return linear(

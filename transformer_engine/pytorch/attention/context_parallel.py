@@ -1,0 +1,143 @@
+"""Context parallelism: ranks trade a part of the tokens of all heads for all tokens of some heads.
+
+Each sequence is cut into 2 * size chunks, of which rank r holds r and 2 * size - 1 - r.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from transformer_engine.common.arguments import check_choice, env_flag
+from transformer_engine.pytorch.functional import parallel
+from transformer_engine.pytorch.functional.attention import attention
+from transformer_engine.pytorch.functional.attention_checks import check_indices
+from transformer_engine.pytorch.kernels import is_traced
+
+_COMM_TYPES = ("p2p", "all_gather", "a2a", "a2a+p2p")
+
+
+class ContextRanks(NamedTuple):
+    groups: tuple[Any, ...] = ()  # the axes of a grid of ranks, the slowest first
+    size: int = 1
+    rank: int = 0
+
+
+def context_ranks(cp_group: Any, cp_comm_type: str) -> ContextRanks:
+    """`cp_group` is a group, or a pair of them in which the first is of neighbouring ranks."""
+    if cp_group is None:
+        return ContextRanks()
+    check_choice("cp_comm_type", cp_comm_type, _COMM_TYPES)
+    groups = tuple(reversed(cp_group)) if isinstance(cp_group, (list, tuple)) else (cp_group,)
+    size, rank = 1, 0
+    for group in groups:
+        ranks = parallel.size_of("cp_group", group)
+        size, rank = size * ranks, rank * ranks + group.rank()
+    return ContextRanks(groups, size, rank) if parallel.is_shared(size) else ContextRanks()
+
+
+def places(x: Tensor, axis: int, edges: Tensor | None, size: int, rank: Any) -> tuple[Any, Tensor]:
+    """For each of a rank's tokens along x's axis, its sequence and its position in that.
+
+    `edges` are the running sums of the whole sequences' lengths, if several are packed. Tokens past
+    the last edge count as one more sequence. `rank` may be a column of ranks.
+    """
+    tokens = x.shape[axis]
+    index = torch.arange(tokens, device=x.device)
+    sequence: Any = 0
+    start: Any = 0
+    length: Any = tokens
+    if edges is None:
+        if tokens % 2:
+            raise ValueError(
+                f"with cp_size={size} a rank holds two equal chunks, not {tokens} tokens"
+            )
+    else:
+        edges = check_indices("cu_seqlens", edges, None, x.device)
+        readable = (edges.is_cpu or env_flag("NVTE_DEBUG")) and not is_traced(edges)
+        if readable and ((edges % (2 * size)).any() or edges[-1] > tokens * size):
+            raise ValueError(
+                f"with cp_size={size}, cu_seqlens (the padded ones, if given) must be multiples of "
+                f"{2 * size}, up to the {tokens * size} tokens of all ranks; got {edges.tolist()}"
+            )
+        own = torch.nn.functional.pad(edges.to(x.device).long() // size, (0, 1), value=tokens)
+        sequence = torch.bucketize(index, own[1:-1], right=True)
+        start, length = own[sequence], own.diff()[sequence]
+    offset, early = index - start, length // 2
+    late = length * size - (rank + 1) * (length - early) - early
+    return sequence, offset + torch.where(offset < early, rank * early, late)
+
+
+def _exchange(x: Tensor, groups: tuple[Any, ...]) -> Tensor:
+    """Sends x[r] to rank r, and returns what came from each."""
+    grid: Tensor = x.unflatten(0, [group.size() for group in groups])
+    for axis, group in enumerate(groups):
+        sent = grid.movedim(axis, 0).contiguous()
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=group)
+        grid = received.movedim(0, axis)
+    return grid.reshape(x.shape)
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, groups: tuple[Any, ...]) -> Tensor:
+        ctx.groups = groups
+        return _exchange(x, groups)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return _exchange(dy, ctx.groups), None
+
+
+def _order(x: Tensor, edges: Tensor | None, size: int) -> Tensor:
+    """For each token of the whole, its index among those of all ranks, laid rank after rank."""
+    ranks = torch.arange(size, device=x.device)[:, None]
+    sequence, position = places(x, -3, edges, size, ranks)
+    order: Tensor = (sequence * (x.shape[-3] * size) + position).flatten().argsort()
+    return order
+
+
+def _to_heads(x: Tensor, order: Tensor, ranks: ContextRanks) -> Tensor:
+    """[..., s / size, h, d] -> [..., s, h / size, d]."""
+    parts = _Exchange.apply(x.unflatten(-2, (ranks.size, -1)).movedim(-3, 0), ranks.groups)
+    whole: Tensor = parts.movedim(0, -4).flatten(-4, -3).index_select(-3, order)
+    return whole
+
+
+def _to_tokens(x: Tensor, order: Tensor, ranks: ContextRanks) -> Tensor:
+    """The reverse of `_to_heads`."""
+    parts = x.index_select(-3, order.argsort()).unflatten(-3, (ranks.size, -1)).movedim(-4, 0)
+    own: Tensor = _Exchange.apply(parts, ranks.groups).movedim(0, -3).flatten(-3, -2)
+    return own
+
+
+@torch.compiler.disable
+def attend_over_ranks(
+    q: Tensor, k: Tensor, v: Tensor, ranks: ContextRanks, options: dict[str, Any]
+) -> Tensor:
+    """This rank's tokens of attention(q, k, v, **options), whose options are for all tokens."""
+    heads, size = q.shape[-2], ranks.size
+    share = parallel.divide("a rank's num_attention_heads", heads, size, "the size of cp_group")
+    for group in ranks.groups:
+        for x in (q, k):
+            parallel.check_even("cp_group", x.shape[:-2].numel(), group, x.device)
+    repeats = size // math.gcd(k.shape[-2], size)
+    if repeats > 1:  # several ranks need the same KV head
+        k, v = k.repeat_interleave(repeats, -2), v.repeat_interleave(repeats, -2)
+
+    own = {}
+    for name in ("alibi_slopes", "sinks"):
+        if (values := options[name]) is not None and values.shape[-1:] == (heads,):
+            own[name] = values.narrow(-1, ranks.rank * share, share)
+    edges_q, edges_kv = options.get("cu_seqlens_q"), options.get("cu_seqlens_kv")
+    of_q = of_kv = _order(q, edges_q, size)
+    if edges_kv is not edges_q or k.shape[-3] != q.shape[-3]:
+        of_kv = _order(k, edges_kv, size)
+    q, k, v = _to_heads(q, of_q, ranks), _to_heads(k, of_kv, ranks), _to_heads(v, of_kv, ranks)
+    return _to_tokens(attention(q, k, v, **options | own)[0], of_q, ranks)

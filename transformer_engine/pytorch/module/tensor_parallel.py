@@ -1,0 +1,58 @@
+"""A module's tensor-parallel group, and the marks on its parameters that Megatron reads."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from transformer_engine.common.arguments import check_count
+from transformer_engine.pytorch.functional import parallel
+
+
+def mark_split(parameter: Tensor, dim: int, stride: int = 1) -> None:
+    """The whole is `stride` equal runs along `dim`, and each rank holds a part of each run."""
+    vars(parameter).update(tensor_model_parallel=True, partition_dim=dim, partition_stride=stride)
+
+
+def mark_sequence_parallel(parameter: Tensor, is_partial: bool) -> None:
+    """If true, its gradient covers this rank's tokens only, and the caller sums it over ranks."""
+    vars(parameter)["sequence_parallel"] = is_partial
+
+
+class TensorParallelModule(torch.nn.Module):
+    tp_group: Any = None
+    tp_size = 1
+    splits = False  # whether it was asked to give each rank a part
+    is_split = False  # and there are several
+
+    def join_group(
+        self, tp_group: Any, tp_size: int, splits: bool = True, switch: str | None = None
+    ) -> None:
+        """`splits` is the value of the argument `switch`, without which ranks are refused."""
+        self.tp_group, self.tp_size = tp_group, check_count("tp_size", tp_size, 1)
+        if tp_group is not None:
+            self.tp_size = parallel.size_of("tp_group", tp_group)
+            if tp_size not in (1, self.tp_size):
+                raise ValueError(f"tp_size is {tp_size}, but tp_group has {self.tp_size} rank(s)")
+        if self.tp_size > 1 and not splits and switch is not None:
+            raise ValueError(f"tp_size={self.tp_size} needs {switch}=True")
+        self.splits, self.is_split = splits, splits and parallel.is_shared(self.tp_size)
+
+    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        """Gives the group, of `tp_size` ranks, to this module and to those inside it."""
+        ranks = self.tp_size if tp_group is None else parallel.size_of("tp_group", tp_group)
+        for module in self.modules():
+            if isinstance(module, TensorParallelModule):
+                if module.splits and module.tp_size != ranks:
+                    raise ValueError(f"tp_group has {ranks} rank(s), but tp_size={module.tp_size}")
+                module.tp_group = tp_group
+
+    def group_in_use(self) -> Any:
+        if self.tp_group is None:
+            raise RuntimeError(
+                f"{type(self).__name__} has tp_size={self.tp_size} but no tp_group; call "
+                "set_tensor_parallel_group first"
+            )
+        return self.tp_group
