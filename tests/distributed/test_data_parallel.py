@@ -35,8 +35,10 @@ def build(seed=0, **options):
 
 def shard(model, mesh=None, **options):
     mesh = mesh or init_device_mesh(device().type, (dist.get_world_size(),))
-    fully_shard(model[1], mesh=mesh, **options)  # gathered again for backward; the root is not
-    return fully_shard(model, mesh=mesh, **options)
+    for module in (model[1], model):  # the first is gathered again for backward; the root is not
+        fully_shard(module, mesh=mesh, **options)
+        module.set_force_sum_reduction_for_comms(True)  # gloo cannot average in PyTorch 2.8
+    return model
 
 
 def whole(tensor):

@@ -119,7 +119,7 @@ def _result(pending: Handle, async_op: bool) -> tuple[Any, Handle | None]:
     return (None, pending) if async_op else (pending.wait(), None)
 
 
-@torch.compiler.disable
+@collectives.eager
 def gather_along_first_dim(
     inp: Tensor | QuantizedTensorStorage,
     process_group: dist.ProcessGroup | None,
@@ -142,7 +142,7 @@ def gather_along_first_dim(
     return _result(_gather_quantized(inp, group), async_op)
 
 
-@torch.compiler.disable
+@collectives.eager
 def reduce_scatter_along_first_dim(
     inp: Tensor | QuantizedTensorStorage,
     tp_group: dist.ProcessGroup | None,

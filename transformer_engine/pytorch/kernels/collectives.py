@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -23,6 +23,7 @@ from transformer_engine.pytorch.kernels.shards import why_not
 __all__ = [
     "Pending",
     "check_group",
+    "eager",
     "exchange",
     "gather",
     "gather_rows",
@@ -33,6 +34,11 @@ __all__ = [
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+
+def eager(function: T) -> T:
+    """torch.compiler.disable, with the function's type kept."""
+    return cast(T, torch.compiler.disable(function))
 
 
 class Pending(Generic[T]):
@@ -70,7 +76,7 @@ def _all_gather(own: Tensor, group: Any) -> tuple[Tensor, Any]:
     return received, start(received.view(-1), own.view(-1), group, True)
 
 
-@torch.compiler.disable
+@eager
 def exchange(numbers: Sequence[int], device: torch.device, group: Any) -> list[list[int]]:
     """Every rank's numbers, such as its row count. The host waits for the device."""
     received, work = _all_gather(torch.tensor(numbers, dtype=torch.int64, device=device), group)
@@ -88,7 +94,7 @@ def _raise_to_largest(maxima: list[Tensor], groups: Sequence[Any]) -> None:
         torch._foreach_copy_(maxima, joined.split([len(each) for each in maxima]))
 
 
-@torch.compiler.disable
+@eager
 def quantize_shard(
     x: Tensor,
     spec: CastSpec,
@@ -118,7 +124,7 @@ def _counts_or_even(counts: Sequence[int] | None, rows: int, group: Any) -> Sequ
     return [rows] * ranks if counts is None else counts
 
 
-@torch.compiler.disable
+@eager
 def gather(
     copies: Quantized, group: Any, counts: Sequence[int] | None = None
 ) -> Pending[Quantized]:
@@ -144,7 +150,7 @@ def _padded(x: Tensor, rows: int) -> Tensor:
     )
 
 
-@torch.compiler.disable
+@eager
 def gather_rows(x: Tensor, group: Any, counts: Sequence[int] | None = None) -> Pending[Tensor]:
     """Starts an all-gather of a plain tensor along its first dimension."""
     rows = _counts_or_even(counts, len(x), group)
@@ -154,7 +160,7 @@ def gather_rows(x: Tensor, group: Any, counts: Sequence[int] | None = None) -> P
     return Pending(work, lambda: torch.cat([received[rank, :n] for rank, n in enumerate(rows)]))
 
 
-@torch.compiler.disable
+@eager
 def reduce_scatter_rows(
     x: Tensor, group: Any, counts: Sequence[int] | None = None
 ) -> Pending[Tensor]:
