@@ -135,20 +135,20 @@ def check_initialisation():
     recipe = FIVE_RECIPES["mxfp8"]
     for place in ("meta", device()):
         with te.quantized_model_init(recipe=recipe):
-            model, alone = shard(build(device=place)), build()
+            model = shard(build(device=place))
         prepare_te_modules_for_fsdp(model)
         if place == "meta":
             model.to_empty(device=device())
             for layer in model:
                 layer.reset_parameters()
-        alone.load_state_dict({key: whole(value) for key, value in model.state_dict().items()})
-        seen = watch_weights(model)
-        assert_same(model(batches(0)[0]), alone(batches(0)[0]))
+        alone, seen = build(), watch_weights(model)
+        model(batches(0)[0]).sum().backward()
         assert isinstance(seen[model[1]], te.MXFP8Tensor)
-        model.reshard()
-        for each in (model, alone):
-            each.load_state_dict({k: v * 2 for k, v in each.state_dict().items()}, assign=True)
-        assert_same(model(batches(0)[0]), alone(batches(0)[0]))
+
+        doubled = {key: value * 2 for key, value in model.state_dict().items()}
+        model.load_state_dict(doubled, assign=True)
+        alone.load_state_dict({key: whole(value) for key, value in doubled.items()})
+        assert_same_step(model, alone, 0, recipe)
         with pytest.raises(RuntimeError, match="already run"):
             prepare_te_modules_for_fsdp(model)
 
