@@ -74,7 +74,9 @@ def test_the_rollback_switch_keeps_the_numerics(emulate, monkeypatch, recipe):
     monkeypatch.setenv("NVTE_DISABLE_NATIVE_BLOCK_SCALING", "1")
     double = emulate(120)
     assert max(map(relative_error, train(recipe, 27), expected)) < 1e-7  # FP32's rounding
-    assert double.double_matmul_calls(BF16, SCALAR) == double.double_matmul_calls(ANY, ANY) > 0
+    # Per-tensor FP8 has no block scales to roll back. Block FP8's first use also tries FP32.
+    assert double.double_matmul_calls(ANY, SCALAR) == double.double_matmul_calls(ANY, ANY) > 0
+    assert (double.double_matmul_calls(BF16, SCALAR) == 0) == recipe.float8_current_scaling()
     assert not core.is_mxfp8_supported(HOST) and not core.is_nvfp4_supported(HOST)
 
 
@@ -159,13 +161,16 @@ def test_first_use_catches_a_library_that_reads_other_scales(emulate, monkeypatc
         honest(a._replace(scale=misplace(a)), b, *rest)
 
     def misplace(operand):
+        if operand.spec.scale == "fp32":
+            return operand.scale.roll(1, -1) if operand.spec.block else 2 * operand.scale
         scales = layouts.unswizzle(operand.scale).clone()
         scales[: operand.lines] = scales[: operand.lines].roll(1, 0)
         return layouts.swizzle(scales).contiguous()
 
     monkeypatch.setattr(native, "gemm", unswizzled)
+    way_out = "PRECISION=exact" if recipe.float8_current_scaling() else "BLOCK_SCALING=1"
     for _ in range(2):
-        with pytest.raises(RuntimeError, match=r"disagrees.*NVTE_DISABLE_NATIVE_BLOCK_SCALING=1"):
+        with pytest.raises(RuntimeError, match=f"disagrees.*{way_out}"):
             train(recipe, 27)
 
 
