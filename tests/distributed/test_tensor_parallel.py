@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from pytorch.helpers import assert_same
 
 import transformer_engine.pytorch as te
 from transformer_engine.common.recipe import DelayedScaling, NVFP4BlockScaling
@@ -245,6 +246,24 @@ def check_returns():
 
 def test_the_norms_output_may_be_gathered(ranks):
     ranks.run(check_returns)
+
+
+@even_on_one_rank
+def check_in_place():
+    options = {"return_layernorm_output": True, "return_layernorm_output_gathered": True}
+    options |= {"tp_group": dist.group.WORLD, "set_parallel_mode": True, "sequence_parallel": True}
+    layer, x = te.LayerNormMLP(8, 8, device=device(), **options), randn(3, 8)
+
+    def doubled(multiply, x):
+        y, normalized = layer(x)
+        return multiply(y, 2) + multiply(normalized, 2).sum(0)
+
+    expected = step(layer, x, x, None, partial(doubled, torch.mul))
+    assert_same(step(layer, x, x, None, partial(doubled, torch.Tensor.mul_)), expected)
+
+
+def test_scattered_and_gathered_outputs_may_be_changed_in_place(ranks):
+    ranks.run(check_in_place)
 
 
 @even_on_one_rank

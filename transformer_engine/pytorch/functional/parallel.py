@@ -62,7 +62,8 @@ class _Share(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Any, joins: bool) -> Tensor:
         ctx.group, ctx.joins = group, joins
-        return gather_rows(x, group).wait() if joins else x.view_as(x)
+        # Detached, the gathered rows are no view, so the caller may change them in place.
+        return gather_rows(x, group).wait().detach() if joins else x.view_as(x)
 
     @staticmethod
     @torch.autograd.function.once_differentiable

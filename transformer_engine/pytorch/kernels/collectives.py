@@ -175,4 +175,6 @@ def reduce_scatter_rows(
     if own.numel() > 0:
         start = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
         work = start(own, x.contiguous(), group=group, async_op=True)
-    return Pending(work, lambda: own[: rows[dist.get_rank(group)]])
+    # Autograd forbids in-place changes to a view that a function returns.
+    count = rows[dist.get_rank(group)]
+    return Pending(work, lambda: own if count == len(own) else own[:count])
