@@ -13,6 +13,7 @@ import transformer_engine.pytorch as te
 from transformer_engine.common.recipe import DelayedScaling, NVFP4BlockScaling
 from transformer_engine.pytorch import ops
 from transformer_engine.pytorch.distributed import CudaRNGStatesTracker
+from transformer_engine.pytorch.functional import parallel
 
 from .ranks import device
 from .sharded import (
@@ -348,6 +349,16 @@ def check_refusals():
 
 def test_ranks_refuse_together(worlds):
     worlds["gloo2"].run(check_refusals)
+
+
+def check_assertion():
+    parallel.assert_even("sequence_parallel", 0, dist.group.WORLD, device())
+    with pytest.raises(RuntimeError, match="sequence_parallel needs as many tokens"):
+        parallel.assert_even("sequence_parallel", 3 * dist.get_rank(), dist.group.WORLD, device())
+
+
+def test_the_check_that_gpus_use_stops_every_rank(worlds):
+    worlds["gloo2"].run(check_assertion)
 
 
 COLUMN = {"tp_size": 2, "parallel_mode": "column"}

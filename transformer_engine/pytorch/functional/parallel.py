@@ -36,12 +36,20 @@ def divide(name: str, size: int, ranks: int, ranks_name: str = "tp_size") -> int
     return size // ranks
 
 
+def assert_even(name: str, tokens: int, group: Any, device: torch.device) -> None:
+    """`check_even` by the device, ahead of the collectives that would hang. No host waits."""
+    counts = gather_rows(torch.full((1,), tokens, device=device), group).wait()
+    torch._assert_async(counts.eq(tokens).all(), f"{name} needs as many tokens on each rank")
+
+
 def check_even(name: str, tokens: int, group: Any, device: torch.device) -> None:
-    """Raises on all ranks unless they agree. On a GPU that is a wait, so it takes NVTE_DEBUG."""
+    """Raises on all ranks unless they agree. A GPU asserts instead, unless NVTE_DEBUG is set."""
     if device.type == "cpu" or env_flag("NVTE_DEBUG"):
         counts = [count for (count,) in exchange([tokens], device, group)]
         if len(set(counts)) > 1:
             raise ValueError(f"{name} needs as many tokens on each rank, but they have {counts}")
+    else:
+        assert_even(name, tokens, group, device)
 
 
 def has_one_scale(spec: CastSpec) -> bool:
