@@ -8,11 +8,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from pytorch.helpers import assert_same
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import transformer_engine.pytorch as te
 from transformer_engine.common.recipe import DelayedScaling, NVFP4BlockScaling
 from transformer_engine.pytorch import ops
-from transformer_engine.pytorch.distributed import CudaRNGStatesTracker
+from transformer_engine.pytorch.distributed import CudaRNGStatesTracker, prepare_te_modules_for_fsdp
 from transformer_engine.pytorch.functional import parallel
 
 from .ranks import device
@@ -156,6 +158,25 @@ def check_operations():
 
 def test_operations(ranks):
     ranks.run(check_operations)
+
+
+def check_with_fsdp():
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    group = mesh["tensor"].get_group()
+    options = {"tp_group": group, "set_parallel_mode": True, "sequence_parallel": True}
+    x, dy = randn(64, 64), randn(64, 64)
+    for recipe in (RECIPES["current"], RECIPES["nvfp4"]):
+        whole, own = twins(partial(te.LayerNormMLP, 64, 128), group, **options)
+        fully_shard(own, mesh=mesh["data"]).set_force_sum_reduction_for_comms(True)
+        prepare_te_modules_for_fsdp(own, recipe)
+        expected = step(whole, x, dy, recipe)
+        got = step(own, part(x, 0, group), part(dy, 0, group), recipe)
+        for ours, theirs in zip(got[:2], expected[:2], strict=True):
+            assert_near(ours, part(theirs, 0, group), SUMMATION)
+
+
+def test_fsdp_casts_a_split_weight_with_the_amax_of_the_whole(worlds):
+    worlds["gloo4"].run(check_with_fsdp)
 
 
 def check_compiled():

@@ -19,6 +19,7 @@ from torch.nn import Module
 from transformer_engine.common.plan import LinearPlan, plan_for
 from transformer_engine.common.recipe import Recipe
 from transformer_engine.common.spec import CastSpec
+from transformer_engine.pytorch.functional.parallel import has_one_scale
 from transformer_engine.pytorch.kernels import WIDE_DTYPES, Quantized, collectives, place, shards
 from transformer_engine.pytorch.module.dense import DenseModule
 from transformer_engine.pytorch.module.projection import Projection
@@ -29,8 +30,8 @@ from transformer_engine.pytorch.tensor import TENSOR_CLASSES
 class _Gather:
     """What FSDP2 calls before and after it gathers one weight."""
 
-    def __init__(self, parameter: Any, spec: CastSpec) -> None:
-        self._parameter, self._spec = parameter, spec
+    def __init__(self, parameter: Any, spec: CastSpec, layer: DenseModule) -> None:
+        self._parameter, self._spec, self._layer = parameter, spec, layer
         self._sends_col = not shards.is_transposable(spec)
 
     @property
@@ -46,9 +47,10 @@ class _Gather:
     ) -> tuple[tuple[Tensor], list[int]]:
         values = self._local.detach().to(policy.param_dtype or self._local.dtype)
         counts = [len(values)] * mesh.size()
-        copies = collectives.quantize_shard(
-            values, self._spec, True, self._sends_col, [mesh.get_group()]
-        )
+        groups = [mesh.get_group()]
+        if self._layer.is_split and has_one_scale(self._spec):
+            groups.append(self._layer.group_in_use())
+        copies = collectives.quantize_shard(values, self._spec, True, self._sends_col, groups)
         return (shards.pack(copies, counts),), counts
 
     def after(
@@ -117,7 +119,7 @@ def _gathers(root: Module, plan: LinearPlan | None) -> list[_Gather]:
         own = place(own.with_precision(STATE.current_precision()), local.device)
         reason = _why_not(parameter, group, layer, own)
         if reason is None:
-            gathers.append(_Gather(parameter, own.w))
+            gathers.append(_Gather(parameter, own.w, layer))
         else:
             left[reason] += 1
     for reason, count in left.items():
