@@ -1,5 +1,6 @@
 """Tensor- and sequence-parallel steps match those of one process."""
 
+import copy
 import dataclasses
 import itertools
 from functools import partial
@@ -169,6 +170,7 @@ def check_with_fsdp():
         whole, own = twins(partial(te.LayerNormMLP, 64, 128), group, **options)
         fully_shard(own, mesh=mesh["data"]).set_force_sum_reduction_for_comms(True)
         prepare_te_modules_for_fsdp(own, recipe)
+        assert own.fc2_bias.sequence_parallel and own.fc2_weight.partition_dim == 1
         expected = step(whole, x, dy, recipe)
         got = step(own, part(x, 0, group), part(dy, 0, group), recipe)
         for ours, theirs in zip(got[:2], expected[:2], strict=True):
@@ -380,6 +382,21 @@ def check_assertion():
 
 def test_the_check_that_gpus_use_stops_every_rank(worlds):
     worlds["gloo2"].run(check_assertion)
+
+
+def test_marks_outlive_the_parameters_that_pytorch_replaces():
+    def marks(layer):
+        return [{k: v for k, v in vars(p).items() if v} for p in layer.parameters()]
+
+    options = {"tp_size": 2, "set_parallel_mode": True, "sequence_parallel": True}
+    options |= {"output_layernorm": True, "softmax_type": "learnable", "device": "meta"}
+    layer = te.TransformerLayer(8, 8, 2, **options)
+    expected = marks(layer)
+    assert all(expected)
+    assert marks(layer.to_empty(device="cpu")) == expected
+    assert marks(copy.deepcopy(layer)) == expected
+    layer.load_state_dict(layer.state_dict(), assign=True)
+    assert marks(layer) == expected
 
 
 COLUMN = {"tp_size": 2, "parallel_mode": "column"}

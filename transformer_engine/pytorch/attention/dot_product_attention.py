@@ -33,7 +33,6 @@ from transformer_engine.pytorch.module.base import (
     materialize,
     resolve_device,
 )
-from transformer_engine.pytorch.module.tensor_parallel import mark_split
 
 _NAMES = ("query_layer", "key_layer", "value_layer")
 
@@ -148,7 +147,7 @@ class DotProductAttention(TransformerEngineBaseModule):
                 torch.zeros(self.own_heads, device=resolve_device(None))
             )
             if self.tp_size > 1:
-                mark_split(self.softmax_offset, 0)
+                self.mark_split("softmax_offset", 0)
 
     def reset_parameters(self) -> None:
         materialize(self)

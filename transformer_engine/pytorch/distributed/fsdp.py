@@ -23,6 +23,7 @@ from transformer_engine.pytorch.functional.parallel import has_one_scale
 from transformer_engine.pytorch.kernels import WIDE_DTYPES, Quantized, collectives, place, shards
 from transformer_engine.pytorch.module.dense import DenseModule
 from transformer_engine.pytorch.module.projection import Projection
+from transformer_engine.pytorch.module.tensor_parallel import MarkedModule
 from transformer_engine.pytorch.state.current import STATE
 from transformer_engine.pytorch.tensor import TENSOR_CLASSES
 
@@ -146,6 +147,9 @@ def prepare_te_modules_for_fsdp(fsdp_root: Module, recipe: Recipe | None = None)
     plan = None if recipe is None else plan_for(recipe)
     if fsdp_root._get_fsdp_state()._is_root is not None:
         raise RuntimeError("fsdp_root has already run; prepare it before its first forward pass")
+    for module in fsdp_root.modules():
+        if isinstance(module, MarkedModule):
+            module.restore_marks()
 
     gathers = functools.cache(lambda: _gathers(fsdp_root, plan or STATE.plan()))
 

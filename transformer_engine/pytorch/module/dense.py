@@ -18,7 +18,6 @@ from transformer_engine.pytorch.functional.parallel import Sharding, divide, has
 from transformer_engine.pytorch.kernels import Delayed, Quantized, is_traced, place
 from transformer_engine.pytorch.module import extra_state, packed_weights
 from transformer_engine.pytorch.module.base import TransformerEngineBaseModule, materialize
-from transformer_engine.pytorch.module.tensor_parallel import mark_sequence_parallel, mark_split
 from transformer_engine.pytorch.module.weight_cache import WeightCache
 from transformer_engine.pytorch.state import situation
 from transformer_engine.pytorch.state.current import STATE
@@ -95,11 +94,11 @@ class DenseModule(TransformerEngineBaseModule):
     def mark(self, weight: str, bias: str | None, mode: str | None, stride: int = 1) -> None:
         """Says on a product's parameters how the ranks share them."""
         if mode is not None:
-            mark_split(getattr(self, weight), int(mode == "row"), stride)
+            self.mark_split(weight, int(mode == "row"), stride)
         if bias is not None and mode == "column":
-            mark_split(getattr(self, bias), 0, stride)
+            self.mark_split(bias, 0, stride)
         elif bias is not None and mode == "row":
-            mark_sequence_parallel(getattr(self, bias), self.sequence_parallel)
+            self.mark_sequence_parallel(bias, self.sequence_parallel)
 
     def _sharding(
         self, mode: str | None, plan: LinearPlan | None, delayed: Delayed | None

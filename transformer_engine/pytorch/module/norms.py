@@ -26,7 +26,6 @@ from transformer_engine.pytorch.module.base import (
     resolve_dtype,
 )
 from transformer_engine.pytorch.module.dense import DenseModule, bias_to_return
-from transformer_engine.pytorch.module.tensor_parallel import mark_sequence_parallel
 
 
 class _Norm(TransformerEngineBaseModule):
@@ -70,8 +69,8 @@ class _Norm(TransformerEngineBaseModule):
         if self.centred:
             self.bias = torch.nn.Parameter(torch.empty_like(weight))
         if sequence_parallel is not None:
-            for parameter in self.parameters():
-                mark_sequence_parallel(parameter, sequence_parallel)
+            for name in self._parameters:
+                self.mark_sequence_parallel(name, sequence_parallel)
         if not weight.is_meta:
             self.reset_parameters()
 
@@ -137,9 +136,9 @@ class OpensWithNorm(DenseModule):
             self.add_vector("layer_norm_bias", size, dtype, device)
         else:
             self.layer_norm_bias = None
-        for parameter in (self.layer_norm_weight, self.layer_norm_bias):
-            if parameter is not None:
-                mark_sequence_parallel(parameter, self.sequence_parallel)
+        for name in ("layer_norm_weight", "layer_norm_bias"):
+            if getattr(self, name) is not None:
+                self.mark_sequence_parallel(name, self.sequence_parallel)
 
     def open(self, inp: Tensor) -> tuple[Tensor, Normalization | None]:
         """The input of `linear` and the norm left for it. One that is returned must be stored."""

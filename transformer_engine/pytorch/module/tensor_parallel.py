@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,17 +12,44 @@ from transformer_engine.common.arguments import check_count
 from transformer_engine.pytorch.functional import parallel
 
 
-def mark_split(parameter: Tensor, dim: int, stride: int = 1) -> None:
-    """The whole is `stride` equal runs along `dim`, and each rank holds a part of each run."""
-    vars(parameter).update(tensor_model_parallel=True, partition_dim=dim, partition_stride=stride)
+class MarkedModule(torch.nn.Module):
+    """Puts its marks back where PyTorch replaces or copies a parameter without its attributes."""
+
+    _marks: Mapping[str, Mapping[str, object]] = {}
+
+    def _mark(self, name: str, **marks: object) -> None:
+        vars(getattr(self, name)).update(marks)
+        if any(marks.values()):
+            self._marks = {**self._marks, name: marks}
+
+    def mark_split(self, name: str, dim: int, stride: int = 1) -> None:
+        """The whole is `stride` equal runs along `dim`, and each rank holds a part of each run."""
+        self._mark(name, tensor_model_parallel=True, partition_dim=dim, partition_stride=stride)
+
+    def mark_sequence_parallel(self, name: str, is_partial: bool) -> None:
+        """If true, its gradient covers this rank's tokens only, and the caller sums it."""
+        self._mark(name, sequence_parallel=is_partial)
+
+    def restore_marks(self) -> None:
+        for name, marks in self._marks.items():
+            if (parameter := self._parameters.get(name)) is not None:
+                vars(parameter).update({**marks, **vars(parameter)})
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self.restore_marks()
+        return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+        self.restore_marks()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.restore_marks()
 
 
-def mark_sequence_parallel(parameter: Tensor, is_partial: bool) -> None:
-    """If true, its gradient covers this rank's tokens only, and the caller sums it over ranks."""
-    vars(parameter)["sequence_parallel"] = is_partial
-
-
-class TensorParallelModule(torch.nn.Module):
+class TensorParallelModule(MarkedModule):
     tp_group: Any = None
     tp_size = 1
     splits = False  # whether it was asked to give each rank a part

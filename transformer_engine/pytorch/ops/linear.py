@@ -20,7 +20,7 @@ from transformer_engine.pytorch.module.base import (
     resolve_dtype,
 )
 from transformer_engine.pytorch.module.dense import DenseModule, eagerly
-from transformer_engine.pytorch.module.tensor_parallel import mark_split
+from transformer_engine.pytorch.module.tensor_parallel import MarkedModule
 from transformer_engine.pytorch.ops.activation import ActivationOperation
 from transformer_engine.pytorch.ops.norm import LayerNorm, RMSNorm
 from transformer_engine.pytorch.ops.op import FusibleOperation
@@ -104,7 +104,7 @@ class Linear(BasicLinear):
             self.mark("weight", "bias", self.parallel_mode)
 
 
-class Bias(FusibleOperation):
+class Bias(FusibleOperation, MarkedModule):
     """Adds a vector, which starts at zero, along the last dimension.
 
     With `tensor_parallel`, each rank holds its part of `size`.
@@ -125,7 +125,7 @@ class Bias(FusibleOperation):
         dtype, device = resolve_dtype(dtype), resolve_device(device)
         self.bias = torch.nn.Parameter(torch.zeros(size, dtype=dtype, device=device))
         if tensor_parallel:
-            mark_split(self.bias, 0)
+            self.mark_split("bias", 0)
 
     def reset_parameters(self) -> None:
         materialize(self)
