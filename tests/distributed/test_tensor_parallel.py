@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from pytorch.helpers import assert_same
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -16,6 +17,7 @@ import transformer_engine.pytorch as te
 from transformer_engine.common.recipe import DelayedScaling, NVFP4BlockScaling
 from transformer_engine.pytorch import ops
 from transformer_engine.pytorch.distributed import CudaRNGStatesTracker, prepare_te_modules_for_fsdp
+from transformer_engine.pytorch.distributed.planner import load_sharded, sharded_state_dict
 from transformer_engine.pytorch.functional import parallel
 
 from .ranks import device
@@ -420,3 +422,61 @@ COLUMN = {"tp_size": 2, "parallel_mode": "column"}
 def test_what_ranks_cannot_share_is_named(make, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         make()
+
+
+LAYOUTS = {
+    "apart": {"num_gqa_groups": 4},
+    "interleaved": {"num_gqa_groups": 4, "fuse_qkv_params": True},
+    "runs": {"fuse_qkv_params": True, "qkv_weight_interleaved": False},
+}
+
+
+def saved_layer(options):
+    torch.manual_seed(0)
+    make = partial(te.TransformerLayer, 32, 64, 8, activation="swiglu", **options)
+    return twins(make, tp_group=dist.group.WORLD, set_parallel_mode=True)[1].eval()
+
+
+def output_and_scales(layer):
+    y = layer(torch.linspace(-1, 1, 96, device=device()).view(3, 1, 32))
+    return y.detach().cpu(), layer.layernorm_mlp.fp8_meta["scaling_fwd"].scale.cpu()
+
+
+@even_on_one_rank
+def save_shards(options, folder):
+    layer = saved_layer(options)
+    step(layer, randn(8, 2, 32), randn(8, 2, 32), DelayedScaling())
+    dcp.save({"model": sharded_state_dict(layer)}, checkpoint_id=folder)
+    return output_and_scales(layer)
+
+
+@even_on_one_rank
+def load_shards(options, folder):
+    layer = saved_layer(options)
+    for parameter in layer.parameters():
+        parameter.data.fill_(torch.nan)
+    load_sharded(layer, checkpoint_id=folder)
+    return output_and_scales(layer)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("names", ["gloo2-gloo4-gloo1", "nccl-nccl"])
+def test_a_checkpoint_loads_on_other_ranks(worlds, tmp_path, names, layout):
+    saver, *loaders = names.split("-")
+    if saver == "nccl" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    y, scales = worlds[saver].run(save_shards, LAYOUTS[layout], tmp_path)[0]
+    for loader in loaders:
+        for got in worlds[loader].run(load_shards, LAYOUTS[layout], tmp_path):
+            assert_near(got[0], y, SUMMATION)
+            assert_same(got[1], scales)
+
+
+def test_shards_that_a_checkpoint_cannot_describe_are_refused():
+    make = partial(te.MultiheadAttention, 64, 8, tp_size=2, set_parallel_mode=True, device="cpu")
+    with pytest.raises(NotImplementedError, match=r"qkv\.weight.*qkv_weight_interleaved=True"):
+        sharded_state_dict(make(num_gqa_groups=4, **LAYOUTS["runs"]))
+    with te.quantized_model_init(recipe=RECIPES["mxfp8"]):
+        packed = make(fuse_qkv_params=True)
+    with pytest.raises(NotImplementedError, match=r"qkv\.weight.*different key on each rank"):
+        sharded_state_dict(packed)

@@ -183,7 +183,13 @@ class MultiheadAttention(TensorParallelModule):
             options["parallel_mode"] = column
             options["parameters_split"] = widths if split and not fuse_qkv_params else None
             kind = LayerNormLinear if normalizes else Linear
-            return kind(hidden_size, sum(widths.values()), init_method=init_method, **options)
+            layer = kind(hidden_size, sum(widths.values()), init_method=init_method, **options)
+            if fuse_qkv_params and not qkv_weight_interleaved:
+                if len(set(widths.values())) == 1:
+                    layer.mark("weight", "bias", column, stride=len(widths))
+                else:
+                    layer.has_unequal_runs = True
+            return layer
 
         q, kv = num_attention_heads * kv_channels, core.num_gqa_groups * kv_channels
         if attention_type == "self":

@@ -54,6 +54,7 @@ class TensorParallelModule(MarkedModule):
     tp_size = 1
     splits = False  # whether it was asked to give each rank a part
     is_split = False  # and there are several
+    has_unequal_runs = False  # such as [Q; K; V] under GQA, which no stride describes
 
     def join_group(
         self, tp_group: Any, tp_size: int, splits: bool = True, switch: str | None = None
