@@ -17,6 +17,7 @@ from transformer_engine.pytorch.tensor.storage import (
     check_wide_dtype,
 )
 from transformer_engine.pytorch.tensor.values import StandIn
+from transformer_engine.pytorch.tensor_arguments import check_tensor
 
 
 class _Side(NamedTuple):
@@ -42,8 +43,7 @@ def _side(name: str, tensor: object, columnwise: bool, layout: str) -> _Side:
         return _Side(
             copy, copy.lines, copy.length, tensor._dtype, copy.data.device, copy.spec.format
         )
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    tensor = check_tensor(name, tensor)
     check_wide_dtype(f"the dtype of {name}", tensor.dtype)
     matrix = tensor.reshape(as_matrix_shape(tensor.shape))
     lines = matrix.T if columnwise else matrix

@@ -12,9 +12,14 @@ from transformer_engine.pytorch.tensor import QuantizedTensor
 Shape = Sequence[int | str]
 
 
-def check_shape(name: str, value: Tensor, shape: Shape, device: torch.device | None = None) -> None:
+def check_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    return value
+
+
+def check_shape(name: str, value: Tensor, shape: Shape, device: torch.device | None = None) -> None:
+    check_tensor(name, value)
     if value.dim() != len(shape) or any(
         not isinstance(expected, str) and size != expected
         for size, expected in zip(value.shape, shape, strict=True)

@@ -41,9 +41,8 @@ class _Job(NamedTuple):
     dtype: torch.dtype
     norm: Normalization | None
     activation: Activation | None
-    bounds: (
-        Sequence[int] | None
-    )  # in a group, layer i takes the rows from bounds[i] to bounds[i + 1]
+    # In a group, layer i takes the rows from bounds[i] to bounds[i + 1].
+    bounds: Sequence[int] | None
 
 
 # The output; what each layer keeps, three values apiece, then what a norm keeps; each layer's note.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from transformer_engine.common.spec import CastSpec
 from transformer_engine.pytorch.functional.linear import Dense
 from transformer_engine.pytorch.functional.parallel import Sharding, divide, has_one_scale
 from transformer_engine.pytorch.kernels import Delayed, Quantized, is_traced, place
+from transformer_engine.pytorch.kernels.collectives import eager
 from transformer_engine.pytorch.module import extra_state, packed_weights
 from transformer_engine.pytorch.module.base import TransformerEngineBaseModule, materialize
 from transformer_engine.pytorch.module.weight_cache import WeightCache
@@ -247,14 +248,10 @@ class DenseModule(TransformerEngineBaseModule):
         return Dense(weight, bias, copies, packed, scaling, product, delayed, beta, keep, sharding)
 
 
-@torch.compiler.disable
-def _call_uncompiled(forward: Callable[..., Any], *arguments: Any) -> Any:
-    return forward(*arguments)
-
-
+@eager
 def eagerly(forward: Callable[..., _Result], *arguments: Any) -> _Result:
     """The compiler cannot follow the collectives inside the linear function."""
-    return cast("_Result", _call_uncompiled(forward, *arguments))
+    return forward(*arguments)
 
 
 def bias_or_none(bias: Tensor | None, used: bool) -> Tensor | None:

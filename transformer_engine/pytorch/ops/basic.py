@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.arguments import check_bool, check_count, check_number
-from transformer_engine.pytorch.ops.op import FusibleOperation, check_tensor
+from transformer_engine.pytorch.ops.op import FusibleOperation
+from transformer_engine.pytorch.tensor_arguments import check_tensor
 
 
 class Identity(FusibleOperation):

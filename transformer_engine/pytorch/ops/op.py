@@ -25,8 +25,3 @@ class FusibleOperation(torch.nn.Module):
         if is_empty and type(self).set_extra_state is torch.nn.Module.set_extra_state:
             del state_dict[key]
         super()._load_from_state_dict(state_dict, prefix, *rest)
-
-
-def check_tensor(name: str, value: object) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")

@@ -14,10 +14,11 @@ from transformer_engine.pytorch import kernels
 from transformer_engine.pytorch.kernels import Delayed, Fusion, Quantized
 from transformer_engine.pytorch.kernels.delayed import DelayedState
 from transformer_engine.pytorch.module.base import TransformerEngineBaseModule
-from transformer_engine.pytorch.ops.op import FusibleOperation, check_tensor
+from transformer_engine.pytorch.ops.op import FusibleOperation
 from transformer_engine.pytorch.state.current import STATE
 from transformer_engine.pytorch.tensor import TENSOR_CLASSES, QuantizedTensor
 from transformer_engine.pytorch.tensor.storage import as_matrix_shape, check_wide_dtype
+from transformer_engine.pytorch.tensor_arguments import check_tensor
 
 
 def _cast(x: Tensor, spec: CastSpec, entry: Delayed | None) -> Quantized:
