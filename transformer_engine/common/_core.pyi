@@ -22,10 +22,13 @@ GemmCall: TypeAlias = tuple[
 FactsFields: TypeAlias = tuple[int, int, int, bool, bool]
 # The fields of NVTEAttnProblem, NVTEAttnTensor and NVTEAttnTensors.
 AttnProblem: TypeAlias = tuple[
-    int, int, int, int, int, int, int, int, int, float, int, int, bool, bool, bool
+    int, int, int, int, int, int, int, int, int, float, int, int, bool, bool, bool, int, int, int
 ]
 AttnRows: TypeAlias = tuple[int, int, int, int]
-AttnTensors: TypeAlias = tuple[AttnRows, AttnRows, AttnRows, AttnRows, int, int, int, int, int]
+AttnBlocks: TypeAlias = tuple[int, int, int, int, int, int]
+AttnTensors: TypeAlias = tuple[
+    AttnRows, AttnRows, AttnRows, AttnRows, int, int, int, int, int, AttnBlocks
+]
 
 PROGRAM_OFFSET_BITS: int
 

@@ -9,11 +9,13 @@
 
 namespace te::binding::attention {
 
-using ProblemFields = std::tuple<int, int, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t,
-                                 int64_t, float, int64_t, int64_t, bool, bool, bool>;
+using ProblemFields =
+    std::tuple<int, int, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, float,
+               int64_t, int64_t, bool, bool, bool, int, int64_t, int64_t>;
 using RowsFields = std::tuple<Address, int64_t, int64_t, int64_t>;
+using BlocksFields = std::tuple<Address, Address, Address, Address, int64_t, int64_t>;
 using TensorsFields = std::tuple<RowsFields, RowsFields, RowsFields, RowsFields, Address, Address,
-                                 Address, Address, Address>;
+                                 Address, Address, Address, BlocksFields>;
 using GradientsFields = std::tuple<RowsFields, RowsFields, RowsFields, RowsFields>;
 
 inline NVTEAttnProblem to_problem(const ProblemFields& fields) {
@@ -28,16 +30,30 @@ inline NVTEAttnTensor to_rows(const RowsFields& fields) {
   return {Memory{}.pointer(data), batch_stride, row_stride, head_stride};
 }
 
+inline const int32_t* to_integers(Address address) { return Memory{}.pointer<int32_t>(address); }
+
+inline NVTEAttnBlocks to_blocks(const BlocksFields& fields) {
+  const auto [counts, indices, pattern_indices, patterns, batch_stride, head_stride] = fields;
+  return {to_integers(counts),
+          to_integers(indices),
+          to_integers(pattern_indices),
+          Memory{}.pointer<uint32_t>(patterns),
+          batch_stride,
+          head_stride};
+}
+
 inline NVTEAttnTensors to_tensors(const TensorsFields& fields) {
-  const auto gather = [](auto q, auto k, auto v, auto out, Address lse, auto... integers) {
-    return NVTEAttnTensors{to_rows(q),
-                           to_rows(k),
-                           to_rows(v),
-                           to_rows(out),
-                           Memory{}.pointer<float>(lse),
-                           Memory{}.pointer<int32_t>(integers)...};
-  };
-  return std::apply(gather, fields);
+  const auto& [q, k, v, out, lse, starts_q, starts_kv, lengths_q, lengths_kv, blocks] = fields;
+  return {to_rows(q),
+          to_rows(k),
+          to_rows(v),
+          to_rows(out),
+          Memory{}.pointer<float>(lse),
+          to_integers(starts_q),
+          to_integers(starts_kv),
+          to_integers(lengths_q),
+          to_integers(lengths_kv),
+          to_blocks(blocks)};
 }
 
 inline std::optional<std::string> why_not(const ProblemFields& fields) {

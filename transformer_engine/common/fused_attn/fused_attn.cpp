@@ -9,7 +9,7 @@ using namespace te::attn;
 namespace {
 
 void* check_workspace(const NVTEAttnProblem& problem, bool backward, NVTEWorkspace workspace) {
-  const size_t needed = sm120::workspace_size(problem, backward);
+  const size_t needed = workspace_size(problem, backward);
   require(workspace.data && is_aligned(workspace.data, kWorkspaceAlignment),
           "workspace.data is NULL or not ", kWorkspaceAlignment, "-byte aligned");
   require(workspace.bytes >= needed, "workspace has ", workspace.bytes, " bytes but needs ",
@@ -20,15 +20,15 @@ void* check_workspace(const NVTEAttnProblem& problem, bool backward, NVTEWorkspa
 }  // namespace
 
 const char* nvte_fused_attn_why_not(const NVTEAttnProblem* problem) {
-  const NVTEStatus status = guarded([&] { sm120::require_kernels(check_problem(problem)); });
+  const NVTEStatus status = guarded([&] { require_kernels(check_problem(problem)); });
   return status == kNVTESuccess ? nullptr : nvte_last_error();
 }
 
 NVTEStatus nvte_fused_attn_workspace_size(const NVTEAttnProblem* problem, int backward,
                                           size_t* bytes) {
   return guarded([&] {
-    sm120::require_kernels(check_problem(problem));
-    deref(bytes, "bytes") = sm120::workspace_size(*problem, backward != 0);
+    require_kernels(check_problem(problem));
+    deref(bytes, "bytes") = workspace_size(*problem, backward != 0);
   });
 }
 
@@ -36,8 +36,8 @@ NVTEStatus nvte_fused_attn_fwd(const NVTEAttnProblem* problem, const NVTEAttnTen
                                NVTEWorkspace workspace, NVTEStream stream) {
   return guarded([&] {
     check_tensors(check_problem(problem), tensors);
-    sm120::require_kernels(*problem);
-    sm120::forward(*problem, *tensors, check_workspace(*problem, false, workspace), stream);
+    require_kernels(*problem);
+    forward(*problem, *tensors, check_workspace(*problem, false, workspace), stream);
   });
 }
 
@@ -47,8 +47,8 @@ NVTEStatus nvte_fused_attn_bwd(const NVTEAttnProblem* problem, const NVTEAttnTen
   return guarded([&] {
     check_tensors(check_problem(problem), tensors);
     check_gradients(*problem, gradients);
-    sm120::require_kernels(*problem);
+    require_kernels(*problem);
     void* const memory = check_workspace(*problem, true, workspace);
-    sm120::backward(*problem, *tensors, *gradients, memory, stream);
+    backward(*problem, *tensors, *gradients, memory, stream);
   });
 }

@@ -12,8 +12,6 @@ const NVTEAttnProblem& check_problem(const NVTEAttnProblem* problem);
 void check_tensors(const NVTEAttnProblem& problem, const NVTEAttnTensors* tensors);
 void check_gradients(const NVTEAttnProblem& problem, const NVTEAttnGradients* gradients);
 
-namespace sm120 {
-
 // Fails if this build has no kernels for the problem on its device.
 void require_kernels(const NVTEAttnProblem& problem);
 size_t workspace_size(const NVTEAttnProblem& problem, bool backward);
@@ -22,5 +20,4 @@ void forward(const NVTEAttnProblem& problem, const NVTEAttnTensors& tensors, voi
 void backward(const NVTEAttnProblem& problem, const NVTEAttnTensors& tensors,
               const NVTEAttnGradients& gradients, void* workspace, NVTEStream stream);
 
-}  // namespace sm120
 }  // namespace te::attn

@@ -1,6 +1,7 @@
 // Masking and the online softmax, in base 2, on a warp's scores.
 #pragma once
 
+#include "fused_attn/blocks.h"
 #include "fused_attn/fragments.cuh"
 
 namespace te::attn {
@@ -31,6 +32,24 @@ __device__ __forceinline__ void apply_mask(Sums<kRows, kCols>& scores, const Mas
     for (int j = 0; j < scores.kLaneCols; ++j) {
       const int offset = 8 * (j / 2) + j % 2;
       if (offset < begin || offset >= end) scores(i, j) = minus_infinity();
+    }
+  }
+}
+
+// Also hides what a pattern of BlockLists hides. (row, col) is the scores' place within it.
+template <int kRows, int kCols>
+__device__ __forceinline__ void apply_pattern(Sums<kRows, kCols>& scores, const Pattern& pattern,
+                                              int row, int col) {
+  static_assert(kCols % 32 == 0);
+  TE_UNROLL
+  for (int i = 0; i < scores.kLaneRows; ++i) {
+    TE_UNROLL
+    for (int word = 0; word < kCols / 32; ++word) {
+      const uint32_t bits = pattern.rows[row + scores.row(i)][col / 32 + word] >> scores.col(0);
+      TE_UNROLL
+      for (int j = 0; j < 8; ++j) {
+        if (!(bits >> (8 * (j / 2) + j % 2) & 1)) scores(i, 8 * word + j) = minus_infinity();
+      }
     }
   }
 }

@@ -15,7 +15,7 @@
 // Shared memory: K, P^T, dS^T, kParkedCols of V, and a ring through which V passes first.
 #pragma once
 
-#include "fused_attn/sm120/pipeline.cuh"
+#include "fused_attn/pipeline.cuh"
 #include "fused_attn/sm120/traits.h"
 #include "fused_attn/softmax.cuh"
 

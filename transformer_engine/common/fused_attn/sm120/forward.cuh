@@ -6,7 +6,7 @@
 // Shared memory: (8 kWarpRows + kSlots kKeys) x kWidth 16-bit values, and the barriers.
 #pragma once
 
-#include "fused_attn/sm120/pipeline.cuh"
+#include "fused_attn/pipeline.cuh"
 #include "fused_attn/sm120/traits.h"
 #include "fused_attn/softmax.cuh"
 

@@ -1,9 +1,9 @@
 // The kernels of one type and head size.
 #pragma once
 
+#include "fused_attn/row_passes.cuh"
 #include "fused_attn/sm120/backward.cuh"
 #include "fused_attn/sm120/forward.cuh"
-#include "fused_attn/sm120/row_passes.cuh"
 
 namespace te::attn::sm120 {
 

@@ -14,6 +14,12 @@ enum { kNVTEUnbounded = -1 };
  * 256 spare rows for each sequence. */
 #define NVTE_MAX_ATTN_EXTENT INT64_C(268435456)
 
+/* The side of a block in block-sparse attention. */
+enum { kNVTEAttnBlock = 128 };
+
+/* The SM120 kernels also run on SM90, where they are the slower ones. */
+typedef enum { kNVTEAttnFastest = 0, kNVTEAttnSm90 = 1, kNVTEAttnSm120 = 2 } NVTEAttnKernels;
+
 /* Query i of a sequence stands at p = i, or at p = i + length_kv - length_q if `bottom_right`, and
  * sees the keys from p - window_left to p + window_right. Set both windows: kNVTEUnbounded twice
  * is full attention, and kNVTEUnbounded with 0 is causal. */
@@ -29,6 +35,9 @@ typedef struct {
   int32_t bottom_right;
   int32_t packed;        /* the sequences follow each other along the rows */
   int32_t deterministic; /* the backward pass gives the same bits every time, and is slower */
+  int32_t kernels;       /* an NVTEAttnKernels */
+  int64_t list_width;    /* the room in each list of NVTEAttnBlocks, or 0 if attention is dense */
+  int64_t patterns;      /* how many NVTEAttnBlocks holds */
 } NVTEAttnProblem;
 
 /* [batch, rows, heads, width] with a contiguous last axis. `data` is 16-byte aligned. The strides
@@ -39,6 +48,20 @@ typedef struct {
   int64_t batch_stride, row_stride, head_stride;
 } NVTEAttnTensor;
 
+/* For each block of queries, the blocks of keys that it sees, as far as the window lets it. The
+ * lists may be in any order. Entries that are out of range are skipped, and of those that repeat a
+ * block the first counts. Packed sequences take no lists. */
+typedef struct {
+  const int32_t* counts;  /* [batch, heads, query blocks]: how many of a list's entries count */
+  const int32_t* indices; /* [batch, heads, query blocks, list_width] */
+  /* NULL, or like `indices`: the pattern within each block, or -1 if all of it is seen */
+  const int32_t* pattern_indices;
+  /* [patterns, 128, 4], 16-byte aligned: query i sees key j if bit j % 32 of [i, j / 32] is set */
+  const uint32_t* patterns;
+  /* In lists, and 0 where sequences or heads share theirs. Those of a head are contiguous. */
+  int64_t batch_stride, head_stride;
+} NVTEAttnBlocks;
+
 /* A row that sees no key gets an output of 0 and a log-sum-exp of -infinity. So do rows outside
  * every sequence, whose inputs may hold anything and whose gradients are 0.
  *
@@ -48,6 +71,7 @@ typedef struct {
   float* lse; /* the log-sum-exp: [batch, heads, rows_q], or [heads, rows_q] if packed */
   const int32_t *cu_seqlens_q, *cu_seqlens_kv; /* if packed, [batch + 1]: each sequence's start */
   const int32_t *lengths_q, *lengths_kv; /* NULL or [batch]: how many of its first rows count */
+  NVTEAttnBlocks blocks;                 /* read if list_width is not 0 */
 } NVTEAttnTensors;
 
 typedef struct {

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from transformer_engine.common._core import AttnProblem, AttnRows, AttnTensors
 
 NAME = "sm120"
+_SM120 = 2  # of NVTEAttnKernels
 _DTYPES = {torch.float16: DType.kFloat16.value, torch.bfloat16: DType.kBFloat16.value}
 
 
@@ -43,6 +44,9 @@ def _problem_fields(problem: Problem, rows_q: int, rows_kv: int) -> AttnProblem:
         problem.bottom_right,
         problem.packed,
         problem.deterministic,
+        _SM120,
+        0,
+        0,
     )
 
 
@@ -66,6 +70,7 @@ def _tensors_fields(inputs: Inputs, out: Tensor, lse: Tensor) -> AttnTensors:
         _address(inputs.cu_seqlens_kv),
         _address(inputs.lengths_q),
         _address(inputs.lengths_kv),
+        (0, 0, 0, 0, 0, 0),
     )
 
 

@@ -1,14 +1,14 @@
 // Chooses the kernels for a problem, lays out their workspace and launches them.
 #include <algorithm>
 
+#include "fused_attn/kernels.cuh"
 #include "fused_attn/request.h"
-#include "fused_attn/sm120/kernels.cuh"
 #include "fused_attn/softmax.cuh"
 #include "gemm/workspace.h"
 #include "runtime/error.h"
 #include "runtime/gpu.h"
 
-namespace te::attn::sm120 {
+namespace te::attn {
 namespace {
 
 // A third of the H100's L2 cache, whose two halves each keep their own copy of what they read.
@@ -17,7 +17,7 @@ constexpr int64_t kCacheBudget = 16 << 20;
 // The narrowest that hold both head sizes. The copy engine pads them with zeros.
 const Kernels& choose_kernels(const NVTEAttnProblem& problem) {
   static const Kernels table[] = {
-#include "sm120_kernels.inc"
+#include "kernels.inc"
   };
   const int64_t width = std::max(problem.head_dim, problem.head_dim_v);
   for (const Kernels& kernels : table) {
@@ -80,7 +80,8 @@ Batch describe_batch(const NVTEAttnProblem& problem, const NVTEAttnTensors& tens
           problem.scale,
           problem.scale * kLog2E,
           {},
-          workspace.take<unsigned>(1)};
+          workspace.take<unsigned>(1),
+          {}};
 }
 
 int multiprocessors(int device) {
@@ -274,4 +275,4 @@ void backward(const NVTEAttnProblem& problem, const NVTEAttnTensors& tensors,
   add_parts(arguments.dv, gradients.dv);
 }
 
-}  // namespace te::attn::sm120
+}  // namespace te::attn

@@ -1,10 +1,10 @@
 // A tile of 16-bit values in shared memory, in the copy engine's swizzled layout.
 #pragma once
 
-#include "fused_attn/sm120/kernels.cuh"
+#include "fused_attn/kernels.cuh"
 #include "ptx/sync.cuh"
 
-namespace te::attn::sm120 {
+namespace te::attn {
 
 // Each panel is [kRows, kPanel]. The 16-byte pieces of a row are permuted by the address's bits
 // from the seventh up, which spreads any eight rows over all the banks.
@@ -79,4 +79,4 @@ __device__ __forceinline__ auto left_operand(const Tile& tile, int first_row) {
   }
 }
 
-}  // namespace te::attn::sm120
+}  // namespace te::attn

@@ -1,10 +1,10 @@
 // How the producer warp feeds the consumer warps: rings of tiles, and descriptions of work.
 #pragma once
 
-#include "fused_attn/sm120/tile.cuh"
+#include "fused_attn/tile.cuh"
 #include "ptx/tma.cuh"
 
-namespace te::attn::sm120 {
+namespace te::attn {
 
 template <class Shared>
 __device__ __forceinline__ Shared& shared_memory() {
@@ -198,4 +198,4 @@ struct Control {
   }
 };
 
-}  // namespace te::attn::sm120
+}  // namespace te::attn

@@ -1,11 +1,11 @@
 #include <cuda.h>
 #include <cuda_runtime.h>
 
-#include "fused_attn/sm120/kernels.cuh"
+#include "fused_attn/kernels.cuh"
 #include "runtime/error.h"
 #include "runtime/gpu.h"
 
-namespace te::attn::sm120 {
+namespace te::attn {
 namespace {
 
 // The core does not link the driver's library, so the runtime finds the function.
@@ -58,4 +58,4 @@ TensorMap make_tensor_map(int device, const Rows& rows, const Sequences& sequenc
   return result;
 }
 
-}  // namespace te::attn::sm120
+}  // namespace te::attn

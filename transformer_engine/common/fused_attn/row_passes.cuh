@@ -1,10 +1,10 @@
 // The small kernels before and after the backward one.
 #pragma once
 
-#include "fused_attn/sm120/kernels.cuh"
+#include "fused_attn/kernels.cuh"
 #include "fused_attn/softmax.cuh"
 
-namespace te::attn::sm120 {
+namespace te::attn {
 
 // The 16 query rows that a warp takes.
 template <int kQueries>
@@ -127,4 +127,4 @@ __global__ void add_parts_kernel(const __grid_constant__ PartArguments arguments
   *reinterpret_cast<uint4*>(to + col) = {word(0), word(1), word(2), word(3)};
 }
 
-}  // namespace te::attn::sm120
+}  // namespace te::attn

@@ -3,9 +3,10 @@
 
 #include <transformer_engine/fused_attn.h>
 
+#include "fused_attn/blocks.h"
 #include "fused_attn/fragments.cuh"
 
-namespace te::attn::sm120 {
+namespace te::attn {
 
 // A block is a warpgroup that holds the producer warp, and two of consumers.
 constexpr int kGroupThreads = 128, kConsumers = 2 * kGroupThreads;
@@ -29,6 +30,7 @@ struct Batch {
   float scale, scale_log2;
   TileOrder order;
   unsigned* taken;  // how many tiles of `order` have been handed out
+  BlockLists lists;
 
   TE_HOST_DEVICE int64_t lse_index(int plane, int head, int row) const {
     return (int64_t{plane} * heads + head) * queries.rows + row;
@@ -92,7 +94,9 @@ struct Kernels {
 };
 
 // Defined in one generated file for each row of the table in fused_attn/CMakeLists.txt.
+namespace sm120 {
 template <NVTEDType kDType, int kWidth>
 Kernels built_kernels();
+}
 
-}  // namespace te::attn::sm120
+}  // namespace te::attn

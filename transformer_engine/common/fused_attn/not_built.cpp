@@ -1,8 +1,8 @@
-// A build with no target for the SM120 kernels: every request is refused.
+// A build with no target for the attention kernels: every request is refused.
 #include "fused_attn/request.h"
 #include "runtime/error.h"
 
-namespace te::attn::sm120 {
+namespace te::attn {
 namespace {
 
 [[noreturn]] void refuse() {
@@ -20,4 +20,4 @@ void backward(const NVTEAttnProblem&, const NVTEAttnTensors&, const NVTEAttnGrad
   refuse();
 }
 
-}  // namespace te::attn::sm120
+}  // namespace te::attn
