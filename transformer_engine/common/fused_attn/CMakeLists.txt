@@ -25,7 +25,7 @@ foreach(type IN LISTS types)
 endforeach()
 file(CONFIGURE OUTPUT kernels.inc CONTENT "${rows}")
 
-add_library(attention_kernels OBJECT launch.cu tensor_map.cu ${generated})
+add_library(attention_kernels OBJECT blocks.cu launch.cu tensor_map.cu ${generated})
 target_include_directories(attention_kernels PRIVATE .. ../include ${CMAKE_CURRENT_BINARY_DIR})
 target_compile_definitions(attention_kernels PRIVATE NVTE_BUILDING_CORE)
 set_target_properties(attention_kernels PROPERTIES

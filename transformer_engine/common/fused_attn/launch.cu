@@ -1,6 +1,7 @@
 // Chooses the kernels for a problem, lays out their workspace and launches them.
 #include <algorithm>
 
+#include "fused_attn/blocks.cuh"
 #include "fused_attn/kernels.cuh"
 #include "fused_attn/request.h"
 #include "fused_attn/softmax.cuh"
@@ -200,6 +201,7 @@ size_t workspace_size(const NVTEAttnProblem& problem, bool backward) {
   Workspace workspace(nullptr);
   const Batch batch = describe_batch(problem, {}, workspace);
   if (backward) BackwardWorkspace{problem, batch, workspace};
+  reserve_lists(problem, backward, workspace);
   return workspace.used();
 }
 
@@ -211,6 +213,7 @@ void forward(const NVTEAttnProblem& problem, const NVTEAttnTensors& tensors, voi
   const auto& kernel = kernels.forward;
   Workspace workspace(memory);
   Batch batch = describe_batch(problem, tensors, workspace);
+  batch.lists = prepare_lists(problem, tensors.blocks, batch, false, workspace, stream);
   // K and V, which a group of query heads shares.
   const int64_t row_bytes = ceil_div(4 * kernels.width, batch.group);
   batch.order =
@@ -236,6 +239,7 @@ void backward(const NVTEAttnProblem& problem, const NVTEAttnTensors& tensors,
   const int width = int(problem.head_dim), width_v = int(problem.head_dim_v);
   Workspace workspace(memory);
   Batch batch = describe_batch(problem, tensors, workspace);
+  batch.lists = prepare_lists(problem, tensors.blocks, batch, true, workspace, stream);
   const BackwardWorkspace scratch(problem, batch, workspace);
   const int kv_heads = int(problem.kv_heads), parts = scratch.parts;
   // Q, dO and the FP32 dQ of one query head at a time.

@@ -29,6 +29,33 @@ void check_window(int64_t window, const char* name) {
   require(window >= kNVTEUnbounded, name, " is ", window, "; it must be -1 (unbounded) or more");
 }
 
+void check_sparse_size(int64_t size, const char* name) {
+  require(size >= 0, name, " is ", size, "; it must not be negative");
+  support(size <= NVTE_MAX_SPARSE_EXTENT, name, " is ", size, ", above the limit of ",
+          NVTE_MAX_SPARSE_EXTENT, " with block lists");
+}
+
+void check_sparse_problem(const NVTEAttnProblem& problem) {
+  check_sparse_size(problem.list_width, "list_width");
+  check_sparse_size(problem.patterns, "patterns");
+  check_sparse_size(problem.rows_q, "rows_q");
+  check_sparse_size(problem.rows_kv, "rows_kv");
+  support(!problem.packed, "packed sequences take no block lists");
+}
+
+void check_blocks(const NVTEAttnProblem& problem, const NVTEAttnBlocks& blocks) {
+  require(blocks.counts && blocks.indices, "blocks.counts or blocks.indices is NULL");
+  for (const int32_t* array : {blocks.counts, blocks.indices, blocks.pattern_indices}) {
+    require(is_aligned(array, 4), "the arrays of blocks must be 4-byte aligned");
+  }
+  require(problem.patterns == 0 || (blocks.patterns && is_aligned(blocks.patterns, 16)),
+          "blocks.patterns is NULL or not 16-byte aligned");
+  for (const int64_t stride : {blocks.batch_stride, blocks.head_stride}) {
+    require(stride >= 0 && stride < int64_t{1} << 32, "a stride of blocks is ", stride,
+            "; it must be at least 0 and below 2^32");
+  }
+}
+
 struct Shape {
   int64_t planes, rows, heads;
 };
@@ -69,6 +96,7 @@ const NVTEAttnProblem& check_problem(const NVTEAttnProblem* pointer) {
   check_window(problem.window_right, "window_right");
   check_total(problem, problem.rows_q, "rows_q");
   check_total(problem, problem.rows_kv, "rows_kv");
+  if (problem.list_width != 0) check_sparse_problem(problem);
   support(problem.dtype == kNVTEFloat16 || problem.dtype == kNVTEBFloat16, "dtype is ",
           name_of(problem.dtype), "; the fused kernels take FP16 and BF16");
   support(problem.head_dim % 8 == 0 && problem.head_dim_v % 8 == 0, "head_dim (", problem.head_dim,
@@ -94,6 +122,7 @@ void check_tensors(const NVTEAttnProblem& problem, const NVTEAttnTensors* pointe
        {tensors.cu_seqlens_q, tensors.cu_seqlens_kv, tensors.lengths_q, tensors.lengths_kv}) {
     require(is_aligned(array, 4), "cu_seqlens and lengths must be 4-byte aligned");
   }
+  if (problem.list_width != 0) check_blocks(problem, tensors.blocks);
 }
 
 void check_gradients(const NVTEAttnProblem& problem, const NVTEAttnGradients* pointer) {

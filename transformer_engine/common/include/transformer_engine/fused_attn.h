@@ -17,6 +17,9 @@ enum { kNVTEUnbounded = -1 };
 /* The side of a block in block-sparse attention. */
 enum { kNVTEAttnBlock = 128 };
 
+/* With block lists, the limit on rows_q, rows_kv, list_width and patterns. */
+#define NVTE_MAX_SPARSE_EXTENT INT64_C(1048576)
+
 /* The SM120 kernels also run on SM90, where they are the slower ones. */
 typedef enum { kNVTEAttnFastest = 0, kNVTEAttnSm90 = 1, kNVTEAttnSm120 = 2 } NVTEAttnKernels;
 

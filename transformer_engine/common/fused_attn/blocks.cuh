@@ -1,0 +1,17 @@
+// From a caller's block lists to the kernels'.
+#pragma once
+
+#include "fused_attn/kernels.cuh"
+#include "gemm/workspace.h"
+
+namespace te::attn {
+
+// Takes from the workspace what prepare_lists would.
+void reserve_lists(const NVTEAttnProblem& problem, bool backward, Workspace& workspace);
+
+// Launches the passes that fill the lists. Dense attention has none.
+BlockLists prepare_lists(const NVTEAttnProblem& problem, const NVTEAttnBlocks& given,
+                         const Batch& batch, bool backward, Workspace& workspace,
+                         cudaStream_t stream);
+
+}  // namespace te::attn
