@@ -1,11 +1,13 @@
 """Attention written out one sequence at a time, and random calls to hold against it."""
 
+import itertools
+import math
 import random
 from typing import NamedTuple
 
 import torch
 
-from transformer_engine.pytorch.attention import attention
+from transformer_engine.pytorch.attention import BlockLists, attention
 
 
 def formula(q, k, v, causal=False, window=(-1, -1), bottom_right=False, scale=None, **extras):
@@ -55,8 +57,51 @@ def _spans(x, cu_seqlens, lengths):
     ]
 
 
+def seen_by_lists(blocks, queries, keys):
+    """The booleans [1 or b, 1 or h, queries, keys] that block lists stand for, entry by entry."""
+    counts, indices, chosen, patterns = blocks.to("cpu")
+    chosen = torch.full_like(indices, -1) if chosen is None else chosen
+    squares = {-1: torch.ones(128, 128, dtype=torch.bool)}
+    key = torch.arange(128)
+    for n, words in enumerate([] if patterns is None else patterns):
+        squares[n] = (words[:, key // 32] >> key % 32) % 2 == 1
+    columns = -(-keys // 128)
+    seen = torch.zeros(*counts.shape, 128, columns, 128, dtype=torch.bool)
+    for place in itertools.product(*map(range, counts.shape)):
+        entries = list(zip(indices[place].tolist(), chosen[place].tolist(), strict=True))
+        for block, pattern in reversed(entries[: max(int(counts[place]), 0)]):
+            if 0 <= block < columns and pattern in squares:
+                seen[place][:, block] = squares[pattern]
+    return seen.flatten(4).flatten(2, 3)[..., :queries, :keys].to(blocks.counts.device)
+
+
+def random_lists(seed, device, batch, heads, queries, keys, hostile=False):
+    """Unsorted lists with repeats, some shared and some empty. Hostile ones leave their range."""
+    draw = random.Random(seed)
+    shape = draw.choice([1, batch]), draw.choice([1, heads, heads]), -(-queries // 128)
+    columns, patterns = -(-keys // 128), draw.choice([0, 3])
+    width = draw.randint(1, columns + 2)
+
+    def ints(values, *shape):
+        values = [*values] * 4 + [-(2**31), -2, values.stop, 2**24, 2**31 - 1] * hostile
+        drawn = draw.choices(values, k=math.prod(shape))
+        return torch.tensor(drawn, dtype=torch.int32).view(shape)
+
+    blocks = BlockLists(ints(range(width + 1), *shape), ints(range(columns), *shape, width))
+    if patterns:
+        generator = torch.Generator().manual_seed(seed)
+        words = torch.randint(2**32, (patterns, 128, 4), generator=generator).int()
+        words[0, ::3] = 0  # rows that see nothing of the block
+        chosen = ints(range(-1, patterns), *shape, width)
+        blocks = blocks._replace(pattern_indices=chosen, patterns=words)
+    return blocks.to(device)
+
+
 def by_formula(q, k, v, **options):
     """`attention`, for tests."""
+    if "blocks" in options:
+        hidden = ~seen_by_lists(options.pop("blocks"), q.shape[1], k.shape[1])
+        options["mask"] = hidden | options.get("mask", False)
     spans = [
         _spans(x, options.get(f"cu_seqlens_{side}"), options.get(f"lengths_{side}"))
         for x, side in ((q, "q"), (k, "kv"))
@@ -105,7 +150,8 @@ def random_call(seed, device, dtype, widths, sizes, extras=()):
     def ints(values):
         return torch.tensor(values, dtype=torch.int32, device=device)
 
-    layout = draw.choice(["bshd", "sbhd", "bhsd"] + ["thd"] * (not {"bias", "mask"} & set(extras)))
+    may_pack = not {"bias", "mask", "blocks"} & set(extras)
+    layout = draw.choice(["bshd", "sbhd", "bhsd"] + ["thd"] * may_pack)
     batch, kv_heads, width = draw.randint(1, 3), draw.randint(1, 2), draw.choice(widths)
     heads, square, padded = kv_heads * draw.choice([1, 3]), draw.random() < 0.5, draw.random() < 0.3
     options = {
@@ -152,6 +198,8 @@ def random_call(seed, device, dtype, widths, sizes, extras=()):
         tensors["sinks"] = normal(heads)
     if "mask" in extras:
         options["mask"] = normal(*score_shape()) > 0.3
+    if "blocks" in extras:
+        options["blocks"] = random_lists(seed, device, batch, heads, rows["q"], rows["kv"])
     if "alibi" in extras:
         options["alibi_slopes"] = normal(draw.choice([1, batch]), heads).abs().float() / 8
     if "softcap" in extras:

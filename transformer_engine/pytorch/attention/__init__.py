@@ -11,12 +11,14 @@ from transformer_engine.pytorch.attention.inference import InferenceParams
 from transformer_engine.pytorch.attention.multi_head_attention import MultiheadAttention
 from transformer_engine.pytorch.attention.rope import RotaryPositionEmbedding, apply_rotary_pos_emb
 from transformer_engine.pytorch.functional.attention import attention
+from transformer_engine.pytorch.functional.block_lists import BlockLists
 from transformer_engine.pytorch.kernels.attention_routes import (
     attention_backend,
     last_attention_backend,
 )
 
 __all__ = [
+    "BlockLists",
     "DotProductAttention",
     "InferenceParams",
     "MultiheadAttention",

@@ -7,13 +7,15 @@ multiple of 16 bytes so is the address, and the positive stride of every axis lo
 same holds for `out` and `dout` in the backward pass.
 
 The mask. Query i of a sequence stands at p = i, or at p = i + length_kv - length_q if
-`bottom_right`, and sees the keys p - left <= j <= p + right of that sequence.
+`bottom_right`, and sees the keys p - left <= j <= p + right of that sequence. With block lists it
+sees only those of them that its block's list holds. A list may be in any order. Entries that are
+out of range are skipped, and of those that repeat a block the first counts.
 
 Results. The log-sum-exp is the natural one of the scaled scores, contiguous [b, h, sq] or
 [h, tokens]. A row that sees no key has output 0 and log-sum-exp -inf. So do rows outside every
 sequence, whose inputs may hold anything, NaN included, and whose gradients are 0.
 
-The values of `cu_seqlens` and `lengths` are not checked on a GPU: clamp what you index with.
+The values of the integer tensors are not checked on a GPU: clamp what you index with.
 """
 
 from __future__ import annotations
@@ -24,6 +26,7 @@ import torch
 from torch import Tensor
 
 UNBOUNDED = -1
+BLOCK = 128  # the queries, and the keys, in a block of the block lists
 
 
 class Problem(NamedTuple):
@@ -46,7 +49,8 @@ class Problem(NamedTuple):
     padded: bool = False  # lengths_q or lengths_kv is given
     training: bool = False  # a backward pass may follow
     deterministic: bool = False  # that pass must give the same bits every time
-    extras: tuple[str, ...] = ()  # in use, of: bias, bias_grad, mask, alibi, softcap, dropout
+    # Those in use, of: bias, bias_grad, mask, blocks, alibi, softcap, dropout.
+    extras: tuple[str, ...] = ()
     softcap: float = 0.0
     dropout: float = 0.0
 
@@ -65,6 +69,10 @@ class Inputs(NamedTuple):
     mask: Tensor | None = None  # the same shape; True hides
     alibi_slopes: Tensor | None = None  # FP32 [1 or b, h]: adds -slope * |p - j|
     rng: Tensor | None = None  # int64 [2]: dropout's seed, which forward may replace for backward
+    block_counts: Tensor | None = None  # int32 [1 or b, 1 or h, query blocks]
+    block_indices: Tensor | None = None  # int32, the same and [width], which is not 0
+    pattern_indices: Tensor | None = None  # like block_indices; -1 is a block that is seen whole
+    patterns: Tensor | None = None  # int32 [n, 128, 4], aligned; key j is bit j % 32 of [j // 32]
 
 
 class Gradients(NamedTuple):
@@ -88,6 +96,15 @@ class AttentionBackend(Protocol):
     def backward(
         self, problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor
     ) -> Gradients: ...
+
+
+def why_not_extras(problem: Problem, *allowed: str) -> str | None:
+    lacking = [extra for extra in problem.extras if extra not in allowed]
+    return f"it has no {' or '.join(lacking)}" if lacking else None
+
+
+def count_blocks(rows: int) -> int:
+    return (rows + BLOCK - 1) // BLOCK
 
 
 def empty_rows(like: Tensor, width: int) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from transformer_engine.pytorch.backends.attention import UNBOUNDED, Inputs, Problem, empty_rows
+from transformer_engine.pytorch.backends.block_table import block_table, hidden_by_table
 
 
 class Rows(NamedTuple):
@@ -94,6 +95,8 @@ class Visibility:
         self.q, self.kv = rows_of(problem, inputs)
         q = self.q
         self._ragged, self._mask = problem.packed or problem.padded, inputs.mask
+        self._table = None if inputs.block_counts is None else block_table(inputs)
+        self._patterns = inputs.patterns
 
         first = self.kv.starts[q.sequence].expand_as(q.offset)
         end = first + self.kv.lengths[q.sequence]
@@ -132,6 +135,8 @@ class Visibility:
             hidden = (index < self._first[column]) | (index >= self._end[column])
             if self._mask is not None:
                 hidden = hidden | _part(self._mask, queries, keys)
+            if self._table is not None:
+                hidden = hidden | hidden_by_table(self._table, self._patterns, queries, keys)
             yield Block(queries, keys, hidden, self._position[column])
 
 

@@ -17,6 +17,7 @@ from transformer_engine.pytorch.functional.attention_checks import (
     check_tensor,
     check_window,
 )
+from transformer_engine.pytorch.functional.block_lists import BlockLists, check_lists
 from transformer_engine.pytorch.kernels import attention as kernels
 from transformer_engine.pytorch.kernels.attention_routes import read_switches
 from transformer_engine.pytorch.kernels.operators import is_traced
@@ -137,6 +138,7 @@ def attention(
     softcap: float = 0.0,
     dropout: float = 0.0,
     deterministic: bool = False,
+    blocks: BlockLists | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the output, shaped like q, and the log-sum-exp: [b, h, sq] or [h, tokens].
 
@@ -155,6 +157,7 @@ def attention(
         sinks: [h], a logit that takes part in each row's softmax and has no value.
         softcap: if positive, scaled scores become softcap * tanh(score / softcap).
         deterministic: the backward pass gives the same bits every time.
+        blocks: hides all but some blocks of 128 keys from each block of 128 queries.
     """
     q, k, v = check_tensor("query", q), check_tensor("key", k), check_tensor("value", v)
     if torch._C._is_any_autocast_enabled():
@@ -165,8 +168,8 @@ def attention(
     left, right = check_window("window", window)
 
     if packed:
-        if mask is not None or bias is not None:
-            raise NotImplementedError("packed (thd) sequences take no mask or bias")
+        if mask is not None or bias is not None or blocks is not None:
+            raise NotImplementedError("packed (thd) sequences take no mask or bias, and no blocks")
         batch = check_indices("cu_seqlens_q", cu_seqlens_q, None, q.device).shape[0] - 1
         check_tensor("cu_seqlens_kv", cu_seqlens_kv)
         cu_seqlens_q, cu_seqlens_kv = _check_pair(
@@ -214,4 +217,5 @@ def attention(
         switches=switches,
     )
     ragged = cu_seqlens_q, cu_seqlens_kv, lengths_q, lengths_kv
-    return _run(Inputs(q, k, v, *ragged, bias, mask, alibi_slopes, rng), sinks, options)
+    lists = () if blocks is None else check_lists(blocks, q, k)
+    return _run(Inputs(q, k, v, *ragged, bias, mask, alibi_slopes, rng, *lists), sinks, options)

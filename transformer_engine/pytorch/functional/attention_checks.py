@@ -51,18 +51,24 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> None:
     raise ValueError(f"query, key and value are {list(qs)}, {list(ks)} and {list(vs)}; {fault}")
 
 
-def check_indices(name: str, x: object, count: int | None, device: torch.device) -> Tensor:
-    """Lengths or their running sums, as int32 on the device or the host."""
+def check_integers(name: str, x: object, device: torch.device) -> Tensor:
+    """x as int32, on the device or the host."""
     x = check_tensor(name, x)
     if x.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} has dtype {x.dtype}; expected int32 or int64")
-    if x.dim() != 1 or (x.shape[0] < 1 if count is None else x.shape[0] != count):
-        wanted = "batch + 1" if count is None else count
-        raise ValueError(f"{name} has shape {list(x.shape)}; expected [{wanted}]")
     if x.device != device and x.device.type != "cpu":
         raise ValueError(f"{name} is on {x.device}; expected {device} or the CPU")
     # Saturating keeps a huge value from wrapping around to a valid one.
-    return x if x.dtype == torch.int32 else x.clamp(-1, _MOST_ROWS).int()
+    return x if x.dtype == torch.int32 else x.clamp(-_MOST_ROWS, _MOST_ROWS).int()
+
+
+def check_indices(name: str, x: object, count: int | None, device: torch.device) -> Tensor:
+    """Lengths or their running sums."""
+    x = check_integers(name, x, device)
+    if x.dim() != 1 or (x.shape[0] < 1 if count is None else x.shape[0] != count):
+        wanted = "batch + 1" if count is None else count
+        raise ValueError(f"{name} has shape {list(x.shape)}; expected [{wanted}]")
+    return x
 
 
 def check_size(name: str, value: Any, minimum: int = 0) -> Any:

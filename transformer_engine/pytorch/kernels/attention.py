@@ -20,10 +20,15 @@ from transformer_engine.pytorch.backends.attention import (
     empty_lse,
     empty_rows,
 )
+from transformer_engine.pytorch.backends.block_table import check_entries
 from transformer_engine.pytorch.kernels.attention_routes import choose
 from transformer_engine.pytorch.kernels.operators import define
 
 _ALIGNMENT = 16
+_INTEGERS = (
+    *("cu_seqlens_q", "cu_seqlens_kv", "lengths_q", "lengths_kv"),
+    *("block_counts", "block_indices", "pattern_indices", "patterns"),
+)
 
 
 class Options(NamedTuple):
@@ -59,6 +64,7 @@ def _describe(inputs: Inputs, options: Options) -> Problem:
         ("bias",) * (inputs.bias is not None)
         + ("bias_grad",) * options.bias_grad
         + ("mask",) * (inputs.mask is not None)
+        + ("blocks",) * (inputs.block_counts is not None)
         + ("alibi",) * (inputs.alibi_slopes is not None)
         + ("softcap",) * (options.softcap > 0)
         + ("dropout",) * (options.dropout > 0)
@@ -105,20 +111,21 @@ def _aligned(x: Tensor) -> Tensor:
 
 
 def _prepared(problem: Problem, inputs: Inputs) -> Inputs:
-    rest: tuple[Tensor | None, ...] = inputs[3:]
-    if problem.packed or problem.padded:
-        moved = [x if x is None else x.to(problem.device).contiguous() for x in inputs[3:7]]
-        rest = (*moved, *inputs[7:])
-    return Inputs(_aligned(inputs.q), _aligned(inputs.k), _aligned(inputs.v), *rest)
+    if problem.packed or problem.padded or inputs.block_counts is not None:
+        given = {name: x for name in _INTEGERS if (x := getattr(inputs, name)) is not None}
+        inputs = inputs._replace(**{n: x.to(problem.device).contiguous() for n, x in given.items()})
+    if inputs.patterns is not None and inputs.patterns.data_ptr() % _ALIGNMENT:
+        inputs = inputs._replace(patterns=inputs.patterns.clone())
+    return Inputs(_aligned(inputs.q), _aligned(inputs.k), _aligned(inputs.v), *inputs[3:])
+
+
+def _can_read(x: Tensor) -> bool:
+    """Whether the values are on the host, or NVTE_DEBUG=1 allows a wait for the GPU."""
+    return x.is_cpu or (env_flag("NVTE_DEBUG") and not torch.cuda.is_current_stream_capturing())
 
 
 def _readable(x: Tensor | None) -> list[int] | None:
-    """The values if they are on the host, or if NVTE_DEBUG=1 allows a wait for the GPU."""
-    if x is None:
-        return None
-    if x.is_cpu or (env_flag("NVTE_DEBUG") and not torch.cuda.is_current_stream_capturing()):
-        return x.tolist()
-    return None
+    return x.tolist() if x is not None and _can_read(x) else None
 
 
 def _check_values(
@@ -155,6 +162,8 @@ def forward(inputs: Inputs, sinks: Tensor | None, options: Options) -> tuple[Ten
     if problem.packed or problem.padded:
         _check_values("q", inputs.q, problem.max_q, inputs.cu_seqlens_q, inputs.lengths_q)
         _check_values("kv", inputs.k, problem.max_kv, inputs.cu_seqlens_kv, inputs.lengths_kv)
+    if inputs.block_counts is not None and _can_read(inputs.block_counts):
+        check_entries(inputs)
     if _is_empty(problem):
         out = empty_rows(inputs.q, problem.head_dim_v).zero_()
         lse = empty_lse(inputs.q).fill_(-torch.inf)

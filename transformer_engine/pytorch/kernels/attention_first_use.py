@@ -7,7 +7,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from transformer_engine.pytorch.backends.attention import AttentionBackend, Inputs, Problem
+from transformer_engine.pytorch.backends.attention import (
+    BLOCK,
+    AttentionBackend,
+    Inputs,
+    Problem,
+    count_blocks,
+)
 from transformer_engine.pytorch.backends.reference import attention as reference
 from transformer_engine.pytorch.kernels.comparison import Finding, relative_error
 from transformer_engine.pytorch.state import situation
@@ -43,6 +49,19 @@ def small_twin(problem: Problem) -> Problem:
     )
 
 
+def _with_lists(problem: Problem, inputs: Inputs, generator: torch.Generator) -> Inputs:
+    def integers(low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high, shape, generator=generator, dtype=torch.int32)
+
+    lists, width, patterns = (problem.batch, problem.heads, count_blocks(problem.max_q)), 3, 2
+    return inputs._replace(
+        block_counts=integers(1, width + 1, *lists),
+        block_indices=integers(0, count_blocks(problem.max_kv), *lists, width),
+        pattern_indices=integers(-1, patterns, *lists, width),
+        patterns=integers(-(2**31), 2**31 - 1, patterns, BLOCK, BLOCK // 32),
+    )
+
+
 def _draw(problem: Problem) -> tuple[Inputs, Tensor]:
     """Inputs and an output gradient on the CPU, without the global generator."""
     generator = torch.Generator().manual_seed(0)
@@ -62,7 +81,8 @@ def _draw(problem: Problem) -> tuple[Inputs, Tensor]:
     v = rows(problem.max_kv, problem.kv_heads, problem.head_dim_v)
     (cu_q, lengths_q), (cu_kv, lengths_kv) = ragged(problem.max_q), ragged(problem.max_kv)
     dout = rows(problem.max_q, problem.heads, problem.head_dim_v)
-    return Inputs(q, k, v, cu_q, cu_kv, lengths_q, lengths_kv), dout
+    inputs = Inputs(q, k, v, cu_q, cu_kv, lengths_q, lengths_kv)
+    return _with_lists(problem, inputs, generator) if "blocks" in problem.extras else inputs, dout
 
 
 def _results(
@@ -78,7 +98,7 @@ def _results(
 
 
 def compare_attention(backend: AttentionBackend, problem: Problem) -> Iterator[Finding]:
-    """A problem without extras, on its device and by the reference on the CPU."""
+    """A problem with no extras but blocks, on its device and by the reference on the CPU."""
     with torch.device("cpu"):
         inputs, dout = _draw(problem)
         expected = _results(reference, problem._replace(device=dout.device), inputs, dout)
@@ -89,7 +109,7 @@ def compare_attention(backend: AttentionBackend, problem: Problem) -> Iterator[F
 
 
 def _kernel_of(name: str, problem: Problem) -> tuple[object, ...]:
-    return name, problem.device, problem.dtype, problem.head_dim
+    return name, problem.device, problem.dtype, problem.head_dim, problem.extras
 
 
 def check_on_first_use(backend: AttentionBackend, problem: Problem) -> None:

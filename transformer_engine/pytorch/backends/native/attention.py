@@ -15,19 +15,28 @@ from transformer_engine.pytorch.backends.attention import (
     Problem,
     empty_lse,
     empty_rows,
+    why_not_extras,
 )
 from transformer_engine.pytorch.backends.native.fields import enter, index_of
 from transformer_engine.pytorch.backends.native.products import ALIGNMENT, aligned_address
 
 if TYPE_CHECKING:
-    from transformer_engine.common._core import AttnProblem, AttnRows, AttnTensors
+    from transformer_engine.common._core import AttnBlocks, AttnProblem, AttnRows, AttnTensors
 
 NAME = "sm120"
 _SM120 = 2  # of NVTEAttnKernels
 _DTYPES = {torch.float16: DType.kFloat16.value, torch.bfloat16: DType.kBFloat16.value}
 
 
-def _problem_fields(problem: Problem, rows_q: int, rows_kv: int) -> AttnProblem:
+def _problem_fields(problem: Problem, inputs: Inputs | None = None) -> AttnProblem:
+    """Without inputs, those of the least call that the problem describes."""
+    rows_q, rows_kv = problem.max_q, problem.max_kv
+    list_width, patterns = int("blocks" in problem.extras), 0
+    if inputs is not None:
+        rows_q, rows_kv = inputs.q.shape[-3], inputs.k.shape[-3]
+        if inputs.block_indices is not None:
+            list_width = inputs.block_indices.shape[-1]
+            patterns = 0 if inputs.patterns is None else len(inputs.patterns)
     return (
         index_of(problem.device),
         _DTYPES[problem.dtype],
@@ -45,8 +54,8 @@ def _problem_fields(problem: Problem, rows_q: int, rows_kv: int) -> AttnProblem:
         problem.packed,
         problem.deterministic,
         _SM120,
-        0,
-        0,
+        list_width,
+        patterns,
     )
 
 
@@ -57,6 +66,20 @@ def _rows_fields(x: Tensor) -> AttnRows:
 
 def _address(x: Tensor | None) -> int:
     return 0 if x is None else x.data_ptr()
+
+
+def _blocks_fields(inputs: Inputs) -> AttnBlocks:
+    if inputs.block_counts is None:
+        return 0, 0, 0, 0, 0, 0
+    batch, heads, blocks = inputs.block_counts.shape
+    return (
+        inputs.block_counts.data_ptr(),
+        _address(inputs.block_indices),
+        _address(inputs.pattern_indices),
+        _address(inputs.patterns),
+        heads * blocks if batch > 1 else 0,
+        blocks if heads > 1 else 0,
+    )
 
 
 def _tensors_fields(inputs: Inputs, out: Tensor, lse: Tensor) -> AttnTensors:
@@ -70,25 +93,25 @@ def _tensors_fields(inputs: Inputs, out: Tensor, lse: Tensor) -> AttnTensors:
         _address(inputs.cu_seqlens_kv),
         _address(inputs.lengths_q),
         _address(inputs.lengths_kv),
-        (0, 0, 0, 0, 0, 0),
+        _blocks_fields(inputs),
     )
 
 
 def why_not(problem: Problem) -> str | None:
     if problem.device.type != "cuda":
         return "it needs a GPU"
-    if problem.extras:
-        return f"it has no {', '.join(problem.extras)}"
+    if reason := why_not_extras(problem, "blocks"):
+        return reason
     if problem.dtype not in _DTYPES:
         return f"it takes FP16 and BF16, not {problem.dtype}"
-    fields = _problem_fields(problem, problem.max_q, problem.max_kv)
+    fields = _problem_fields(problem)
     return native.why_not(problem.device) or core.fused_attn_why_not(fields)
 
 
 def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
     q = inputs.q
     out, lse = empty_rows(q, problem.head_dim_v), empty_lse(q)
-    fields = _problem_fields(problem, q.shape[-3], inputs.k.shape[-3])
+    fields = _problem_fields(problem, inputs)
     size = core.fused_attn_workspace_size(fields, False)
     memory = q.new_empty(size + ALIGNMENT, dtype=torch.uint8)
     tensors = _tensors_fields(inputs, out, lse)
@@ -99,7 +122,7 @@ def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
 def backward(problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
     q = inputs.q
     dq, dk, dv = (empty_rows(x, x.shape[-1]) for x in (q, inputs.k, inputs.v))
-    fields = _problem_fields(problem, q.shape[-3], inputs.k.shape[-3])
+    fields = _problem_fields(problem, inputs)
     size = core.fused_attn_workspace_size(fields, True)
     memory = q.new_empty(size + ALIGNMENT, dtype=torch.uint8)
     core.fused_attn_bwd(

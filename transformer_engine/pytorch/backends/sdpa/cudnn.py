@@ -5,8 +5,14 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from transformer_engine.pytorch.backends.attention import UNBOUNDED, Gradients, Inputs, Problem
-from transformer_engine.pytorch.backends.sdpa.support import why_not_by_pytorch, why_not_extras
+from transformer_engine.pytorch.backends.attention import (
+    UNBOUNDED,
+    Gradients,
+    Inputs,
+    Problem,
+    why_not_extras,
+)
+from transformer_engine.pytorch.backends.sdpa.support import why_not_by_pytorch
 
 NAME = "sdpa_cudnn"
 _FORWARD = torch.ops.aten._scaled_dot_product_cudnn_attention.default

@@ -7,8 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from transformer_engine.pytorch.backends.attention import UNBOUNDED, Gradients, Inputs, Problem
-from transformer_engine.pytorch.backends.sdpa.support import why_not_by_pytorch, why_not_extras
+from transformer_engine.pytorch.backends.attention import (
+    UNBOUNDED,
+    Gradients,
+    Inputs,
+    Problem,
+    why_not_extras,
+)
+from transformer_engine.pytorch.backends.sdpa.support import why_not_by_pytorch
 from transformer_engine.pytorch.backends.visibility import Rows, rows_of
 
 NAME = "sdpa_flash"

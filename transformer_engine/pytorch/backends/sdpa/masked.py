@@ -17,8 +17,9 @@ from transformer_engine.pytorch.backends.attention import (
     Inputs,
     Problem,
     empty_lse,
+    why_not_extras,
 )
-from transformer_engine.pytorch.backends.sdpa.support import why_not_by_pytorch, why_not_extras
+from transformer_engine.pytorch.backends.sdpa.support import why_not_by_pytorch
 from transformer_engine.pytorch.backends.visibility import Block, Visibility, as_rows
 
 NAME = "sdpa"
@@ -29,7 +30,7 @@ _LSE_ALIGNMENT = 32
 
 
 def why_not(problem: Problem) -> str | None:
-    if reason := why_not_extras(problem, "mask"):
+    if reason := why_not_extras(problem, "mask", "blocks"):
         return reason
     if problem.scale <= 0:
         return "it needs a positive scale"

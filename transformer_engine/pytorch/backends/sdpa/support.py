@@ -10,11 +10,6 @@ from torch.backends.cuda import SDPAParams
 from transformer_engine.pytorch.backends.attention import Problem
 
 
-def why_not_extras(problem: Problem, *allowed: str) -> str | None:
-    lacking = [extra for extra in problem.extras if extra not in allowed]
-    return f"it has no {' or '.join(lacking)}" if lacking else None
-
-
 def why_not_by_pytorch(can_use: Callable[[SDPAParams], bool], problem: Problem) -> str | None:
     """Asks about a small call with the problem's device, dtype and head sizes."""
     q, k, v = (
