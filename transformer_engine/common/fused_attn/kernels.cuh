@@ -91,6 +91,9 @@ struct Kernels {
   void (*before_backward)(RowArguments);
   void (*after_backward)(RowArguments);
   void (*add_parts)(PartArguments);
+  // For block lists, if the two above do not take them. The backward one has the same tiles.
+  Kernel<ForwardArguments> sparse_forward{};
+  Kernel<BackwardArguments> sparse_backward{};
 };
 
 // Defined in one generated file for each row of the table in fused_attn/CMakeLists.txt.

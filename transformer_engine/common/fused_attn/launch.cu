@@ -28,6 +28,11 @@ const Kernels& choose_kernels(const NVTEAttnProblem& problem) {
        std::end(table)[-1].width);
 }
 
+template <class Kernel>
+const Kernel& choose(const NVTEAttnProblem& problem, const Kernel& dense, const Kernel& sparse) {
+  return problem.list_width != 0 && sparse.function ? sparse : dense;
+}
+
 // Copies starts so that they rise from 0 to `rows` whatever the caller's values, and so that rows
 // before the first sequence and after the last belong to empty ones.
 __device__ void clean_starts(const int* given, const Sequences& to) {
@@ -210,7 +215,7 @@ void forward(const NVTEAttnProblem& problem, const NVTEAttnTensors& tensors, voi
   const DeviceScope scope(problem.device);
   const auto stream = static_cast<cudaStream_t>(queue);
   const Kernels& kernels = choose_kernels(problem);
-  const auto& kernel = kernels.forward;
+  const auto& kernel = choose(problem, kernels.forward, kernels.sparse_forward);
   Workspace workspace(memory);
   Batch batch = describe_batch(problem, tensors, workspace);
   batch.lists = prepare_lists(problem, tensors.blocks, batch, false, workspace, stream);
@@ -235,7 +240,7 @@ void backward(const NVTEAttnProblem& problem, const NVTEAttnTensors& tensors,
   const DeviceScope scope(problem.device);
   const auto stream = static_cast<cudaStream_t>(queue);
   const Kernels& kernels = choose_kernels(problem);
-  const auto& kernel = kernels.backward;
+  const auto& kernel = choose(problem, kernels.backward, kernels.sparse_backward);
   const int width = int(problem.head_dim), width_v = int(problem.head_dim_v);
   Workspace workspace(memory);
   Batch batch = describe_batch(problem, tensors, workspace);

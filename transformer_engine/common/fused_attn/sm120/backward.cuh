@@ -31,6 +31,7 @@ struct BackwardBlock {
   static_assert(kWidth % kDqCols == 0 && 4 % kDqAcross == 0, "the warps must tile dQ");
   static_assert(kKeys % kQueries == 0 && kQueries % kWarpKeys == 0,
                 "V must fill whole slots, with each warp's rows in one");
+  static_assert(kBlock % kKeys == 0, "a tile of keys follows one list");
   static_assert(kSlots >= 3, "the key warps start on the next dO while this step's tiles are held");
 
   using KeyTile = Tile<kKeys, kWidth>;
@@ -79,8 +80,37 @@ struct BackwardBlock {
     }
   }
 
-  // Calls body(head, query, index in the workspace) for each tile of queries. It starts from the
-  // last, which all key tiles see under a causal mask, so that they can take turns without delay.
+  // A tile of queries.
+  struct Step {
+    int head, query;
+    uint32_t tile;  // in the workspace
+    int pattern;
+    int64_t entry;  // of the lists
+  };
+
+  // Calls body(query, pattern, entry) for the tiles of a head's list, last first. All of a block's
+  // tiles are visited, whatever the mask hides, so that they all count the same turns.
+  template <class Body>
+  __device__ __forceinline__ void follow_list(const Work& work, int head, const Body& body) {
+    const BlockLists& lists = arguments.batch.lists;
+    const uint32_t list = uniform(lists.list(work.plane, head, work.row));
+#pragma unroll 1
+    for (int i = uniform(lists.counts[list]) - 1; i >= 0; --i) {
+      const int64_t entry = int64_t{list} * lists.width + i;
+      const Visit visit = lists.visits[entry];
+      const int pattern = uniform(visit.pattern);
+      const unsigned end = least((visit.block + 1) * kBlock, work.queries.length);
+      unsigned query = uniform((end + kQueries - 1) / kQueries * kQueries);
+#pragma unroll 1
+      do {
+        query -= kQueries;
+        body(query, pattern, entry);
+      } while (query % kBlock != 0);
+    }
+  }
+
+  // Calls body(step) for each tile of queries. It starts from the last, which all key tiles see
+  // under a causal mask, so that they can take turns without delay.
   template <class Body>
   __device__ __forceinline__ void for_each_step(const Work& work, const Body& body) {
     const Batch& batch = arguments.batch;
@@ -91,9 +121,17 @@ struct BackwardBlock {
       const int head = work.head * arguments.members + member;
       const int first_tile = uniform((work.plane * batch.heads + head) * arguments.tiles.per_head +
                                      batch.queries.first_tile(work.sequence, kQueries));
+      const auto visit = [&](int query, int pattern, int64_t entry) {
+        body(Step{head, query, first_tile + static_cast<unsigned>(query) / kQueries, pattern,
+                  entry});
+      };
+      if constexpr (Traits::kSparse) {
+        follow_list(work, head, visit);
+      } else {
 #pragma unroll 1
-      for (int query = last; query + kQueries > seen.begin; query -= kQueries) {
-        body(head, query, first_tile + static_cast<unsigned>(query) / kQueries);
+        for (int query = last; query + kQueries > seen.begin; query -= kQueries) {
+          visit(query, Visit::kWhole, 0);
+        }
       }
     }
   }
@@ -113,13 +151,13 @@ struct BackwardBlock {
         const int slot = ring.wait_empty();
         producer.load(ring, slot, keys(arguments.v), work.row + row);
       }
-      for_each_step(work, [&](int head, int query, uint32_t tile) {
+      for_each_step(work, [&](const Step& step) {
         const auto load = [&](const TensorMap& map, int term) {
           const int slot = ring.wait_empty();
-          const Source source{map, work.plane, head, work.queries.start,
+          const Source source{map, work.plane, step.head, work.queries.start,
                               Producer::length_to_clear(batch.queries, work.queries)};
-          const float* terms = arguments.tiles.terms + size_t{2 * tile + term} * kQueries;
-          producer.load(ring, slot, source, query,
+          const float* terms = arguments.tiles.terms + size_t{2 * step.tile + term} * kQueries;
+          producer.load(ring, slot, source, step.query,
                         {ptx::shared_address(shared.terms[slot]), terms, 4 * kQueries});
         };
         load(arguments.dout, 1);
@@ -152,11 +190,16 @@ struct BackwardBlock {
     const auto k = left_operand<kWarpKeys, kWidth, Traits::kKeysInRegisters>(resident[0], own);
 
     Sums<kWarpKeys, kWidth> dv{};
-    for_each_step(work, [&](int, int query, uint32_t tile) {
+    for_each_step(work, [&](const Step& step) {
+      const int query = step.query;
       const int dout = ring.wait_full(), q = ring.wait_full();
       Weights weights{};
       weights.template add_product<T, kWidth>(k, ring[q].right_transposed());
       if (!unmasked.covers(query, kQueries)) apply_mask(weights, work.mask, work.row + own, query);
+      if (step.pattern != Visit::kWhole) {
+        apply_pattern(weights, arguments.batch.lists.patterns[step.pattern],
+                      (work.row + own) % kBlock, query % kBlock);
+      }
       weights.for_each([&](float& value, int, int j) {
         value = exp2_fast(fmaf(value, arguments.batch.scale_log2, term(q, j)));
       });
@@ -168,7 +211,7 @@ struct BackwardBlock {
       ring.release(dout);
       ptx::mbarrier_wait(dq_may_start, dq_parity);
       dq_parity ^= 1;
-      add_dq(warp, tile);
+      add_dq(warp, step.tile);
     });
     resident.release(0);
     const auto one = [](int) { return 1.0f; };
@@ -205,7 +248,7 @@ struct BackwardBlock {
     const auto v = take_values(own);
 
     Sums<kWarpKeys, kWidth> dk{};
-    for_each_step(work, [&](int, int, uint32_t) {
+    for_each_step(work, [&](const Step&) {
       const int dout = ring.wait_full();
       Weights gradients;
       gradients.for_each([&](float& value, int, int j) { value = term(dout, j); });
@@ -248,13 +291,18 @@ struct BackwardBlock {
     if (arguments.tiles.turns) ptx::barrier_arrive(kDqAdded, kGroupThreads + 32);
   }
 
+  __device__ int turn_of(const Work& work, const Step& step) const {
+    if (!Traits::kSparse) return work.mask.tiles_before(work.row, kKeys, step.query);
+    return (arguments.batch.lists.turns[step.entry] * kBlock + work.row % kBlock) / kKeys;
+  }
+
   // In the deterministic mode key tiles add to a tile of dQ in their order, and a spare warp does
   // the waiting. Blocks take the tiles in that order too, so whatever it waits for is running.
   __device__ __forceinline__ void keep_turns(const Work& work) {
     resident.release(0);
-    for_each_step(work, [&](int, int query, uint32_t tile) {
-      int* const counter = arguments.tiles.turns + tile;
-      const int turn = work.mask.tiles_before(work.row, kKeys, query);
+    for_each_step(work, [&](const Step& step) {
+      int* const counter = arguments.tiles.turns + step.tile;
+      const int turn = turn_of(work, step);
       ptx::spin_until([&] { return ptx::load_acquire(counter) == turn; });
       __syncwarp();
       ptx::mbarrier_arrive(dq_may_start);

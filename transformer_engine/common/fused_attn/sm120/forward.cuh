@@ -19,6 +19,9 @@ struct ForwardBlock {
   static constexpr int kSlots = Traits::kSlots;
   static_assert(kQueries <= 256 && kKeys <= 256, "a box of the copy engine has at most 256 rows");
   static_assert(kSlots >= 2, "K and V need a slot each");
+  static_assert(!Traits::kSparse ||
+                    (kQueries == kBlock && kBlock % kKeys == 0 && Traits::kQueriesInRegisters),
+                "a tile of queries follows one list, and does not learn which step is its last");
 
   using QueryTile = Tile<kQueries, kWidth>;
   using KeyTile = Tile<kKeys, kWidth>;
@@ -39,13 +42,33 @@ struct ForwardBlock {
     shared.control.init(kConsumers);
     const int warp = uniform(threadIdx.x / 32) - kGroupThreads / 32;
     if (warp < 0) {
-      ptx::shrink_registers<24>();
+      ptx::shrink_registers<Traits::kSparse ? 40 : 24>();
       if (warp == -1) produce();
     } else {
-      ptx::grow_registers<240>();
+      ptx::grow_registers<Traits::kSparse ? 232 : 240>();
       if (warp >= 4) pass_turn(warp);
       shared.control.consume(resident, [&](const Work& work) { attend(work, warp); });
       if (warp < 4) take_turn(warp);
+    }
+  }
+
+  // Calls body(key, pattern) for each tile of keys.
+  template <class Body>
+  __device__ __forceinline__ void for_each_step(const Work& work, Range seen, const Body& body) {
+    if constexpr (Traits::kSparse) {
+      const BlockLists& lists = arguments.batch.lists;
+      const int64_t list = lists.list(work.plane, work.head, work.row);
+      const int count = uniform(lists.counts[list]);
+#pragma unroll 1
+      for (int i = 0; i < count; ++i) {
+        const Visit visit = lists.visits[list * lists.width + i];
+        const int first = uniform(visit.block) * kBlock, end = least(first + kBlock, seen.end);
+#pragma unroll 1
+        for (int key = first; key < end; key += kKeys) body(key, uniform(visit.pattern));
+      }
+    } else {
+#pragma unroll 1
+      for (int key = seen.begin; key < seen.end; key += kKeys) body(key, Visit::kWhole);
     }
   }
 
@@ -61,11 +84,10 @@ struct ForwardBlock {
       const Source k{arguments.k, work.plane, head, work.keys.start, kAsTheyAre};
       const Source v{arguments.v, work.plane, head, work.keys.start,
                      Producer::length_to_clear(batch.keys, work.keys)};
-#pragma unroll 1
-      for (int key = work.seen.begin; key < work.seen.end; key += kKeys) {
+      for_each_step(work, work.seen, [&](int key, int) {
         producer.load(ring, ring.wait_empty(), k, key);
         producer.load(ring, ring.wait_empty(), v, key);
-      }
+      });
     });
   }
 
@@ -87,8 +109,7 @@ struct ForwardBlock {
 
     Sums<kWarpRows, kWidth> out{};
     OnlineSoftmax<kWarpRows> softmax(arguments.batch.scale_log2);
-#pragma unroll 1
-    for (int key = seen.begin; key < seen.end; key += kKeys) {
+    for_each_step(work, seen, [&](int key, int pattern) {
       const int k = ring.wait_full();
       const auto done_with_scores = [&] {
         pass_turn(warp);
@@ -100,13 +121,16 @@ struct ForwardBlock {
       if (!needed.meets(key, kKeys)) {
         done_with_scores();
         ring.release(ring.wait_full());
-        continue;
+        return;
       }
       Sums<kWarpRows, kKeys> p{};
       p.template add_product<T, kWidth>(q, ring[k].right_transposed());
       done_with_scores();
       if (!unmasked.covers(key, kKeys)) {
         apply_mask(p, work.mask, work.row + warp * kWarpRows, key);
+      }
+      if (pattern != Visit::kWhole) {
+        apply_pattern(p, arguments.batch.lists.patterns[pattern], warp * kWarpRows, key % kBlock);
       }
       softmax.rebase(p, out);
       // With no branch from here on, the exponentials run under the products.
@@ -115,7 +139,7 @@ struct ForwardBlock {
       out.template add_product<T, kKeys>([&](int i, int j) { return p.template operand<T>(i, j); },
                                          ring[v].right());
       ring.release(v);
-    }
+    });
     softmax.finish();
     write(work, work.row + warp * kWarpRows, out, softmax);
   }

@@ -17,7 +17,9 @@ Kernels built_kernels() {
           describe_backward<T, Backward<kWidth>>(),
           before_backward_kernel<T, kWidth, kQueries>,
           after_backward_kernel<T, kWidth, kQueries>,
-          add_parts_kernel<T, kWidth>};
+          add_parts_kernel<T, kWidth>,
+          describe_forward<T, SparseForward<kWidth>>(),
+          describe_backward<T, Sparse<Backward<kWidth>>>()};
 }
 
 }  // namespace te::attn::sm120

@@ -20,6 +20,7 @@ struct ForwardTiles {
   static constexpr int kSlots = kSlots_;        // how many such tiles the ring holds
   static constexpr bool kQueriesInRegisters = kQueriesInRegisters_;
   static constexpr Schedule kSchedule = kSchedule_;
+  static constexpr bool kSparse = false;
 };
 
 template <int kWidth_, int kWarpKeys_, int kQueries_, int kSlots_, int kDqCols_,
@@ -33,6 +34,13 @@ struct BackwardTiles {
   static constexpr bool kKeysInRegisters = kKeysInRegisters_;
   // The first kQueries columns of V stay in shared memory, for want of registers.
   static constexpr bool kParksValues = kParksValues_;
+  static constexpr bool kSparse = false;
+};
+
+// Tiles that follow block lists. They are kernels of their own, so the dense ones pay no registers.
+template <class Tiles>
+struct Sparse : Tiles {
+  static constexpr bool kSparse = true;
 };
 
 // 32 rows a warp halve the reads of K and V, and were 6% faster than 16 at a head size of 128. At
@@ -50,6 +58,19 @@ template <>
 struct Forward<128> : ForwardTiles<128, 32, 64, 2, false> {};
 template <>
 struct Forward<160> : ForwardTiles<160, 16, 64, 2, true> {};
+
+// A tile of queries is one block of the lists. Lists are short, so Q goes to the registers, and the
+// next one arrives meanwhile.
+template <int kWidth>
+struct SparseForward;
+template <>
+struct SparseForward<64> : Sparse<ForwardTiles<64, 16, 128, 4, true>> {};
+template <>
+struct SparseForward<96> : Sparse<ForwardTiles<96, 16, 64, 6, true>> {};
+template <>
+struct SparseForward<128> : Sparse<ForwardTiles<128, 16, 64, 4, true>> {};
+template <>
+struct SparseForward<160> : Sparse<Forward<160>> {};
 
 template <int kWidth>
 struct Backward;
