@@ -9,12 +9,12 @@ from collections.abc import Iterator
 import torch
 
 from transformer_engine.cli.common import all_devices, name_of, recipes
-from transformer_engine.common.plan import PRECISIONS, LinearPlan, plan_for
+from transformer_engine.common.plan import ATTENTION_QUANTIZATIONS, PRECISIONS, LinearPlan, plan_for
 from transformer_engine.common.recipe import Format, MXFP8BlockScaling
-from transformer_engine.pytorch.backends.attention import UNBOUNDED, AttentionBackend, Problem
+from transformer_engine.pytorch.backends.attention import UNBOUNDED, ForwardBackend, Problem
 from transformer_engine.pytorch.kernels import WIDE_DTYPES, route_for
 from transformer_engine.pytorch.kernels.attention_first_use import compare_attention
-from transformer_engine.pytorch.kernels.attention_routes import BACKENDS
+from transformer_engine.pytorch.kernels.attention_routes import BACKENDS, QUANTIZED_BACKENDS
 from transformer_engine.pytorch.kernels.comparison import compare_layer
 
 # (rows, in, out): whole tiles, ragged in every direction, and a single row.
@@ -38,7 +38,7 @@ def _check(plan: LinearPlan, device: torch.device) -> tuple[bool, str]:
     return True, f"{route.backend.NAME}, {route.path}: casts exact, products within {worst:.1e}"
 
 
-def _check_attention(backend: AttentionBackend, problems: list[Problem]) -> tuple[bool, str]:
+def _check_attention(backend: ForwardBackend, problems: list[Problem]) -> tuple[bool, str]:
     worst = 0.0
     try:
         for problem in problems:
@@ -48,7 +48,10 @@ def _check_attention(backend: AttentionBackend, problems: list[Problem]) -> tupl
                 worst = max(worst, finding.error)
     except (RuntimeError, ValueError) as error:
         return False, str(error)
-    return True, f"{backend.NAME}: outputs and gradients within {worst:.1e}"
+    what = (
+        "outputs and gradients" if problems[0].training else f"{problems[0].quantization} outputs"
+    )
+    return True, f"{backend.NAME}: {what} within {worst:.1e}"
 
 
 def _attention_outcomes(device: torch.device) -> Iterator[tuple[bool, str]]:
@@ -58,8 +61,12 @@ def _attention_outcomes(device: torch.device) -> Iterator[tuple[bool, str]]:
         for d in (64, 128)
         for n, right in ((128, UNBOUNDED), (203, 0))
     ]
-    for row in BACKENDS:
-        taken = [problem for problem in problems if row.backend.why_not(problem) is None]
+    cases = [(row, problems) for row in BACKENDS] + [
+        (row, [problem._replace(quantization=mode, training=False) for problem in problems])
+        for row, mode in itertools.product(QUANTIZED_BACKENDS, ATTENTION_QUANTIZATIONS)
+    ]
+    for row, calls in cases:
+        taken = [problem for problem in calls if row.backend.why_not(problem) is None]
         if taken and row.backend.NAME != "reference":
             yield _check_attention(row.backend, taken)
 

@@ -18,6 +18,7 @@ from transformer_engine.common.recipe import (
 from transformer_engine.common.spec import FP8, FP8_BLOCK, MXFP8_E4M3, MXFP8_E5M2, NVFP4, CastSpec
 
 PRECISIONS = ("default", "exact", "fast")  # in the order of NVTEMatmulPrecision
+ATTENTION_QUANTIZATIONS = ("fp8", "nvfp4_qk", "nvfp4_qk_pv")  # and of NVTEAttnQuantization
 
 
 class LinearPlan(NamedTuple):
@@ -125,6 +126,13 @@ def plan_for(recipe: Recipe) -> LinearPlan:
     if recipe.backward_override is None:
         return plan
     return LinearPlan(plan.x, plan.w, plan.dy, plan.precision, recipe.backward_override)
+
+
+def attention_quantization_for(recipe: Recipe) -> str:
+    """One of ATTENTION_QUANTIZATIONS, or "none"."""
+    if not (recipe.fp8_dpa or recipe.fp8_mha):
+        return "none"
+    return f"nvfp4_{recipe.nvfp4_attention}" if isinstance(recipe, NVFP4BlockScaling) else "fp8"
 
 
 def scale_update_for(recipe: Recipe) -> ScaleUpdate | None:

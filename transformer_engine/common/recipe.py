@@ -86,6 +86,9 @@ def _ignored(default: object) -> Any:
 class Recipe:
     """The base of all recipes. A field is checked whenever it is set.
 
+    `fp8_dpa` also quantizes the forward pass of attention: to NVFP4 under NVFP4BlockScaling, and to
+    FP8 under the others. `fp8_mha` does the same; attention's inputs and output keep 16 bits.
+
     `backward_override` runs the backward pass in high precision, on the operands as they were
     given ("high_precision") or as the forward pass quantized them ("dequantized").
     """
@@ -101,8 +104,8 @@ class Recipe:
     override_linear_precision: tuple[bool, bool, bool] = _ignored((False, False, False))
 
     _CHECKS: ClassVar[dict[str, _Check]] = {
-        "fp8_dpa": _only(False),
-        "fp8_mha": _only(False),
+        "fp8_dpa": check_bool,
+        "fp8_mha": check_bool,
         "backward_override": _among(None, "high_precision", "dequantized"),
         "override_linear_precision": _check_no_override,
     }
@@ -236,6 +239,8 @@ class NVFP4BlockScaling(Recipe):
 
     Weights are scaled in 16x16 tiles, gradients round stochastically, and both operands of the
     weight gradient pass through a random Hadamard transform. Each of the three can be disabled.
+
+    `nvfp4_attention` names the products of attention that `fp8_dpa` quantizes: "qk" or "qk_pv".
     """
 
     disable_rht: bool = field(default_factory=lambda: env_flag("NVTE_NVFP4_DISABLE_RHT"))
@@ -248,6 +253,7 @@ class NVFP4BlockScaling(Recipe):
     _: KW_ONLY
     row_scaled_activation: bool = False
     nvfp4_4over6: str = "none"
+    nvfp4_attention: str = "qk_pv"
     fp4_format: Format = Format.E2M1
     fp8_format: Format = Format.E4M3  # of the block scales
 
@@ -257,6 +263,7 @@ class NVFP4BlockScaling(Recipe):
         "disable_2d_quantization": check_bool,
         "row_scaled_activation": _only(False),
         "nvfp4_4over6": _only("none"),
+        "nvfp4_attention": _among("qk", "qk_pv"),
         "fp4_format": _one_of(Format.E2M1),
         "fp8_format": _one_of(Format.E4M3),
     }

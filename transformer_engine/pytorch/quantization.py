@@ -11,7 +11,12 @@ import torch
 
 from transformer_engine.common.arguments import check_bool, check_choice, either
 from transformer_engine.common.library import NotSupportedError
-from transformer_engine.common.plan import PRECISIONS, plan_for, scale_update_for
+from transformer_engine.common.plan import (
+    PRECISIONS,
+    attention_quantization_for,
+    plan_for,
+    scale_update_for,
+)
 from transformer_engine.common.recipe import MXFP8BlockScaling, Recipe
 from transformer_engine.pytorch.kernels import route_for
 from transformer_engine.pytorch.kernels.scale_updates import after_outermost_autocast
@@ -90,6 +95,7 @@ class autocast:
             self._group,
             self._graph,
             torch.compiler.is_compiling(),
+            attention_quantization_for(recipe) if enabled else "none",
         )
         pin_checkpoints()
         self._scopes.append(STATE.enter(setting))

@@ -6,6 +6,7 @@
 
 #include "attention.h"
 #include "calls.h"
+#include "quantized_attention.h"
 
 namespace py = pybind11;
 using namespace te::binding;
@@ -123,6 +124,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("copy_sizes", copy_sizes);
   module.def("set_host_threads", nvte_set_host_threads);
   attention::define(module);
+  quantized_attention::define(module);
 
   module.def("built_archs", nvte_built_archs);
   module.def("device_count", nvte_device_count);

@@ -11,6 +11,7 @@ constexpr int kLargestTile = 256;
 const NVTEAttnProblem& check_problem(const NVTEAttnProblem* problem);
 void check_tensors(const NVTEAttnProblem& problem, const NVTEAttnTensors* tensors);
 void check_gradients(const NVTEAttnProblem& problem, const NVTEAttnGradients* gradients);
+void* check_workspace(NVTEWorkspace workspace, size_t needed);
 
 // Fails if this build has no kernels for the problem on its device.
 void require_kernels(const NVTEAttnProblem& problem);

@@ -53,6 +53,7 @@ class Problem(NamedTuple):
     extras: tuple[str, ...] = ()
     softcap: float = 0.0
     dropout: float = 0.0
+    quantization: str = "none"  # or one of ATTENTION_QUANTIZATIONS, in a forward pass
 
 
 class Inputs(NamedTuple):
@@ -82,7 +83,7 @@ class Gradients(NamedTuple):
     dbias: Tensor | None = None
 
 
-class AttentionBackend(Protocol):
+class ForwardBackend(Protocol):
     """A module with these names. It allocates its results, and never waits for the GPU if fused."""
 
     NAME: str
@@ -92,6 +93,10 @@ class AttentionBackend(Protocol):
 
     def forward(self, problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """The output and the log-sum-exp."""
+
+
+class AttentionBackend(ForwardBackend, Protocol):
+    """All but the quantized back ends."""
 
     def backward(
         self, problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from transformer_engine.common.arguments import check_choice
+from transformer_engine.common.plan import ATTENTION_QUANTIZATIONS
 from transformer_engine.pytorch.backends.attention import UNBOUNDED, Inputs
 from transformer_engine.pytorch.functional.attention_checks import (
     check_extra,
@@ -21,6 +23,8 @@ from transformer_engine.pytorch.functional.block_lists import BlockLists, check_
 from transformer_engine.pytorch.kernels import attention as kernels
 from transformer_engine.pytorch.kernels.attention_routes import read_switches
 from transformer_engine.pytorch.kernels.operators import is_traced
+from transformer_engine.pytorch.state.checkpoints import pin_checkpoints
+from transformer_engine.pytorch.state.current import STATE
 from transformer_engine.pytorch.state.situation import refuse_transforms
 
 
@@ -116,6 +120,14 @@ def _check_pair(
     return first, None if of_kv is None else check_indices(f"{name}_kv", of_kv, count, q.device)
 
 
+def _choose_quantization(asked: str | None) -> str:
+    if asked is None:
+        pin_checkpoints()
+        return STATE.scope.setting.attention
+    check_choice("quantization", asked, ("none", *ATTENTION_QUANTIZATIONS))
+    return asked
+
+
 def attention(
     q: Tensor,
     k: Tensor,
@@ -139,6 +151,7 @@ def attention(
     dropout: float = 0.0,
     deterministic: bool = False,
     blocks: BlockLists | None = None,
+    quantization: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the output, shaped like q, and the log-sum-exp: [b, h, sq] or [h, tokens].
 
@@ -158,6 +171,8 @@ def attention(
         softcap: if positive, scaled scores become softcap * tanh(score / softcap).
         deterministic: the backward pass gives the same bits every time.
         blocks: hides all but some blocks of 128 keys from each block of 128 queries.
+        quantization: of the forward pass: "fp8", "nvfp4_qk", "nvfp4_qk_pv" or "none". None follows
+            the `fp8_dpa` of te.autocast's recipe.
     """
     q, k, v = check_tensor("query", q), check_tensor("key", k), check_tensor("value", v)
     if torch._C._is_any_autocast_enabled():
@@ -215,6 +230,7 @@ def attention(
         bias_grad=bias_grad,
         deterministic=bool(deterministic) or always_deterministic,
         switches=switches,
+        quantization=_choose_quantization(quantization),
     )
     ragged = cu_seqlens_q, cu_seqlens_kv, lengths_q, lengths_kv
     lists = () if blocks is None else check_lists(blocks, q, k)

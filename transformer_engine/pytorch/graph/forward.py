@@ -38,7 +38,7 @@ def _setting() -> tuple[Any, ...]:
     """All that an autocast changes in a graph."""
     setting = STATE.scope.setting
     delayed = (setting.scale_update, setting.group)
-    return STATE.plan(), None if setting.scale_update is None else delayed
+    return STATE.plan(), setting.attention, None if setting.scale_update is None else delayed
 
 
 def _torch_autocast(device: torch.device) -> torch.dtype | None:

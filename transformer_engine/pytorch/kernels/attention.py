@@ -21,7 +21,11 @@ from transformer_engine.pytorch.backends.attention import (
     empty_rows,
 )
 from transformer_engine.pytorch.backends.block_table import check_entries
-from transformer_engine.pytorch.kernels.attention_routes import choose
+from transformer_engine.pytorch.kernels.attention_routes import (
+    choose,
+    choose_backward,
+    only_reference,
+)
 from transformer_engine.pytorch.kernels.operators import define
 
 _ALIGNMENT = 16
@@ -46,6 +50,7 @@ class Options(NamedTuple):
     bias_grad: bool
     deterministic: bool
     switches: str
+    quantization: str
 
 
 def _describe(inputs: Inputs, options: Options) -> Problem:
@@ -91,6 +96,7 @@ def _describe(inputs: Inputs, options: Options) -> Problem:
         extras=extras,
         softcap=options.softcap,
         dropout=options.dropout,
+        quantization=options.quantization,
     )
 
 
@@ -181,6 +187,12 @@ def backward(
     inputs: Inputs, sinks: Tensor | None, out: Tensor, lse: Tensor, dout: Tensor, options: Options
 ) -> tuple[Gradients, Tensor | None]:
     """The gradients, and that of the sinks."""
+    if options.quantization != "none":
+        # The gradients are those of the unrounded function, and need its output and log-sum-exp.
+        # Only the reference can draw the dropout of the quantized pass again.
+        switches = only_reference(options.switches) if options.dropout else options.switches
+        options = options._replace(quantization="none", switches=switches)
+        out, lse = forward(inputs, sinks, options)
     problem = _describe(inputs, options)
     if _is_empty(problem):
         bias = inputs.bias
@@ -188,7 +200,7 @@ def backward(
         zeros = [empty_rows(x, x.shape[-1]).zero_() for x in (inputs.q, inputs.k, inputs.v)]
         gradients = Gradients(zeros[0], zeros[1], zeros[2], dbias)
     else:
-        gradients = choose(problem, options.switches).backward(
+        gradients = choose_backward(problem, options.switches).backward(
             problem, _prepared(problem, inputs), _aligned(out), lse.contiguous(), _aligned(dout)
         )
     if sinks is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -10,11 +11,13 @@ from torch import Tensor
 from transformer_engine.pytorch.backends.attention import (
     BLOCK,
     AttentionBackend,
+    ForwardBackend,
     Inputs,
     Problem,
     count_blocks,
 )
 from transformer_engine.pytorch.backends.reference import attention as reference
+from transformer_engine.pytorch.backends.reference import quantized_attention as quantized_reference
 from transformer_engine.pytorch.kernels.comparison import Finding, relative_error
 from transformer_engine.pytorch.state import situation
 
@@ -22,6 +25,9 @@ _RUN_BY_US = ("cpu", "sm90")
 # Relative Frobenius error, in units of the dtype's epsilon. Rounding the probabilities and the
 # result to 16 bits gives about 0.5; one wrong tile or mask edge gives far more.
 _TOLERANCE = 2.0
+# Quantized kernels round as their reference does, except for values within FP32's error of a tie.
+# Leaving out one step of the quantization gives at least 3e-2.
+_QUANTIZED_TOLERANCE = 1.5e-2
 _PASSED: set[tuple[str, Problem]] = set()
 
 
@@ -44,6 +50,7 @@ def small_twin(problem: Problem) -> Problem:
         max_q=300 if problem.max_q == problem.max_kv else 200,
         max_kv=300,
         scale=problem.head_dim**-0.5,
+        training=problem.training and problem.quantization == "none",
         left=150 if problem.left > 0 else problem.left,
         right=20 if problem.right > 0 else problem.right,
     )
@@ -86,33 +93,44 @@ def _draw(problem: Problem) -> tuple[Inputs, Tensor]:
 
 
 def _results(
-    backend: AttentionBackend, problem: Problem, inputs: Inputs, dout: Tensor
+    backend: ForwardBackend, problem: Problem, inputs: Inputs, dout: Tensor
 ) -> dict[str, Tensor]:
     inputs = Inputs._make(x if x is None else x.to(problem.device) for x in inputs)
     out, lse = backend.forward(problem, inputs)
     results = {"output": out, "log-sum-exp": lse.masked_fill(lse == -torch.inf, 0)}
     if problem.training:
-        dq, dk, dv, _ = backend.backward(problem, inputs, out, lse, dout.to(problem.device))
+        backward = cast("AttentionBackend", backend).backward
+        dq, dk, dv, _ = backward(problem, inputs, out, lse, dout.to(problem.device))
         results |= {"query gradient": dq, "key gradient": dk, "value gradient": dv}
     return results
 
 
-def compare_attention(backend: AttentionBackend, problem: Problem) -> Iterator[Finding]:
+def compare_attention(backend: ForwardBackend, problem: Problem) -> Iterator[Finding]:
     """A problem with no extras but blocks, on its device and by the reference on the CPU."""
+    oracle: ForwardBackend = reference
+    limit = _TOLERANCE * max(torch.finfo(problem.dtype).eps, torch.finfo(torch.float16).eps)
+    if problem.quantization != "none":
+        oracle, limit = quantized_reference, _QUANTIZED_TOLERANCE
     with torch.device("cpu"):
         inputs, dout = _draw(problem)
-        expected = _results(reference, problem._replace(device=dout.device), inputs, dout)
-    limit = _TOLERANCE * max(torch.finfo(problem.dtype).eps, torch.finfo(torch.float16).eps)
+        expected = _results(oracle, problem._replace(device=dout.device), inputs, dout)
     for what, got in _results(backend, problem, inputs, dout).items():
         error = relative_error(got, expected[what].double())
         yield Finding(what, error, error <= limit)
 
 
 def _kernel_of(name: str, problem: Problem) -> tuple[object, ...]:
-    return name, problem.device, problem.dtype, problem.head_dim, problem.extras
+    return (
+        name,
+        problem.device,
+        problem.dtype,
+        problem.head_dim,
+        problem.extras,
+        problem.quantization,
+    )
 
 
-def check_on_first_use(backend: AttentionBackend, problem: Problem) -> None:
+def check_on_first_use(backend: ForwardBackend, problem: Problem) -> None:
     """Raises for as long as the kernels for this kind of problem are wrong on this card."""
     name, card, twin = backend.NAME, card_of(problem.device), small_twin(problem)
     if card in _RUN_BY_US or (name, twin) in _PASSED:

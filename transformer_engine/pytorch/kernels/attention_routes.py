@@ -7,15 +7,17 @@ import functools
 import os
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
 from transformer_engine.common.arguments import check_choice
 from transformer_engine.common.library import NotSupportedError
-from transformer_engine.pytorch.backends.attention import AttentionBackend, Problem
+from transformer_engine.pytorch.backends.attention import AttentionBackend, ForwardBackend, Problem
 from transformer_engine.pytorch.backends.native import attention as sm120
+from transformer_engine.pytorch.backends.native.quantized_attention import FP8, NVFP4
 from transformer_engine.pytorch.backends.reference import attention as reference
+from transformer_engine.pytorch.backends.reference import quantized_attention as quantized_reference
 from transformer_engine.pytorch.backends.sdpa import cudnn, flash, masked
 from transformer_engine.pytorch.backends.triton import attention as triton
 from transformer_engine.pytorch.kernels.attention_first_use import (
@@ -29,7 +31,7 @@ _FUSED, _FLASH, _UNFUSED = _SWITCHES = "NVTE_FUSED_ATTN", "NVTE_FLASH_ATTN", "NV
 
 
 class Row(NamedTuple):
-    backend: AttentionBackend
+    backend: ForwardBackend
     switch: str  # the variable that turns it off
     cards: tuple[str, ...] = ("",)  # how the names start of the cards that take it unasked
     ours: bool = False  # so it is checked on first use, on a card that we have not run
@@ -46,12 +48,18 @@ BACKENDS: tuple[Row, ...] = (
     Row(masked, _FLASH),
     Row(reference, _UNFUSED),
 )
+# A name that is forced holds for the 16-bit backward pass too, so these share the names above.
+QUANTIZED_BACKENDS: tuple[Row, ...] = (
+    Row(NVFP4, _FUSED, cards=("sm12",), ours=True),
+    Row(FP8, _FUSED, cards=("sm90",), ours=True),
+    Row(quantized_reference, _UNFUSED),
+)
 
 
 class Choice(NamedTuple):
     """The back end that runs, and for each of the others the reason why it does not."""
 
-    backend: AttentionBackend
+    backend: ForwardBackend
     refusals: dict[str, str]
 
     @property
@@ -105,6 +113,10 @@ def read_switches() -> tuple[str, bool]:
     return f"{flags} {_STATE.forced or wanted}", deterministic
 
 
+def only_reference(switches: str) -> str:
+    return f"{switches.rpartition(' ')[0]} {reference.NAME}"
+
+
 def _why_not(row: Row, problem: Problem, wanted: str, flags: dict[str, str]) -> str | None:
     if wanted == "auto":
         card = card_of(problem.device)
@@ -122,9 +134,9 @@ def _why_not(row: Row, problem: Problem, wanted: str, flags: dict[str, str]) -> 
 
 
 @functools.cache
-def _warn_once(device: torch.device, dtype: torch.dtype, extras: tuple[str, ...]) -> None:
+def _warn_once(device: torch.device, kind: torch.dtype | str, extras: tuple[str, ...]) -> None:
     warnings.warn(
-        f"{dtype} attention{' with ' if extras else ''}{', '.join(extras)} on {device} takes the "
+        f"{kind} attention{' with ' if extras else ''}{', '.join(extras)} on {device} takes the "
         "slow reference back end; NVTE_DEBUG=1 says why",
         RuntimeWarning,
         stacklevel=2,
@@ -140,7 +152,9 @@ def _choose(problem: Problem, switches: str) -> Choice:
     check_choice("NVTE_ATTN_BACKEND", wanted, ["auto", *backend_names()])
 
     chosen, refusals, card = None, {}, card_of(problem.device)
-    for row in sorted(BACKENDS, key=lambda row: card not in row.first_on):
+    quantized = problem.quantization != "none"
+    rows = QUANTIZED_BACKENDS if quantized else BACKENDS
+    for row in sorted(rows, key=lambda row: card not in row.first_on):
         if chosen is not None:
             refusals[row.backend.NAME] = f"{chosen.backend.NAME} comes first"
         elif (reason := _why_not(row, problem, wanted, flags)) is not None:
@@ -149,20 +163,27 @@ def _choose(problem: Problem, switches: str) -> Choice:
             chosen = row
     if chosen is None:
         reasons = [f"{name}: {why}" for name, why in refusals.items() if wanted in ("auto", name)]
+        reasons = reasons or [f"{wanted}: it has no {problem.quantization} attention"]
         raise NotSupportedError(f"no attention back end takes this call. {'; '.join(reasons)}")
 
     choice = Choice(chosen.backend, refusals)
     log(f"attention for {problem} runs on {choice!r}")
     if chosen.ours:
         check_on_first_use(chosen.backend, problem)
-    if choice.name == reference.NAME and wanted == "auto" and problem.device.type != "cpu":
-        _warn_once(problem.device, problem.dtype, problem.extras)
+    if choice.name == reference.NAME and wanted == "auto" and (quantized or card != "cpu"):
+        kind = problem.quantization if quantized else problem.dtype
+        _warn_once(problem.device, kind, problem.extras)
     return choice
 
 
-def choose(problem: Problem, switches: str) -> AttentionBackend:
+def choose(problem: Problem, switches: str) -> ForwardBackend:
     _STATE.last = choice = _choose(problem, switches)
     return choice.backend
+
+
+def choose_backward(problem: Problem, switches: str) -> AttentionBackend:
+    """For a problem that is not quantized."""
+    return cast("AttentionBackend", choose(problem, switches))
 
 
 def forget_attention_routes() -> None:

@@ -26,6 +26,7 @@ class Setting(NamedTuple):
     group: Any = None  # over which amaxes are reduced
     graph: bool = False  # leaving it updates no scales, as when a graph is being made
     traced: bool = False  # it was entered in compiled code
+    attention: str = "none"  # its quantization
 
 
 class Scope:

@@ -28,7 +28,9 @@ _SM120 = 2  # of NVTEAttnKernels
 _DTYPES = {torch.float16: DType.kFloat16.value, torch.bfloat16: DType.kBFloat16.value}
 
 
-def _problem_fields(problem: Problem, inputs: Inputs | None = None) -> AttnProblem:
+def problem_fields(
+    problem: Problem, inputs: Inputs | None = None, kernels: int = _SM120
+) -> AttnProblem:
     """Without inputs, those of the least call that the problem describes."""
     rows_q, rows_kv = problem.max_q, problem.max_kv
     list_width, patterns = int("blocks" in problem.extras), 0
@@ -53,7 +55,7 @@ def _problem_fields(problem: Problem, inputs: Inputs | None = None) -> AttnProbl
         problem.bottom_right,
         problem.packed,
         problem.deterministic,
-        _SM120,
+        kernels,
         list_width,
         patterns,
     )
@@ -82,7 +84,7 @@ def _blocks_fields(inputs: Inputs) -> AttnBlocks:
     )
 
 
-def _tensors_fields(inputs: Inputs, out: Tensor, lse: Tensor) -> AttnTensors:
+def tensors_fields(inputs: Inputs, out: Tensor, lse: Tensor) -> AttnTensors:
     return (
         _rows_fields(inputs.q),
         _rows_fields(inputs.k),
@@ -97,24 +99,27 @@ def _tensors_fields(inputs: Inputs, out: Tensor, lse: Tensor) -> AttnTensors:
     )
 
 
-def why_not(problem: Problem) -> str | None:
+def why_not_any_kernel(problem: Problem) -> str | None:
     if problem.device.type != "cuda":
         return "it needs a GPU"
     if reason := why_not_extras(problem, "blocks"):
         return reason
     if problem.dtype not in _DTYPES:
         return f"it takes FP16 and BF16, not {problem.dtype}"
-    fields = _problem_fields(problem)
-    return native.why_not(problem.device) or core.fused_attn_why_not(fields)
+    return native.why_not(problem.device)
+
+
+def why_not(problem: Problem) -> str | None:
+    return why_not_any_kernel(problem) or core.fused_attn_why_not(problem_fields(problem))
 
 
 def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
     q = inputs.q
     out, lse = empty_rows(q, problem.head_dim_v), empty_lse(q)
-    fields = _problem_fields(problem, inputs)
+    fields = problem_fields(problem, inputs)
     size = core.fused_attn_workspace_size(fields, False)
     memory = q.new_empty(size + ALIGNMENT, dtype=torch.uint8)
-    tensors = _tensors_fields(inputs, out, lse)
+    tensors = tensors_fields(inputs, out, lse)
     core.fused_attn_fwd(fields, tensors, aligned_address(memory), size, enter(q.get_device()))
     return out, lse
 
@@ -122,12 +127,12 @@ def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
 def backward(problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
     q = inputs.q
     dq, dk, dv = (empty_rows(x, x.shape[-1]) for x in (q, inputs.k, inputs.v))
-    fields = _problem_fields(problem, inputs)
+    fields = problem_fields(problem, inputs)
     size = core.fused_attn_workspace_size(fields, True)
     memory = q.new_empty(size + ALIGNMENT, dtype=torch.uint8)
     core.fused_attn_bwd(
         fields,
-        _tensors_fields(inputs, out, lse),
+        tensors_fields(inputs, out, lse),
         (_rows_fields(dout), _rows_fields(dq), _rows_fields(dk), _rows_fields(dv)),
         aligned_address(memory),
         size,

@@ -31,7 +31,7 @@ def _scramble(x: Tensor) -> Tensor:
     return x ^ ((x >> 16) & 0xFFFF)
 
 
-class _Scores:
+class Scores:
     """What both passes compute alike. Tensors are [b, h, s, d] here."""
 
     def __init__(self, problem: Problem, inputs: Inputs) -> None:
@@ -54,10 +54,19 @@ class _Scores:
     def times(self, x: Tensor, kv: Tensor) -> Tensor:
         return (self.grouped(x) @ kv).view(*x.shape[:3], -1)
 
+    def products(self, block: Block) -> Tensor:
+        return self.times(self.q[block.query_rows], self.k[block.key_rows].mT)
+
+    def softmax(self, s: Tensor, block: Block) -> tuple[Tensor, Tensor]:
+        return _softmax(s)
+
+    def values(self, p: Tensor, block: Block) -> Tensor:
+        return self.times(p, self.v[block.key_rows])
+
     def of(self, block: Block) -> tuple[Tensor, Tensor | None]:
         """The masked scores, and the slope of the soft cap if there is one."""
         problem, inputs, slope = self.problem, self.inputs, None
-        s = self.times(self.q[block.query_rows], self.k[block.key_rows].mT).mul_(problem.scale)
+        s = self.products(block).mul_(problem.scale)
         if problem.softcap:
             capped = torch.tanh(s / problem.softcap)
             s, slope = capped * problem.softcap, 1 - capped.square()
@@ -90,22 +99,26 @@ def _softmax(s: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
-    scores = _Scores(problem, inputs)
+    return attend(Scores(problem, inputs))
+
+
+def attend(scores: Scores) -> tuple[Tensor, Tensor]:
+    problem, inputs = scores.problem, scores.inputs
     out = scores.q.new_zeros(*scores.q.shape[:3], problem.head_dim_v)
     result = empty_lse(inputs.q).fill_(-torch.inf)
     lse = result.view(out.shape[:3])
     with torch.autocast(problem.device.type, enabled=False):
         for block in scores.blocks():
             s, _ = scores.of(block)
-            p, lse[block.query_rows] = _softmax(s)
+            p, lse[block.query_rows] = scores.softmax(s, block)
             if problem.dropout:
                 p *= scores.dropout(block)
-            out[block.query_rows] = scores.times(p, scores.v[block.key_rows])
+            out[block.query_rows] = scores.values(p, block)
     return as_rows(out, inputs.q), result
 
 
 def backward(problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
-    scores = _Scores(problem, inputs)
+    scores = Scores(problem, inputs)
     q, k, v, grouped = scores.q, scores.k, scores.v, scores.grouped
     out, dout = (scores.seen.clean(x, scores.seen.q).to(scores.dtype) for x in (out, dout))
     lse, delta = lse.view(q.shape[:3]), (out * dout).sum(-1, keepdim=True)

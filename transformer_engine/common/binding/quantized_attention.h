@@ -1,0 +1,42 @@
+// Quantized attention for Python, on the tuples of attention.h.
+#pragma once
+
+#include <transformer_engine/quantized_attn.h>
+
+#include "attention.h"
+
+namespace te::binding::quantized_attention {
+
+using attention::ProblemFields;
+using attention::TensorsFields;
+
+inline std::optional<std::string> why_not(const ProblemFields& fields, int mode) {
+  const NVTEAttnProblem problem = attention::to_problem(fields);
+  const char* reason = nvte_quantized_attn_why_not(&problem, NVTEAttnQuantization(mode));
+  return reason ? std::optional<std::string>(reason) : std::nullopt;
+}
+
+inline size_t workspace_size(const ProblemFields& fields, int mode) {
+  const NVTEAttnProblem problem = attention::to_problem(fields);
+  size_t bytes = 0;
+  check(nvte_quantized_attn_workspace_size(&problem, NVTEAttnQuantization(mode), &bytes));
+  return bytes;
+}
+
+inline void forward(const ProblemFields& problem_fields, int mode,
+                    const TensorsFields& tensors_fields, Address workspace, size_t bytes,
+                    Address stream) {
+  const NVTEAttnProblem problem = attention::to_problem(problem_fields);
+  const NVTEAttnTensors tensors = attention::to_tensors(tensors_fields);
+  check(nvte_quantized_attn_fwd(&problem, NVTEAttnQuantization(mode), &tensors,
+                                {Memory{}.pointer(workspace), bytes}, to_stream(stream)));
+}
+
+inline void define(pybind11::module_& module) {
+  const pybind11::call_guard<pybind11::gil_scoped_release> without_gil;
+  module.def("quantized_attn_why_not", why_not);
+  module.def("quantized_attn_workspace_size", workspace_size);
+  module.def("quantized_attn_fwd", forward, without_gil);
+}
+
+}  // namespace te::binding::quantized_attention

@@ -1,0 +1,41 @@
+/* The forward pass of attention with its products in FP8 or NVFP4. The tensors are 16-bit ones, as
+ * in fused_attn.h: each call quantizes them into its workspace. docs/low-precision-attention.md
+ * defines the rounding.
+ *
+ * There is no quantized backward pass. Run nvte_fused_attn_fwd for an output and a log-sum-exp that
+ * belong to the unrounded inputs, and give those to nvte_fused_attn_bwd. */
+#ifndef TRANSFORMER_ENGINE_QUANTIZED_ATTN_H_
+#define TRANSFORMER_ENGINE_QUANTIZED_ATTN_H_
+
+#include "fused_attn.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The NVFP4 kernels are for SM120. If the problem names kNVTEAttnSm120 they also run on SM90,
+ * slowly, with software in the place of their matrix instruction. */
+typedef enum {
+  kNVTEAttnFp8 = 0,      /* both products, on SM90 */
+  kNVTEAttnNvfp4Qk = 1,  /* Q K^T; P V stays in 16 bits */
+  kNVTEAttnNvfp4QkPv = 2 /* both products */
+} NVTEAttnQuantization;
+
+/* As their namesakes in fused_attn.h. Head sizes go up to 128, and there are no block lists. */
+
+NVTE_API const char* nvte_quantized_attn_why_not(const NVTEAttnProblem* problem,
+                                                 NVTEAttnQuantization quantization);
+
+NVTE_API NVTEStatus nvte_quantized_attn_workspace_size(const NVTEAttnProblem* problem,
+                                                       NVTEAttnQuantization quantization,
+                                                       size_t* bytes);
+
+NVTE_API NVTEStatus nvte_quantized_attn_fwd(const NVTEAttnProblem* problem,
+                                            NVTEAttnQuantization quantization,
+                                            const NVTEAttnTensors* tensors, NVTEWorkspace workspace,
+                                            NVTEStream stream);
+
+#ifdef __cplusplus
+}
+#endif
+#endif /* TRANSFORMER_ENGINE_QUANTIZED_ATTN_H_ */

@@ -1,0 +1,21 @@
+"""The forward pass of attention with the rounding of the quantized kernels, on any device."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from transformer_engine.pytorch.backends.attention import Inputs, Problem
+from transformer_engine.pytorch.backends.reference import attention
+from transformer_engine.pytorch.backends.reference.quantized_attention.fp8 import Fp8Scores
+from transformer_engine.pytorch.backends.reference.quantized_attention.nvfp4 import Nvfp4Scores
+
+NAME = attention.NAME
+
+
+def why_not(problem: Problem) -> str | None:
+    return None
+
+
+def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    kind = Fp8Scores if problem.quantization == "fp8" else Nvfp4Scores
+    return attention.attend(kind(problem, inputs))

@@ -1,0 +1,69 @@
+"""The rounding of FP8 attention: E4M3 with block scales, after a Hadamard rotation of Q and K."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from transformer_engine.pytorch.backends.attention import Inputs, Problem
+from transformer_engine.pytorch.backends.reference import elements
+from transformer_engine.pytorch.backends.reference.attention import Scores
+from transformer_engine.pytorch.backends.reference.quantized_attention.common import (
+    KeyGroups,
+    for_each_query_head,
+    key_offsets,
+    mean_row,
+    padded_width,
+    rotate,
+    sample,
+    sequences,
+    widen,
+)
+from transformer_engine.pytorch.backends.visibility import Block
+
+_BLOCK = 128  # keys that share a scale, and a running maximum
+_WEIGHT_SCALE = 256.0
+
+
+def _round(x: Tensor, scale: Tensor | float) -> Tensor:
+    return elements.decode(elements.encode((x / scale).float(), "e4m3"), "e4m3") * scale
+
+
+def _scales(x: Tensor, rows: int) -> Tensor:
+    """For each row of [heads, rows, width], amax / 448 of its block of `rows`."""
+    amax = torch.nn.functional.pad(x.abs().amax(-1), (0, -x.shape[1] % rows))
+    amax = amax.view(len(x), -1, rows).amax(-1).repeat_interleave(rows, 1)[:, : x.shape[1], None]
+    return (amax / elements.LARGEST["e4m3"]).clamp(min=torch.finfo(torch.float32).tiny)
+
+
+def _round_values(v: Tensor) -> Tensor:
+    scales = _scales(v, _BLOCK)
+    powers = elements.decode(elements.encode_e8m0_up(scales), "e8m0")
+    return _round(v, powers.where(scales.isfinite(), torch.nan))
+
+
+class Fp8Scores(Scores):
+    def __init__(self, problem: Problem, inputs: Inputs) -> None:
+        super().__init__(problem, inputs)
+        width = padded_width(problem.head_dim, problem.head_dim_v)
+        q, k, v = widen(self.q, width), widen(self.k, width), self.v.float()
+        self.q, self.k, self.v = (torch.zeros_like(x, dtype=self.dtype) for x in (q, k, v))
+        self.query_terms = self.q.new_zeros(*q.shape[:3], 1)  # what K's mean adds to a row
+        for queries, keys in sequences(self):
+            mean = mean_row(sample(k[keys]))
+            self.query_terms[queries] = (q[queries] * for_each_query_head(mean, q)).sum(-1, True)
+            turned_q, turned_k = rotate(q[queries]), rotate(k[keys] - mean)
+            self.q[queries] = _round(turned_q, _scales(turned_q, 1))
+            self.k[keys] = _round(turned_k, _scales(turned_k, _BLOCK))
+            self.v[keys] = _round_values(v[keys])
+
+    def products(self, block: Block) -> Tensor:
+        return super().products(block).add_(self.query_terms[block.query_rows])
+
+    def softmax(self, s: Tensor, block: Block) -> tuple[Tensor, Tensor]:
+        groups = KeyGroups(s, key_offsets(self, block) % _BLOCK)
+        running = groups.spread(groups.maxima.cummax(-1).values)
+        weights = (s - running).exp_()
+        p, lse = super().softmax(s, block)
+        rounded = _round(weights, 1 / _WEIGHT_SCALE)
+        return p.mul_((rounded / weights).where(weights > 0, 1)), lse
