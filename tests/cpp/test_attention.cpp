@@ -170,11 +170,22 @@ void expect_adjoint(const Passes& passes) {
   expect_equal(Passes::kQ, Passes::kDq, Passes::kK, Passes::kDk);
 }
 
-TEST(Attention, TheGpusGradientsAreAdjointWhateverTheLengths) {
-  if (const char* reason = nvte_fused_attn_why_not(&kCausal)) GTEST_SKIP() << reason;
+class AttentionKernels : public testing::TestWithParam<NVTEAttnKernels> {
+ protected:
+  void SetUp() override {
+    causal.kernels = GetParam();
+    if (const char* reason = nvte_fused_attn_why_not(&causal)) GTEST_SKIP() << reason;
+  }
+
+  NVTEAttnProblem causal = kCausal;
+};
+
+INSTANTIATE_TEST_SUITE_P(Each, AttentionKernels, testing::Values(kNVTEAttnSm90, kNVTEAttnSm120));
+
+TEST_P(AttentionKernels, TheGpusGradientsAreAdjointWhateverTheLengths) {
   for (const int width : {40, 64, 96, 128, 160}) {
     SCOPED_TRACE(width);
-    NVTEAttnProblem problem = kCausal;
+    NVTEAttnProblem problem = causal;
     problem.head_dim = problem.head_dim_v = width;
     expect_adjoint(Passes(problem, {}, {}));
     problem.window_left = 70;
@@ -187,9 +198,8 @@ TEST(Attention, TheGpusGradientsAreAdjointWhateverTheLengths) {
 }
 
 // More tiles than multiprocessors, so that every ring and description is used again.
-TEST(Attention, TheGpusBlocksTakeSeveralTiles) {
-  if (const char* reason = nvte_fused_attn_why_not(&kCausal)) GTEST_SKIP() << reason;
-  NVTEAttnProblem problem = kCausal;
+TEST_P(AttentionKernels, TheGpusBlocksTakeSeveralTiles) {
+  NVTEAttnProblem problem = causal;
   problem.head_dim = problem.head_dim_v = 128;
   problem.kv_heads = 110;
   problem.heads = 220;

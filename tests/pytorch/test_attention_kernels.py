@@ -10,7 +10,7 @@ from transformer_engine.common.library import NotSupportedError
 from transformer_engine.pytorch.attention import attention, attention_backend
 from transformer_engine.pytorch.kernels.attention_routes import BACKENDS
 
-WIDTHS = {"sm120": (64, 96, 128, 160), "triton": (64, 128)}
+WIDTHS = {"sm90": (64, 96, 128, 160), "sm120": (64, 96, 128, 160), "triton": (64, 128)}
 DTYPES = (torch.float16, torch.bfloat16)
 
 
@@ -107,6 +107,31 @@ def test_groups_of_heads_on_an_empty_and_a_full_card(backend, gpu, batch, heads,
     assert_accurate(call, call.results())
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("rise", [3, 15, 40, 300, -300])
+def test_scores_that_rise_or_fall_from_tile_to_tile(backend, gpu, dtype, rise):
+    """Past what FP16, BF16 and FP32 hold of a weight that is measured from the first keys."""
+    for width in WIDTHS[backend]:
+        shape = (1, 640, 2, width)
+        call = dense_call(gpu, dtype, shape, shape, scale=0.125, causal=True)
+        call.tensors["q"][:, ::3, :, 0] = 8
+        call.tensors["k"][..., 0] = (torch.arange(640, device=gpu) // 160 * rise)[:, None]
+        assert_accurate(call, call.results())
+
+
+@pytest.mark.parametrize("backend", ["sm90"], indirect=True)
+def test_the_widest_heads_have_only_a_forward_pass(backend, gpu):
+    for seed in range(30):
+        call = random_call(seed, gpu, DTYPES[seed % 2], (168, 192, 256), (1, 100, 129, 333, 700))
+        got = attention(**call.tensors, **call.options)
+        wide = {name: x.double() for name, x in call.tensors.items()}
+        out, lse = by_formula(**wide, **call.options)
+        assert (got[0] - out).norm() <= torch.finfo(got[0].dtype).eps * out.norm(), seed
+        torch.testing.assert_close(got[1].double(), lse, rtol=1e-5, atol=1e-5)
+    with pytest.raises(NotSupportedError, match="above the 160 of the fused backward"):
+        call.results()
+
+
 def test_rows_that_see_no_key(backend, gpu):
     for width in WIDTHS[backend]:
         shapes = (2, 700, 2, width), (2, 90, 1, width)
@@ -183,7 +208,7 @@ def test_a_captured_graph_follows_its_inputs(backend, gpu):
         assert all(torch.equal(replayed[name], x) for name, x in call.results().items())
 
 
-@pytest.mark.parametrize("backend", ["sm120"], indirect=True)
+@pytest.mark.parametrize("backend", ["sm90", "sm120"], indirect=True)
 class TestTheCore:
     @pytest.mark.parametrize(("width", "width_v"), [(8, 8), (40, 64), (80, 80), (136, 24)])
     def test_other_head_sizes_are_padded(self, backend, gpu, width, width_v):
@@ -206,7 +231,7 @@ class TestTheCore:
         torch.testing.assert_close(call.results()["lse"].double(), exact, rtol=1e-5, atol=1e-5)
 
     @pytest.mark.parametrize(
-        ("width", "scale", "words"), [(168, 1.0, "above"), (20, 1.0, "of 8"), (64, -1.0, "scale")]
+        ("width", "scale", "words"), [(264, 1.0, "above"), (20, 1.0, "of 8"), (64, -1.0, "scale")]
     )
     def test_refusals_give_the_reason(self, backend, gpu, width, scale, words):
         x = torch.zeros(1, 4, 1, width, device=gpu, dtype=torch.float16)

@@ -1,9 +1,10 @@
-# Fused attention. The SM120 kernels need TMA and setmaxnreg, so only some targets get them.
+# Fused attention. The kernels need TMA and setmaxnreg, so only some targets get them.
 
-# The table of instantiations: each type at each head size, smallest first. sm120/traits.h has the
-# tiles of each size.
+# The table of instantiations: each type at each head size of each family, smallest first. A
+# family's traits.h has the tiles of each size.
 set(types Float16 BFloat16)
-set(widths 64 96 128 160)
+set(sm90_widths 64 96 128 160 256)
+set(sm120_widths 64 96 128 160)
 
 target_sources(transformer_engine PRIVATE fused_attn.cpp quantized_attn.cpp request.cpp)
 target_sources(transformer_engine PRIVATE nvfp4/not_built.cpp sm90/fp8_not_built.cpp)
@@ -15,22 +16,36 @@ if(NOT archs)
   return()
 endif()
 
-set(generated "")
-set(rows "")
-foreach(type IN LISTS types)
-  foreach(width IN LISTS widths)
-    configure_file(sm120/instance.cu.in sm120_${type}_${width}.cu @ONLY)
-    list(APPEND generated ${CMAKE_CURRENT_BINARY_DIR}/sm120_${type}_${width}.cu)
-    string(APPEND rows "sm120::built_kernels<kNVTE${type}, ${width}>(),\n")
-  endforeach()
-endforeach()
-file(CONFIGURE OUTPUT kernels.inc CONTENT "${rows}")
+# Adds object files to the core, compiled for these of its targets.
+function(add_kernels name archs)
+  add_library(${name} OBJECT ${ARGN})
+  target_include_directories(${name} PRIVATE .. ../include ${CMAKE_CURRENT_BINARY_DIR})
+  target_compile_definitions(${name} PRIVATE NVTE_BUILDING_CORE)
+  set_target_properties(${name} PROPERTIES
+      POSITION_INDEPENDENT_CODE ON CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+  list(TRANSFORM archs REPLACE "(.+)" "-gencode=arch=compute_\\1,code=sm_\\1")
+  target_compile_options(${name} PRIVATE ${archs} -diag-suppress=1675)
+  target_sources(transformer_engine PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
 
-add_library(attention_kernels OBJECT blocks.cu launch.cu tensor_map.cu ${generated})
-target_include_directories(attention_kernels PRIVATE .. ../include ${CMAKE_CURRENT_BINARY_DIR})
-target_compile_definitions(attention_kernels PRIVATE NVTE_BUILDING_CORE)
-set_target_properties(attention_kernels PROPERTIES
-    POSITION_INDEPENDENT_CODE ON CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
-list(TRANSFORM archs REPLACE "(.+)" "-gencode=arch=compute_\\1,code=sm_\\1")
-target_compile_options(attention_kernels PRIVATE ${archs} -diag-suppress=1675)
-target_sources(transformer_engine PRIVATE $<TARGET_OBJECTS:attention_kernels>)
+# Instantiates a family, and adds its rows to the table that launch.cu includes.
+macro(add_family family constant family_archs)
+  set(family ${family})
+  set(generated "")
+  foreach(type IN LISTS types)
+    foreach(width IN LISTS ${family}_widths)
+      configure_file(instance.cu.in ${family}_${type}_${width}.cu @ONLY)
+      list(APPEND generated ${CMAKE_CURRENT_BINARY_DIR}/${family}_${type}_${width}.cu)
+      string(APPEND rows "{${constant}, ${family}::built_kernels<kNVTE${type}, ${width}>()},\n")
+    endforeach()
+  endforeach()
+  add_kernels(${family}_attention "${family_archs}" ${generated})
+endmacro()
+
+set(rows "")
+add_family(sm120 kNVTEAttnSm120 "${archs}")
+if("90a" IN_LIST archs)
+  add_family(sm90 kNVTEAttnSm90 90a)
+endif()
+file(CONFIGURE OUTPUT kernels.inc CONTENT "${rows}")
+add_kernels(attention_kernels "${archs}" blocks.cu launch.cu tensor_map.cu)

@@ -139,6 +139,8 @@ template <int kRows, int kCols>
 struct Operand {
   Matrices blocks[kRows / 16][kCols / 16];
 
+  Operand() = default;
+
   template <class Source>
   __device__ __forceinline__ explicit Operand(const Source& source) {
     TE_UNROLL

@@ -49,7 +49,7 @@ struct QueryTiles {
   int per_head;
   float* terms;  // [2, rows]: -log2(sum of exponentials), then -rowsum(dO * O)
   float* dq;     // [rows / 16, width / 8, lane, 4], as the registers hold it
-  int* turns;    // how many key tiles have added to dq; null unless deterministic
+  int* turns;    // how many key tiles, or warps, have added to dq; null unless deterministic
 };
 
 struct BackwardArguments {
@@ -80,7 +80,8 @@ template <class Arguments>
 struct Kernel {
   void (*function)(Arguments);
   int shared_bytes;
-  int queries, keys;  // the rows of its tiles
+  int queries, keys;     // the rows of its tiles
+  int values = queries;  // the rows of V that the backward pass loads at once
 };
 
 struct Kernels {
@@ -97,6 +98,10 @@ struct Kernels {
 };
 
 // Defined in one generated file for each row of the table in fused_attn/CMakeLists.txt.
+namespace sm90 {
+template <NVTEDType kDType, int kWidth>
+Kernels built_kernels();
+}
 namespace sm120 {
 template <NVTEDType kDType, int kWidth>
 Kernels built_kernels();

@@ -15,17 +15,42 @@ namespace {
 // A third of the H100's L2 cache, whose two halves each keep their own copy of what they read.
 constexpr int64_t kCacheBudget = 16 << 20;
 
+struct Built {
+  NVTEAttnKernels family;
+  Kernels kernels;
+};
+
+NVTEAttnKernels choose_family(const NVTEAttnProblem& problem) {
+  const int capability = card(problem.device).compute_capability;
+  if (problem.kernels == kNVTEAttnSm90 && capability != 90) {
+    fail(kNVTENotSupported, "the SM90 attention kernels do not run on SM", capability);
+  }
+  if (capability != 90 && capability / 10 != 12) {
+    fail(kNVTENotSupported, "the core's attention kernels run on SM120, SM121 and SM90, not on SM",
+         capability);
+  }
+  if (problem.kernels != kNVTEAttnFastest) return NVTEAttnKernels(problem.kernels);
+  return capability == 90 ? kNVTEAttnSm90 : kNVTEAttnSm120;
+}
+
 // The narrowest that hold both head sizes. The copy engine pads them with zeros.
-const Kernels& choose_kernels(const NVTEAttnProblem& problem) {
-  static const Kernels table[] = {
+const Kernels& choose_kernels(const NVTEAttnProblem& problem, bool backward) {
+  static const Built table[] = {
 #include "kernels.inc"
   };
+  const NVTEAttnKernels wanted = choose_family(problem);
   const int64_t width = std::max(problem.head_dim, problem.head_dim_v);
-  for (const Kernels& kernels : table) {
-    if (kernels.dtype == problem.dtype && kernels.width >= width) return kernels;
+  int widest = 0;
+  for (const Built& row : table) {
+    if (row.family != wanted || (backward && !row.kernels.backward.function)) continue;
+    if (row.kernels.dtype == problem.dtype && row.kernels.width >= width) return row.kernels;
+    widest = row.kernels.width;
   }
-  fail(kNVTENotSupported, "the head size ", width, " is above the fused kernels' ",
-       std::end(table)[-1].width);
+  if (widest == 0) {
+    fail(kNVTENotSupported, "this build has no SM90 attention; it needs 90a in NVTE_CUDA_ARCHS");
+  }
+  fail(kNVTENotSupported, "the head size ", width, " is above the ", widest, " of the fused ",
+       backward ? "backward" : "forward", " kernels");
 }
 
 template <class Kernel>
@@ -103,7 +128,7 @@ bool has_uneven_tiles(const Batch& batch) { return batch.window.right != Window:
 int count_parts(const NVTEAttnProblem& problem, const Batch& batch) {
   const int64_t card_size = multiprocessors(problem.device);
   const int64_t tiles = batch.keys.planes() * problem.kv_heads *
-                        ceil_div(problem.rows_kv, choose_kernels(problem).backward.keys);
+                        ceil_div(problem.rows_kv, choose_kernels(problem, true).backward.keys);
   for (int parts = 1; parts < batch.group; ++parts) {
     if (batch.group % parts != 0) continue;
     // The longest causal tile takes twice the average, and even tiles run in whole waves.
@@ -117,7 +142,7 @@ int count_parts(const NVTEAttnProblem& problem, const Batch& batch) {
 struct BackwardWorkspace {
   BackwardWorkspace(const NVTEAttnProblem& problem, const Batch& batch, Workspace& workspace)
       : parts(count_parts(problem, batch)) {
-    const Kernels& kernels = choose_kernels(problem);
+    const Kernels& kernels = choose_kernels(problem, true);
     const int rows = kernels.backward.queries, per_head = batch.queries.tiles(rows);
     tile_count = batch.queries.planes() * problem.heads * per_head;
     tiles = {per_head, workspace.take<float>(tile_count * 2 * rows),
@@ -187,12 +212,8 @@ struct Maps {
 }  // namespace
 
 void require_kernels(const NVTEAttnProblem& problem) {
-  choose_kernels(problem);
+  choose_kernels(problem, false);
   const int capability = card(problem.device).compute_capability;
-  if (capability != 90 && capability / 10 != 12) {
-    fail(kNVTENotSupported, "the core's attention kernels run on SM120, SM121 and SM90, not on SM",
-         capability);
-  }
   const DeviceScope scope(problem.device);
   cudaFuncAttributes attributes;
   if (cudaFuncGetAttributes(&attributes, prepare_kernel) != cudaSuccess) {
@@ -214,7 +235,7 @@ void forward(const NVTEAttnProblem& problem, const NVTEAttnTensors& tensors, voi
              NVTEStream queue) {
   const DeviceScope scope(problem.device);
   const auto stream = static_cast<cudaStream_t>(queue);
-  const Kernels& kernels = choose_kernels(problem);
+  const Kernels& kernels = choose_kernels(problem, false);
   const auto& kernel = choose(problem, kernels.forward, kernels.sparse_forward);
   Workspace workspace(memory);
   Batch batch = describe_batch(problem, tensors, workspace);
@@ -239,7 +260,7 @@ void backward(const NVTEAttnProblem& problem, const NVTEAttnTensors& tensors,
               const NVTEAttnGradients& gradients, void* memory, NVTEStream queue) {
   const DeviceScope scope(problem.device);
   const auto stream = static_cast<cudaStream_t>(queue);
-  const Kernels& kernels = choose_kernels(problem);
+  const Kernels& kernels = choose_kernels(problem, true);
   const auto& kernel = choose(problem, kernels.backward, kernels.sparse_backward);
   const int width = int(problem.head_dim), width_v = int(problem.head_dim_v);
   Workspace workspace(memory);
@@ -254,7 +275,7 @@ void backward(const NVTEAttnProblem& problem, const NVTEAttnTensors& tensors,
   const Maps maps{problem, batch, panel_width(kernels.width)};
   const BackwardArguments arguments{maps.of_queries(tensors.q, width, kernel.queries),
                                     maps.of_keys(tensors.k, width, kernel.keys),
-                                    maps.of_keys(tensors.v, width_v, kernel.queries),
+                                    maps.of_keys(tensors.v, width_v, kernel.values),
                                     maps.of_queries(gradients.dout, width_v, kernel.queries),
                                     batch,
                                     scratch.tiles,

@@ -17,9 +17,9 @@ template <int kSlots>
 struct RingBarriers {
   uint64_t full[kSlots], empty[kSlots];
 
-  __device__ void init(int consumers) {
+  __device__ void init(int consumers, int producers = 32) {
     for (int slot = 0; slot < kSlots; ++slot) {
-      ptx::mbarrier_init(ptx::shared_address(&full[slot]), 32);
+      ptx::mbarrier_init(ptx::shared_address(&full[slot]), producers);
       ptx::mbarrier_init(ptx::shared_address(&empty[slot]), consumers);
     }
   }
@@ -35,6 +35,9 @@ class Ring {
   __device__ int wait_full() { return advance(barriers_.full, parity_); }
   __device__ int wait_empty() { return advance(barriers_.empty, parity_ ^ 1); }
 
+  // The slot of the last wait.
+  __device__ int latest() const { return latest_; }
+
   __device__ void release(int slot) {
     ptx::mbarrier_arrive(ptx::shared_address(&barriers_.empty[slot]));
   }
@@ -49,12 +52,12 @@ class Ring {
     ptx::mbarrier_wait(ptx::shared_address(barriers + slot), parity);
     slot_ = slot + 1 == kSlots ? 0 : slot + 1;
     parity_ ^= slot_ == 0;
-    return slot;
+    return latest_ = slot;
   }
 
   typename Tile::Storage* tiles_;
   RingBarriers<kSlots>& barriers_;
-  int slot_ = 0;
+  int slot_ = 0, latest_ = 0;
   uint32_t parity_ = 0;
 };
 
@@ -145,6 +148,7 @@ class Producer {
       TE_UNROLL
       for (auto& panel : ring.storage(slot).panels) panel[i] = {};
     }
+    ptx::fence_before_copies();  // wgmma reads as the copy engine does
     ptx::mbarrier_arrive(ring.full(slot));
   }
 
@@ -152,15 +156,48 @@ class Producer {
   uint32_t own_barrier_, own_parity_ = 0;
 };
 
-// The barriers and work descriptions of a block that holds one resident tile and streams others
-// past it. A description is published by the arrival of its resident tile. There are two, since
-// consumers release that tile before they are done with the description.
-template <int kSlots>
+// The rows that a tile of queries reads.
+struct ForwardSources {
+  // Stray rows of Q reach no other row, and those of K are masked.
+  static constexpr int kAsTheyAre = Window::kUnbounded;
+  Source q, k, v;
+
+  __device__ ForwardSources(const ForwardArguments& arguments, const Work& work)
+      : q{arguments.q, work.plane, work.head, work.queries.start, kAsTheyAre},
+        k{arguments.k, work.plane, int(unsigned(work.head) / arguments.batch.group),
+          work.keys.start, kAsTheyAre},
+        v{arguments.v, work.plane, k.head, work.keys.start,
+          Producer::length_to_clear(arguments.batch.keys, work.keys)} {}
+};
+
+// Makes the two consumer warpgroups use the tensor cores in turn, if kTaken.
+template <bool kTaken>
+struct Turns {
+  int group;
+
+  __device__ void take() const {
+    if (kTaken) ptx::barrier_sync(1 + group, kConsumers);
+  }
+  __device__ void pass() const {
+    if (kTaken) ptx::barrier_arrive(2 - group, kConsumers);
+  }
+  __device__ void open() const {
+    if (group == 1) pass();
+  }
+  __device__ void close() const {
+    if (group == 0) take();
+  }
+};
+
+// The barriers and work descriptions of a block that holds a resident tile and streams others
+// past it. A description is published by the arrival of its resident tile. There are more of them
+// than of those tiles, since consumers release a tile before they are done with its description.
+template <int kSlots, int kResident = 1, unsigned kDescriptions = 2>
 struct Control {
-  RingBarriers<1> resident;
+  RingBarriers<kResident> resident;
   RingBarriers<kSlots> streamed;
   uint64_t producer;
-  Work work[2];
+  Work work[kDescriptions];
 
   // Observers are threads that follow the work but read no tiles.
   __device__ void init(int consumers, int observers = 0) {
@@ -176,7 +213,7 @@ struct Control {
   // The producer's loop. body(work) must load the resident tile, which is empty by then.
   template <int kRows, bool kTransposed, class Resident, class Body>
   __device__ __forceinline__ void produce(const Batch& batch, Resident& ring, const Body& body) {
-    for (int turn = 0;; turn ^= 1) {
+    for (int turn = 0;; turn = (turn + 1) % kDescriptions) {
       const Work next = Producer::next_work<kRows, kTransposed>(batch);
       ring.wait_empty();
       if (lane_index() == 0) work[turn] = next;
@@ -184,13 +221,22 @@ struct Control {
       if (next.plane == Work::kNoMore) break;
       body(work[turn]);
     }
-    ptx::mbarrier_arrive(ring.full(0));
+    ptx::mbarrier_arrive(ring.full(ring.latest()));
+  }
+
+  // A consumer's next work, or null. Its `turn` starts at 0.
+  template <class Resident>
+  __device__ __forceinline__ const Work* next(Resident& ring, int& turn) {
+    ring.wait_full();
+    const Work* const described = &work[turn];
+    turn = (turn + 1) % kDescriptions;
+    return uniform(described->plane) == Work::kNoMore ? nullptr : described;
   }
 
   // A consumer's loop. body(work) must release the resident tile.
   template <class Resident, class Body>
   __device__ __forceinline__ void consume(Resident& ring, const Body& body) {
-    for (int turn = 0;; turn ^= 1) {
+    for (int turn = 0;; turn = (turn + 1) % kDescriptions) {
       ring.wait_full();
       if (uniform(work[turn].plane) == Work::kNoMore) return;
       body(work[turn]);

@@ -93,6 +93,8 @@ const NVTEAttnProblem& check_problem(const NVTEAttnProblem* pointer) {
   check_size(problem.head_dim_v, "head_dim_v");
   require(problem.heads % problem.kv_heads == 0, "heads (", problem.heads,
           ") is not a multiple of kv_heads (", problem.kv_heads, ")");
+  require(problem.kernels >= kNVTEAttnFastest && problem.kernels <= kNVTEAttnSm120, "kernels is ",
+          problem.kernels, ", which is not an NVTEAttnKernels");
   check_window(problem.window_left, "window_left");
   check_window(problem.window_right, "window_right");
   check_total(problem, problem.rows_q, "rows_q");

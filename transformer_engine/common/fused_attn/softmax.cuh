@@ -67,11 +67,33 @@ class OnlineSoftmax {
     }
   }
 
+  // Forgets the sums, and takes the bases from these scores.
+  template <int kKeys>
+  __device__ __forceinline__ void restart(Sums<kRows, kKeys>& scores) {
+    float top[kLaneRows];
+    find_tops(scores, top);
+    TE_UNROLL
+    for (int i = 0; i < kLaneRows; ++i) {
+      base_[i] = fmaxf(quad_max(top[i]) * scale_, -kFloatMax);
+      sum_[i] = 0;
+    }
+  }
+
+  // Whether any of the warp's weights since `earlier` may be too large for T.
+  template <class T>
+  __device__ __forceinline__ bool outgrew(const OnlineSoftmax& earlier) const {
+    constexpr float kLargest = std::is_same_v<T, F16> ? 0x1p15f : 0x1p30f;
+    bool large = false;
+    TE_UNROLL
+    for (int i = 0; i < kLaneRows; ++i) large |= sum_[i] - earlier.sum_[i] > kLargest;
+    return __any_sync(kWholeWarp, large);
+  }
+
   // Raises the bases that these scores need raised, and keeps `out` on them.
   template <int kKeys, int kWidth>
   __device__ __forceinline__ void rebase(Sums<kRows, kKeys>& scores, Sums<kRows, kWidth>& out) {
-    float top[kLaneRows] = {};
-    scores.for_each([&](float score, int i, int j) { top[i] = j ? fmaxf(top[i], score) : score; });
+    float top[kLaneRows];
+    find_tops(scores, top);
     bool behind = false;
     TE_UNROLL
     for (int i = 0; i < kLaneRows; ++i) behind |= is_behind(i, top[i]);
@@ -112,6 +134,12 @@ class OnlineSoftmax {
  private:
   static constexpr int kLaneRows = kRows / 8;
   static constexpr float kLag = 8;  // weights up to 256, far inside FP16
+
+  template <int kKeys>
+  __device__ __forceinline__ static void find_tops(Sums<kRows, kKeys>& scores,
+                                                   float (&top)[kLaneRows]) {
+    scores.for_each([&](float score, int i, int j) { top[i] = j ? fmaxf(top[i], score) : score; });
+  }
 
   __device__ bool is_behind(int i, float top) const { return fmaf(top, scale_, -base_[i]) > kLag; }
 

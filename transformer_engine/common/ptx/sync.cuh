@@ -69,7 +69,7 @@ __device__ __forceinline__ void mbarrier_wait(uint32_t barrier, uint32_t parity)
 }
 
 // Orders the reads and writes of shared memory that this thread has made, or has waited for at a
-// barrier, before later work of the copy engine.
+// barrier, before later work of the copy engine or of wgmma.
 __device__ __forceinline__ void fence_before_copies() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -102,6 +102,10 @@ __device__ __forceinline__ int load_acquire(const int* global) {
 
 __device__ __forceinline__ void store_release(int* global, int value) {
   asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(global), "r"(value) : "memory");
+}
+
+__device__ __forceinline__ void add_release(int* global, int value) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(global), "r"(value) : "memory");
 }
 
 __device__ __forceinline__ void atomic_add_4(float* global, const float (&values)[4]) {

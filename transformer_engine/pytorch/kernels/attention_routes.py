@@ -14,7 +14,7 @@ import torch
 from transformer_engine.common.arguments import check_choice
 from transformer_engine.common.library import NotSupportedError
 from transformer_engine.pytorch.backends.attention import AttentionBackend, ForwardBackend, Problem
-from transformer_engine.pytorch.backends.native import attention as sm120
+from transformer_engine.pytorch.backends.native.attention import SM90, SM120
 from transformer_engine.pytorch.backends.native.quantized_attention import FP8, NVFP4
 from transformer_engine.pytorch.backends.reference import attention as reference
 from transformer_engine.pytorch.backends.reference import quantized_attention as quantized_reference
@@ -41,7 +41,8 @@ class Row(NamedTuple):
 
 BACKENDS: tuple[Row, ...] = (
     # Its tiles hold up to 256 queries and it does not split the keys, so it is slow at decoding.
-    Row(sm120, _FUSED, cards=("sm12",), ours=True, fewest_queries=128),
+    Row(SM120, _FUSED, cards=("sm12",), ours=True, fewest_queries=128),
+    Row(SM90, _FUSED, cards=("sm90",), ours=True, fewest_queries=64),
     Row(cudnn, _FUSED, cards=("sm90", "sm10")),
     Row(flash, _FLASH),
     Row(triton, _FUSED, cards=("gfx942", "sm8", "sm90", "sm12"), ours=True, first_on=("gfx942",)),

@@ -32,7 +32,7 @@ typedef struct {
   int64_t batch;
   int64_t heads, kv_heads;      /* query head i uses KV head i / (heads / kv_heads) */
   int64_t rows_q, rows_kv;      /* of each sequence, or of all together if `packed` */
-  int64_t head_dim, head_dim_v; /* multiples of 8, up to 160 */
+  int64_t head_dim, head_dim_v; /* multiples of 8, up to 160; forward on SM90, 256 */
   float scale;                  /* positive */
   int64_t window_left, window_right;
   int32_t bottom_right;

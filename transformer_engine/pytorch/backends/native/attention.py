@@ -1,4 +1,4 @@
-"""The core's attention kernels, which are made for SM120 and also run on SM90."""
+"""The core's attention kernels, as two back ends. Those for SM120 also run on SM90."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from transformer_engine.common.library import DType, core
+from transformer_engine.common.library import DType, NotSupportedError, core
 from transformer_engine.pytorch.backends import native
 from transformer_engine.pytorch.backends.attention import (
     Gradients,
@@ -23,14 +23,10 @@ from transformer_engine.pytorch.backends.native.products import ALIGNMENT, align
 if TYPE_CHECKING:
     from transformer_engine.common._core import AttnBlocks, AttnProblem, AttnRows, AttnTensors
 
-NAME = "sm120"
-_SM120 = 2  # of NVTEAttnKernels
 _DTYPES = {torch.float16: DType.kFloat16.value, torch.bfloat16: DType.kBFloat16.value}
 
 
-def problem_fields(
-    problem: Problem, inputs: Inputs | None = None, kernels: int = _SM120
-) -> AttnProblem:
+def problem_fields(problem: Problem, inputs: Inputs | None = None, kernels: int = 0) -> AttnProblem:
     """Without inputs, those of the least call that the problem describes."""
     rows_q, rows_kv = problem.max_q, problem.max_kv
     list_width, patterns = int("blocks" in problem.extras), 0
@@ -109,33 +105,47 @@ def why_not_any_kernel(problem: Problem) -> str | None:
     return native.why_not(problem.device)
 
 
-def why_not(problem: Problem) -> str | None:
-    return why_not_any_kernel(problem) or core.fused_attn_why_not(problem_fields(problem))
+class Kernels:
+    def __init__(self, name: str, family: int) -> None:
+        self.NAME, self.family = name, family  # an NVTEAttnKernels
+
+    def why_not(self, problem: Problem) -> str | None:
+        if reason := why_not_any_kernel(problem):
+            return reason
+        fields = problem_fields(problem, kernels=self.family)
+        try:
+            core.fused_attn_workspace_size(fields, problem.training)
+        except NotSupportedError as refusal:
+            return str(refusal)
+        return None
+
+    def forward(self, problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        q = inputs.q
+        out, lse = empty_rows(q, problem.head_dim_v), empty_lse(q)
+        fields = problem_fields(problem, inputs, self.family)
+        size = core.fused_attn_workspace_size(fields, False)
+        memory = q.new_empty(size + ALIGNMENT, dtype=torch.uint8)
+        tensors = tensors_fields(inputs, out, lse)
+        core.fused_attn_fwd(fields, tensors, aligned_address(memory), size, enter(q.get_device()))
+        return out, lse
+
+    def backward(
+        self, problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor
+    ) -> Gradients:
+        q = inputs.q
+        dq, dk, dv = (empty_rows(x, x.shape[-1]) for x in (q, inputs.k, inputs.v))
+        fields = problem_fields(problem, inputs, self.family)
+        size = core.fused_attn_workspace_size(fields, True)
+        memory = q.new_empty(size + ALIGNMENT, dtype=torch.uint8)
+        core.fused_attn_bwd(
+            fields,
+            tensors_fields(inputs, out, lse),
+            (_rows_fields(dout), _rows_fields(dq), _rows_fields(dk), _rows_fields(dv)),
+            aligned_address(memory),
+            size,
+            enter(q.get_device()),
+        )
+        return Gradients(dq, dk, dv)
 
 
-def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
-    q = inputs.q
-    out, lse = empty_rows(q, problem.head_dim_v), empty_lse(q)
-    fields = problem_fields(problem, inputs)
-    size = core.fused_attn_workspace_size(fields, False)
-    memory = q.new_empty(size + ALIGNMENT, dtype=torch.uint8)
-    tensors = tensors_fields(inputs, out, lse)
-    core.fused_attn_fwd(fields, tensors, aligned_address(memory), size, enter(q.get_device()))
-    return out, lse
-
-
-def backward(problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
-    q = inputs.q
-    dq, dk, dv = (empty_rows(x, x.shape[-1]) for x in (q, inputs.k, inputs.v))
-    fields = problem_fields(problem, inputs)
-    size = core.fused_attn_workspace_size(fields, True)
-    memory = q.new_empty(size + ALIGNMENT, dtype=torch.uint8)
-    core.fused_attn_bwd(
-        fields,
-        tensors_fields(inputs, out, lse),
-        (_rows_fields(dout), _rows_fields(dq), _rows_fields(dk), _rows_fields(dv)),
-        aligned_address(memory),
-        size,
-        enter(q.get_device()),
-    )
-    return Gradients(dq, dk, dv)
+SM90, SM120 = Kernels("sm90", 1), Kernels("sm120", 2)

@@ -1,0 +1,34 @@
+// Writes a warp's rows of the forward pass.
+#pragma once
+
+#include "fused_attn/pipeline.cuh"
+#include "fused_attn/softmax.cuh"
+
+namespace te::attn {
+
+template <int kRows>
+__device__ __forceinline__ void write_lse(const ForwardArguments& arguments, const Work& work,
+                                          int row, const OnlineSoftmax<kRows>& softmax) {
+  const Span span = work.queries;
+  float* const lse = arguments.lse + arguments.batch.lse_index(work.plane, work.head, span.start);
+  const int lane = ptx::read_lane();
+  TE_UNROLL
+  for (int i = 0; i < kRows / 8; ++i) {
+    const int own = row + 8 * i + lane / 4;
+    if (own < span.extent && lane % 4 == 0) {
+      lse[own] = own < span.length ? softmax.log_sum_exp(i) : minus_infinity();
+    }
+  }
+  __syncwarp();
+}
+
+template <class T, int kRows, int kWidth>
+__device__ __forceinline__ void write_output(const ForwardArguments& arguments, const Work& work,
+                                             int row, Sums<kRows, kWidth>& out,
+                                             const OnlineSoftmax<kRows>& softmax) {
+  const auto normalizer = [&](int i) { return softmax.normalizer(i); };
+  store_rows<T>(out, normalizer, arguments.out, work.plane, work.head, work.queries, row);
+  __syncwarp();
+}
+
+}  // namespace te::attn

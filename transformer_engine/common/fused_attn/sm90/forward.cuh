@@ -1,0 +1,244 @@
+// The forward kernel: one persistent block for each multiprocessor.
+//
+// The producer warp streams tiles of Q, K and V. Each of the two consumer warpgroups owns 64
+// queries. A step starts the scores of one tile of keys together with the last tile's P V, and
+// takes the exponentials under that second product. The steps run on from one tile of queries into
+// the next, so writing an output leaves no gap on the tensor cores.
+#pragma once
+
+#include "fused_attn/pipeline.cuh"
+#include "fused_attn/results.cuh"
+#include "fused_attn/sm90/products.cuh"
+
+namespace te::attn::sm90 {
+
+template <class T, class Traits>
+struct ForwardBlock {
+  static constexpr int kWidth = Traits::kWidth, kQueries = kBlock, kKeys = Traits::kKeys;
+  static constexpr int kSlots = Traits::kSlots, kQuerySlots = Traits::kQuerySlots;
+  static constexpr bool kQueriesInRegisters = Traits::kQueriesInRegisters;
+  static_assert(kBlock % kKeys == 0);
+
+  using QueryTile = Tile<kQueries, kWidth>;
+  using KeyTile = Tile<kKeys, kWidth>;
+  using Scores = Sums<kWarpRows, kKeys>;
+  using Softmax = OnlineSoftmax<kWarpRows>;
+
+  struct alignas(8) Step {
+    int key, pattern;
+  };
+
+  struct Shared {
+    typename QueryTile::Storage q[kQuerySlots];
+    typename KeyTile::Storage k[kSlots], v[kSlots];
+    Control<kSlots, kQuerySlots, 4> control;
+    RingBarriers<kSlots> values;
+    Step steps[kSlots];            // beside each K
+    int step_counts[kQuerySlots];  // beside each Q
+  };
+  static_assert(sizeof(Shared) <= kSharedLimit, "the tiles do not fit SM90's shared memory");
+
+  const ForwardArguments& arguments;
+  Shared& shared = shared_memory<Shared>();
+  Ring<QueryTile, kQuerySlots> queries{shared.q, shared.control.resident};
+  Ring<KeyTile, kSlots> keys{shared.k, shared.control.streamed};
+  Ring<KeyTile, kSlots> values{shared.v, shared.values};
+  const int warp = uniform(threadIdx.x / 32) - kGroupThreads / 32;
+  const Turns<Traits::kTakesTurns> turns{warp / 4};
+
+  __device__ __forceinline__ void run() {
+    if (threadIdx.x == 0) shared.values.init(kConsumers);
+    shared.control.init(kConsumers);
+    if (warp < 0) {
+      ptx::shrink_registers<40>();
+      if (warp == -1) produce();
+    } else {
+      ptx::grow_registers<232>();
+      turns.open();
+      consume();
+      turns.close();
+    }
+  }
+
+  __device__ __forceinline__ void produce() {
+    const Batch& batch = arguments.batch;
+    Producer producer(shared.control.producer);
+    shared.control.template produce<kQueries, false>(batch, queries, [&](const Work& work) {
+      const BlockLists& lists = batch.lists;
+      constexpr int kParts = kBlock / kKeys;
+      const int64_t list = lists.list(work.plane, work.head, work.row);
+      const int count = lists.sparse() ? kParts * lists.counts[list]
+                                       : (work.seen.end - work.seen.begin + kKeys - 1) / kKeys;
+      const auto step_at = [&](int i) -> Step {
+        // Queries that see nothing take one step past the tensor's end, which reads no memory.
+        if (count == 0) return {batch.keys.rows, Visit::kWhole};
+        if (!lists.sparse()) return {work.seen.begin + i * kKeys, Visit::kWhole};
+        const Visit visit = lists.visits[list * lists.width + i / kParts];
+        return {visit.block * kBlock + i % kParts * kKeys, visit.pattern};
+      };
+
+      const ForwardSources sources(arguments, work);
+      if (lane_index() == 0) shared.step_counts[queries.latest()] = most(count, 1);
+      producer.load(queries, queries.latest(), sources.q, work.row);
+#pragma unroll 1
+      for (int i = 0; i < most(count, 1); ++i) {
+        const Step step = step_at(i);
+        const int slot = keys.wait_empty();
+        if (lane_index() == 0) shared.steps[slot] = step;
+        producer.load(keys, slot, sources.k, step.key);
+        producer.load(values, values.wait_empty(), sources.v, step.key);
+      }
+    });
+  }
+
+  // A consumer warp's state.
+  int description = 0, steps = 0;
+  const Work* work = nullptr;
+  Range unmasked{};
+  GroupRows<kWidth, kQueriesInRegisters> q{};
+  Operand<kWarpRows, kKeys> weights{};
+  Sums<kWarpRows, kWidth> out{};
+  Softmax softmax{arguments.batch.scale_log2};
+
+  __device__ __forceinline__ void consume() {
+    if (!take_queries()) return;
+    Scores scores;
+    const int k = keys.wait_full();
+    turns.take();
+    before_products();
+    start_scores(scores, k);
+    turns.pass();
+    finish_products<0>(scores);
+    weigh_first(scores, k);
+    weights = rounded<T>(scores);
+
+    while (true) {
+#pragma unroll 1
+      for (; steps > 1; --steps) continue_tile();
+      if (!kQueriesInRegisters) queries.release(queries.latest());
+      const Work& done = *work;
+      if (!take_queries()) return finish_last_tile(done);
+      change_tile(done);
+    }
+  }
+
+  __device__ __forceinline__ bool take_queries() {
+    work = shared.control.next(queries, description);
+    if (!work) return false;
+    steps = uniform(shared.step_counts[queries.latest()]);
+    unmasked = uniform(work->mask.seen_by_all(first_row(*work), kWarpRows));
+    q.take(queries[queries.latest()], warp);
+    if (kQueriesInRegisters) queries.release(queries.latest());
+    return true;
+  }
+
+  __device__ int first_row(const Work& of) const { return of.row + warp * kWarpRows; }
+
+  __device__ __forceinline__ void start_scores(Scores& scores, int k) {
+    start_product<T, kWidth>(kFresh, scores, q.for_group(queries[queries.latest()], warp),
+                             along(keys[k]));
+  }
+
+  __device__ __forceinline__ void start_output(int v) {
+    start_product<T, kKeys>(kAdding, out, along(weights), down(values[v]));
+  }
+
+  __device__ __forceinline__ void start_both(Scores& scores, int k, int v) {
+    turns.take();
+    before_products(weights, out);
+    start_scores(scores, k);
+    start_output(v);
+    turns.pass();
+  }
+
+  __device__ __forceinline__ void hide(Scores& scores, const Step& step) {
+    if (!unmasked.covers(step.key, kKeys)) {
+      apply_mask(scores, work->mask, first_row(*work), step.key);
+    }
+    if (step.pattern != Visit::kWhole) {
+      apply_pattern(scores, arguments.batch.lists.patterns[step.pattern], warp * kWarpRows,
+                    step.key & (kBlock - 1));
+    }
+  }
+
+  __device__ Step step_of(int k) const {
+    const Step step = shared.steps[k];
+    return {uniform(step.key), uniform(step.pattern)};
+  }
+
+  __device__ __forceinline__ void weigh_first(Scores& scores, int k) {
+    hide(scores, step_of(k));
+    keys.release(k);
+    softmax.restart(scores);
+    softmax.weigh(scores);
+  }
+
+  // Later tiles of keys keep the base of the first, and so need no maximum. Where that gives a
+  // weight that is too large, the warp computes its scores again and takes the careful way.
+  __device__ __forceinline__ void continue_tile() {
+    Scores scores;
+    const int v = values.wait_full(), k = keys.wait_full();
+    start_both(scores, k, v);
+    const Step step = step_of(k);
+    finish_products<1>(scores);
+    hide(scores, step);
+    const Softmax before = softmax;
+    softmax.weigh(scores);
+    if (__builtin_expect(softmax.template outgrew<T>(before), 0)) {
+      finish_products<0>(weights, out);
+      softmax = before;
+      scores = {};
+      scores.template add_product<T, kWidth>(q.for_warp(queries[queries.latest()], warp),
+                                             keys[k].right_transposed());
+      hide(scores, step);
+      softmax.rebase(scores, out);
+      softmax.weigh(scores);
+    }
+    keys.release(k);
+    finish_products<0>(weights, out);
+    values.release(v);
+    weights = rounded<T>(scores);
+  }
+
+  __device__ __forceinline__ void change_tile(const Work& done) {
+    Scores scores;
+    const int v = values.wait_full(), k = keys.wait_full();
+    start_both(scores, k, v);
+    Softmax finished = softmax;
+    finished.finish();
+    finish_products<1>(scores);
+    weigh_first(scores, k);
+    // A branch, without which ptxas waits for the product before it takes the exponentials.
+    pin(scores);
+    write_lse(arguments, done, first_row(done), finished);
+    finish_products<0>(weights, out);
+    values.release(v);
+    weights = rounded<T>(scores);
+    write_output<T>(arguments, done, first_row(done), out, finished);
+    out = {};
+  }
+
+  __device__ __forceinline__ void finish_last_tile(const Work& done) {
+    const int v = values.wait_full();
+    before_products(weights, out);
+    start_output(v);
+    softmax.finish();
+    write_lse(arguments, done, first_row(done), softmax);
+    finish_products<0>(weights, out);
+    write_output<T>(arguments, done, first_row(done), out, softmax);
+  }
+};
+
+template <class T, class Traits>
+__global__ void __launch_bounds__(kThreads, 1)
+    forward_kernel(const __grid_constant__ ForwardArguments arguments) {
+  ForwardBlock<T, Traits>{arguments}.run();
+}
+
+template <class T, class Traits>
+Kernel<ForwardArguments> describe_forward() {
+  using Block = ForwardBlock<T, Traits>;
+  return {forward_kernel<T, Traits>, sizeof(typename Block::Shared), Block::kQueries, Block::kKeys};
+}
+
+}  // namespace te::attn::sm90
