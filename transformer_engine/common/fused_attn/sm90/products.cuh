@@ -14,7 +14,9 @@ constexpr int kSharedLimit = 227 * 1024;
 template <bool kDown, class Tile>
 __device__ __forceinline__ auto summed(const Tile& tile, uint32_t row, uint32_t col) {
   const uint32_t offset = row * Tile::kRowBytes + col / Tile::kPanel * Tile::kPanelBytes;
-  return [corner = (tile.address + offset) / 16](int k) {
+  uint32_t corner = (tile.address + offset) / 16;
+  ptx::pin(corner);  // descriptors that are computed ahead of a main loop spill
+  return [corner](int k) {
     const int step =
         kDown ? k * Tile::kRowBytes : k / Tile::kPanel * Tile::kPanelBytes + k % Tile::kPanel * 2;
     return ptx::shared_operand<kDown, Tile::kRowBytes, Tile::kPanelBytes>(corner + step / 16);
