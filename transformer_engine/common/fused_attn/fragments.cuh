@@ -62,6 +62,11 @@ __device__ __forceinline__ float2 unpack(uint32_t pair) {
   return {widen(T{static_cast<uint16_t>(pair)}), widen(T{static_cast<uint16_t>(pair >> 16)})};
 }
 
+template <class T>
+__device__ __forceinline__ void mma(float (&d)[4], const Matrices& a, uint32_t b0, uint32_t b1) {
+  std::is_same_v<T, BF16> ? ptx::mma_bf16(d, a, b0, b1) : ptx::mma_f16(d, a, b0, b1);
+}
+
 // FP32 results of the matrix instruction. Lane 4g + t holds the rows 8i + g and the columns
 // 8(j / 2) + 2t + j % 2, as (i, j).
 template <int kRows, int kCols>
@@ -113,9 +118,6 @@ struct Sums {
   // Adds A B. a(row, k) and b(k, col) give their 16x16 blocks.
   template <class T, int kDepth, class A, class B>
   __device__ __forceinline__ void add_product(const A& a, const B& b) {
-    const auto mma = [](float (&d)[4], const Matrices& left, uint32_t b0, uint32_t b1) {
-      std::is_same_v<T, BF16> ? ptx::mma_bf16(d, left, b0, b1) : ptx::mma_f16(d, left, b0, b1);
-    };
     TE_UNROLL
     for (int k = 0; k < kDepth; k += 16) {
       Matrices left[kRows / 16];
@@ -126,8 +128,8 @@ struct Sums {
         const Matrices right = b(k, 8 * n);
         TE_UNROLL
         for (int m = 0; m < kRows / 16; ++m) {
-          mma(blocks[m][n], left[m], right.r[0], right.r[1]);
-          mma(blocks[m][n + 1], left[m], right.r[2], right.r[3]);
+          mma<T>(blocks[m][n], left[m], right.r[0], right.r[1]);
+          mma<T>(blocks[m][n + 1], left[m], right.r[2], right.r[3]);
         }
       }
     }

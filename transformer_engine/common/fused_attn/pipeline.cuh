@@ -78,10 +78,10 @@ struct Source {
   int length;  // rows from here on must arrive as zeros
 };
 
-// FP32 values that travel with a tile.
+// Bytes that travel as they are, such as the FP32 values beside a tile.
 struct Attachment {
   uint32_t to;
-  const float* from;
+  const void* from;
   int bytes;
 };
 
@@ -111,6 +111,18 @@ class Producer {
   // Past the tensor's end the copy engine gives zeros by itself.
   __device__ static int length_to_clear(const Sequences& sequences, Span span) {
     return span.start + span.length < sequences.rows ? span.length : Window::kUnbounded;
+  }
+
+  // Fills an empty slot whose barrier is `full`. The fence is explained below.
+  __device__ static void copy(uint32_t full, const Attachment& first,
+                              const Attachment& second = {}) {
+    ptx::fence_before_copies();
+    if (ptx::elect_one()) {
+      ptx::mbarrier_expect(full, first.bytes + second.bytes);
+      if (first.bytes) ptx::bulk_load(first.to, first.from, first.bytes, full);
+      if (second.bytes) ptx::bulk_load(second.to, second.from, second.bytes, full);
+    }
+    ptx::mbarrier_arrive(full);
   }
 
   // Fills an empty slot with the rows from `row`.

@@ -6,9 +6,9 @@
 
 namespace te::attn {
 
-template <int kRows>
-__device__ __forceinline__ void write_lse(const ForwardArguments& arguments, const Work& work,
-                                          int row, const OnlineSoftmax<kRows>& softmax) {
+template <int kRows, class Arguments, int kLag, bool kWhole>
+__device__ __forceinline__ void write_lse(const Arguments& arguments, const Work& work, int row,
+                                          const OnlineSoftmax<kRows, kLag, kWhole>& softmax) {
   const Span span = work.queries;
   float* const lse = arguments.lse + arguments.batch.lse_index(work.plane, work.head, span.start);
   const int lane = ptx::read_lane();
@@ -22,10 +22,9 @@ __device__ __forceinline__ void write_lse(const ForwardArguments& arguments, con
   __syncwarp();
 }
 
-template <class T, int kRows, int kWidth>
-__device__ __forceinline__ void write_output(const ForwardArguments& arguments, const Work& work,
-                                             int row, Sums<kRows, kWidth>& out,
-                                             const OnlineSoftmax<kRows>& softmax) {
+template <class T, int kRows, int kWidth, class Arguments, class Softmax>
+__device__ __forceinline__ void write_output(const Arguments& arguments, const Work& work, int row,
+                                             Sums<kRows, kWidth>& out, const Softmax& softmax) {
   const auto normalizer = [&](int i) { return softmax.normalizer(i); };
   store_rows<T>(out, normalizer, arguments.out, work.plane, work.head, work.queries, row);
   __syncwarp();

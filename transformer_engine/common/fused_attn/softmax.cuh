@@ -55,8 +55,9 @@ __device__ __forceinline__ void apply_pattern(Sums<kRows, kCols>& scores, const 
 }
 
 // The weights are exp2(score * scale - base). A row's base follows its maximum only once that is
-// kLag ahead, so most tiles need neither shuffles nor a rescaling of the output.
-template <int kRows>
+// kLag ahead, so most tiles need neither shuffles nor a rescaling of the output. The usual lag
+// allows weights up to 256, far inside FP16. If kWhole, the bases are whole numbers.
+template <int kRows, int kLag = 8, bool kWhole = false>
 class OnlineSoftmax {
  public:
   __device__ explicit OnlineSoftmax(float scale_log2) : scale_(scale_log2) {
@@ -94,6 +95,12 @@ class OnlineSoftmax {
   __device__ __forceinline__ void rebase(Sums<kRows, kKeys>& scores, Sums<kRows, kWidth>& out) {
     float top[kLaneRows];
     find_tops(scores, top);
+    rebase(top, out);
+  }
+
+  // The same, given the largest of the lane's scores in each row.
+  template <int kWidth>
+  __device__ __forceinline__ void rebase(const float (&top)[kRows / 8], Sums<kRows, kWidth>& out) {
     bool behind = false;
     TE_UNROLL
     for (int i = 0; i < kLaneRows; ++i) behind |= is_behind(i, top[i]);
@@ -104,7 +111,8 @@ class OnlineSoftmax {
       for (int i = 0; i < kLaneRows; ++i) {
         // Each row decides alone, so its bits do not depend on the rows beside it.
         const float row_top = quad_max(top[i]);
-        const float base = is_behind(i, row_top) ? row_top * scale_ : base_[i];
+        const float raised = kWhole ? ceilf(row_top * scale_) : row_top * scale_;
+        const float base = is_behind(i, row_top) ? raised : base_[i];
         factor[i] = exp2_fast(base_[i] - base);
         sum_[i] *= factor[i];
         base_[i] = base;
@@ -117,10 +125,19 @@ class OnlineSoftmax {
   template <int kKeys>
   __device__ __forceinline__ void weigh(Sums<kRows, kKeys>& scores) {
     scores.for_each([&](float& score, int i, int) {
-      score = exp2_fast(fmaf(score, scale_, -base_[i]));
-      sum_[i] += score;
+      score = weight(i, score);
+      add(i, score);
     });
   }
+
+  __device__ float scale() const { return scale_; }
+  __device__ float weight(int i, float score) const {
+    return exp2_fast(fmaf(score, scale_, -base_[i]));
+  }
+  __device__ void add(int i, float weights) { sum_[i] += weights; }
+
+  // As if all of row i's scores so far had been higher by `term`.
+  __device__ void shift(int i, float term) { base_[i] = fmaf(term, scale_, base_[i]); }
 
   // Call this once after the last tile, and before the two below.
   __device__ __forceinline__ void finish() {
@@ -133,7 +150,6 @@ class OnlineSoftmax {
 
  private:
   static constexpr int kLaneRows = kRows / 8;
-  static constexpr float kLag = 8;  // weights up to 256, far inside FP16
 
   template <int kKeys>
   __device__ __forceinline__ static void find_tops(Sums<kRows, kKeys>& scores,

@@ -53,6 +53,11 @@ __device__ __forceinline__ Matrices load_matrices_transposed(uint32_t row) {
   return m;
 }
 
+__device__ __forceinline__ uint32_t transpose_matrix(uint32_t matrix) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
+}
+
 // SM90 and later.
 __device__ __forceinline__ void store_matrices(uint32_t row, const Matrices& m) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),

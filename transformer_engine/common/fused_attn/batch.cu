@@ -1,0 +1,101 @@
+#include "fused_attn/batch.cuh"
+#include "fused_attn/softmax.cuh"
+#include "runtime/error.h"
+
+namespace te::attn {
+namespace {
+
+// A third of the H100's L2 cache, whose two halves each keep their own copy of what they read.
+constexpr int64_t kCacheBudget = 16 << 20;
+
+// Copies starts so that they rise from 0 to `rows` whatever the caller's values, and so that rows
+// before the first sequence and after the last belong to empty ones.
+__device__ void clean_starts(const int* given, const Sequences& to) {
+  auto* const starts = const_cast<int*>(to.starts);
+  int highest = 0;
+  for (int first = 0; first <= to.batch; first += 32) {
+    const int i = first + lane_index();
+    int start = i == 0 ? 0 : i < to.batch ? least(given[i - 1], to.rows) : to.rows;
+    for (int step = 1; step < 32; step *= 2) {
+      start = most(start, __shfl_up_sync(kWholeWarp, start, step));
+    }
+    start = most(start, highest);
+    if (i <= to.batch) starts[i] = start;
+    highest = __shfl_sync(kWholeWarp, start, 31);
+  }
+}
+
+__device__ void clean_lengths(const int* given, const Sequences& to) {
+  auto* const lengths = const_cast<int*>(to.lengths);
+  for (int i = lane_index(); i < to.batch; i += 32) {
+    lengths[i] = i == 0 || i == to.batch - 1 ? 0 : given ? given[i - 1] : to.rows;
+  }
+}
+
+// One warp.
+__global__ void prepare_kernel(const Batch batch, const NVTEAttnTensors tensors) {
+  if (lane_index() == 0) *batch.taken = 0;
+  if (!batch.queries.packed) return;
+  clean_starts(tensors.cu_seqlens_q, batch.queries);
+  clean_starts(tensors.cu_seqlens_kv, batch.keys);
+  clean_lengths(tensors.lengths_q, batch.queries);
+  clean_lengths(tensors.lengths_kv, batch.keys);
+}
+
+}  // namespace
+
+void require_target(int device) {
+  const int capability = card(device).compute_capability;
+  const DeviceScope scope(device);
+  cudaFuncAttributes attributes;
+  if (cudaFuncGetAttributes(&attributes, prepare_kernel) != cudaSuccess) {
+    cudaGetLastError();
+    fail(kNVTENotSupported, "this build has no attention kernels for SM", capability,
+         "; they need ", capability, "a in NVTE_CUDA_ARCHS");
+  }
+}
+
+// Packed sequences get an empty one before and after them, and are described by prepare_kernel.
+Batch describe_batch(const NVTEAttnProblem& problem, const NVTEAttnTensors& tensors,
+                     Workspace& workspace) {
+  const auto sequences = [&](int64_t rows, const int* lengths) -> Sequences {
+    if (!problem.packed) return {int(problem.batch), int(rows), false, nullptr, lengths};
+    const int count = int(problem.batch) + 2;
+    return {count, int(rows), true, workspace.take<int>(count + 1), workspace.take<int>(count)};
+  };
+  const auto bound = [](int64_t window) {
+    return window < 0 || window > Window::kUnbounded ? Window::kUnbounded : int(window);
+  };
+  return {sequences(problem.rows_q, tensors.lengths_q),
+          sequences(problem.rows_kv, tensors.lengths_kv),
+          {bound(problem.window_left), bound(problem.window_right), problem.bottom_right != 0},
+          int(problem.heads),
+          int(problem.heads / problem.kv_heads),
+          problem.scale,
+          problem.scale * kLog2E,
+          {},
+          workspace.take<unsigned>(1),
+          {}};
+}
+
+int multiprocessors(int device) {
+  int count = 1;
+  cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device);
+  return count;
+}
+
+TileOrder order_tiles(const Batch& batch, const Sequences& tiled, int tile_rows, int heads,
+                      const Sequences& streamed, int64_t row_bytes, bool last_tile_first) {
+  const int64_t length = ceil_div(streamed.rows, streamed.packed ? streamed.batch - 2 : 1);
+  const int64_t fitting = has_uneven_tiles(batch) ? kCacheBudget / (length * row_bytes) : 1;
+  const int64_t group = std::clamp<int64_t>(fitting, 1, tiled.planes() * heads);
+  return {uint32_t(tiled.planes()), uint32_t(heads), uint32_t(tiled.tiles(tile_rows)),
+          uint32_t(group), last_tile_first};
+}
+
+void prepare(const Batch& batch, const NVTEAttnTensors& tensors, cudaStream_t stream) {
+  prepare_kernel<<<1, 32, 0, stream>>>(batch, tensors);
+  check_launch("the attention's prepare_kernel");
+}
+
+}  // namespace te::attn
