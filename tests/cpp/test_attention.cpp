@@ -1,4 +1,4 @@
-// Fused attention: its masks and schedules on the host, its refusals, and its kernels on a GPU.
+// Fused attention: its masks and schedules, its refusals, and its passes on the host and on a GPU.
 #include <transformer_engine/fused_attn.h>
 
 #include "formats/wide.h"
@@ -85,7 +85,8 @@ TEST(Attention, RefusalsNameTheArgument) {
   expect_refusal("head_dim", [](auto& p) { p.head_dim = 20; });
   expect_refusal("dtype", [](auto& p) { p.dtype = kNVTEFloat32; });
   expect_refusal("scale", [](auto& p) { p.scale = NAN; });
-  expect_refusal("host", [](auto& p) { p.device = kNVTEHost; });
+  expect_refusal("head size 264", [](auto& p) { p.device = kNVTEHost, p.head_dim_v = 264; });
+  expect_refusal("block lists", [](auto& p) { p.device = kNVTEHost, p.list_width = 1; });
 
   alignas(16) float memory[4];
   const NVTEAttnTensor good{memory, 8, 8, 8}, odd{memory, 8, 12, 8};
@@ -99,8 +100,8 @@ class Passes {
  public:
   Passes(const NVTEAttnProblem& problem, const std::vector<int>& starts,
          const std::vector<int>& lengths)
-      : problem_(problem), starts_(0, starts), lengths_(0, lengths) {
-    const Buffer lse(0, 4 * planes() * problem.rows_q * problem.heads);
+      : problem_(problem), starts_(problem_.device, starts), lengths_(problem_.device, lengths) {
+    const Buffer lse(problem_.device, 4 * planes() * problem.rows_q * problem.heads);
     const auto *cu = static_cast<int*>(starts_.data()), *used = static_cast<int*>(lengths_.data());
     const NVTEAttnTensors tensors{add(true, true),
                                   add(false, true),
@@ -116,7 +117,7 @@ class Passes {
     size_t forward = 0, backward = 0;
     EXPECT_OK(nvte_fused_attn_workspace_size(&problem, 0, &forward));
     EXPECT_OK(nvte_fused_attn_workspace_size(&problem, 1, &backward));
-    const Buffer small(0, forward), large(0, backward);
+    const Buffer small(problem_.device, forward), large(problem_.device, backward);
     EXPECT_OK(nvte_fused_attn_fwd(&problem, &tensors, {small.data(), forward}, nullptr));
     EXPECT_OK(
         nvte_fused_attn_bwd(&problem, &tensors, &gradients, {large.data(), backward}, nullptr));
@@ -139,7 +140,8 @@ class Passes {
     for (const float value : gaussian(planes() * plane, buffers_.size())) {
       drawn.push_back(te::narrow<te::BF16>(value));
     }
-    buffers_.push_back(is_input ? Buffer(0, drawn) : Buffer(0, 2 * drawn.size()));
+    buffers_.push_back(is_input ? Buffer(problem_.device, drawn)
+                                : Buffer(problem_.device, 2 * drawn.size()));
     return {buffers_.back().data(), plane, row, problem_.head_dim};
   }
 
@@ -170,6 +172,24 @@ void expect_adjoint(const Passes& passes) {
   expect_equal(Passes::kQ, Passes::kDq, Passes::kK, Passes::kDk);
 }
 
+void expect_adjoint_whatever_the_lengths(NVTEAttnProblem problem, int width) {
+  SCOPED_TRACE(width);
+  problem.head_dim = problem.head_dim_v = width;
+  expect_adjoint(Passes(problem, {}, {}));
+  problem.window_left = 70;
+  problem.bottom_right = problem.deterministic = 1;
+  expect_adjoint(Passes(problem, {}, {1 << 30, -5, 77}));
+  problem.packed = 1;
+  expect_adjoint(Passes(problem, {0, 1, 140, 290}, {}));
+  expect_adjoint(Passes(problem, {-9, 200, 30, 1 << 30}, {500, 500, 500}));
+}
+
+TEST(Attention, TheHostsGradientsAreAdjointWhateverTheLengths) {
+  NVTEAttnProblem problem = kCausal;
+  problem.device = kNVTEHost;
+  for (const int width : {40, 256}) expect_adjoint_whatever_the_lengths(problem, width);
+}
+
 class AttentionKernels : public testing::TestWithParam<NVTEAttnKernels> {
  protected:
   void SetUp() override {
@@ -183,18 +203,7 @@ class AttentionKernels : public testing::TestWithParam<NVTEAttnKernels> {
 INSTANTIATE_TEST_SUITE_P(Each, AttentionKernels, testing::Values(kNVTEAttnSm90, kNVTEAttnSm120));
 
 TEST_P(AttentionKernels, TheGpusGradientsAreAdjointWhateverTheLengths) {
-  for (const int width : {40, 64, 96, 128, 160}) {
-    SCOPED_TRACE(width);
-    NVTEAttnProblem problem = causal;
-    problem.head_dim = problem.head_dim_v = width;
-    expect_adjoint(Passes(problem, {}, {}));
-    problem.window_left = 70;
-    problem.bottom_right = problem.deterministic = 1;
-    expect_adjoint(Passes(problem, {}, {1 << 30, -5, 77}));
-    problem.packed = 1;
-    expect_adjoint(Passes(problem, {0, 1, 140, 290}, {}));
-    expect_adjoint(Passes(problem, {-9, 200, 30, 1 << 30}, {500, 500, 500}));
-  }
+  for (const int width : {40, 64, 96, 128, 160}) expect_adjoint_whatever_the_lengths(causal, width);
 }
 
 // More tiles than multiprocessors, so that every ring and description is used again.

@@ -1,9 +1,9 @@
 // Fused attention for Python. As in calls.h, a tuple lists the fields of a struct in order.
 #pragma once
 
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
 #include <transformer_engine/fused_attn.h>
+
+#include <string>
 
 #include "calls.h"
 
@@ -86,14 +86,6 @@ inline void backward(const ProblemFields& problem_fields, const TensorsFields& t
   const NVTEAttnGradients gradients{to_rows(dout), to_rows(dq), to_rows(dk), to_rows(dv)};
   check(nvte_fused_attn_bwd(&problem, &tensors, &gradients, {Memory{}.pointer(workspace), bytes},
                             to_stream(stream)));
-}
-
-inline void define(pybind11::module_& module) {
-  const pybind11::call_guard<pybind11::gil_scoped_release> without_gil;
-  module.def("fused_attn_why_not", why_not);
-  module.def("fused_attn_workspace_size", workspace_size);
-  module.def("fused_attn_fwd", forward, without_gil);
-  module.def("fused_attn_bwd", backward, without_gil);
 }
 
 }  // namespace te::binding::attention

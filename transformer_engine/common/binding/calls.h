@@ -125,6 +125,20 @@ inline void quantize(const QuantizeCall& call, const Memory& memory, Address str
   check(nvte_quantize_fused(&from, &to, &config, &fusion, to_stream(stream)));
 }
 
+inline NVTETensor to_tensor(const TensorFields& fields) { return Memory{}.tensor(fields); }
+
+template <auto kFunction>
+void unary(const TensorFields& input, const TensorFields& output, Address stream) {
+  const NVTETensor from = to_tensor(input), to = to_tensor(output);
+  check(kFunction(&from, &to, to_stream(stream)));
+}
+
+inline void decode(const TensorFields& input, bool columnwise, const TensorFields& output,
+                   Address stream) {
+  const NVTETensor from = to_tensor(input), to = to_tensor(output);
+  check(nvte_decode(&from, columnwise, &to, to_stream(stream)));
+}
+
 // C is D.
 struct Gemm {
   Gemm(const GemmCall& call, const Memory& memory) {
@@ -153,6 +167,10 @@ struct Gemm {
   NVTETensor a, b, d;
   NVTEMatmulConfig config;
 };
+
+inline void gemm(const GemmCall& call, Address workspace, size_t bytes, Address stream) {
+  Gemm(call, {}).run(workspace, bytes, stream);
+}
 
 // Calls that are converted once and run many times, on other buffers each time.
 struct Program {

@@ -13,25 +13,11 @@ using namespace te::binding;
 
 namespace {
 
-NVTETensor to_tensor(const TensorFields& fields) { return Memory{}.tensor(fields); }
-
-template <auto kFunction>
-void unary(const TensorFields& input, const TensorFields& output, Address stream) {
-  const NVTETensor from = to_tensor(input), to = to_tensor(output);
-  check(kFunction(&from, &to, to_stream(stream)));
-}
-
 template <auto kProbe>
 bool probe(int device) {
   int supported = 0;
   check(kProbe(device, &supported));
   return supported;
-}
-
-void decode(const TensorFields& input, bool columnwise, const TensorFields& output,
-            Address stream) {
-  const NVTETensor from = to_tensor(input), to = to_tensor(output);
-  check(nvte_decode(&from, columnwise, &to, to_stream(stream)));
 }
 
 void norm_statistics(const TensorFields& input, float epsilon, const NormFields& fields,
@@ -109,12 +95,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("norm_statistics", norm_statistics, without_gil);
   module.def("norm_bwd", norm_bwd, without_gil);
   module.def("norm_bwd_scratch_floats", nvte_norm_bwd_scratch_floats);
-  module.def(
-      "gemm",
-      [](const GemmCall& call, Address workspace, size_t bytes, Address stream) {
-        Gemm(call, {}).run(workspace, bytes, stream);
-      },
-      without_gil);
+  module.def("gemm", gemm, without_gil);
   module.def("gemm_workspace_size",
              [](const GemmCall& call) { return Gemm(call, {}).workspace_size(); });
   py::class_<Program>(module, "Program")
@@ -123,7 +104,10 @@ PYBIND11_MODULE(_core, module) {
   module.attr("PROGRAM_OFFSET_BITS") = Memory::kOffsetBits;
   module.def("copy_sizes", copy_sizes);
   module.def("set_host_threads", nvte_set_host_threads);
-  attention::define(module);
+  module.def("fused_attn_why_not", attention::why_not);
+  module.def("fused_attn_workspace_size", attention::workspace_size);
+  module.def("fused_attn_fwd", attention::forward, without_gil);
+  module.def("fused_attn_bwd", attention::backward, without_gil);
   quantized_attention::define(module);
 
   module.def("built_archs", nvte_built_archs);

@@ -1,6 +1,8 @@
 // Quantized attention for Python, on the tuples of attention.h.
 #pragma once
 
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 #include <transformer_engine/quantized_attn.h>
 
 #include "attention.h"

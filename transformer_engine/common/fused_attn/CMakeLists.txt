@@ -6,7 +6,7 @@ set(types Float16 BFloat16)
 set(sm90_widths 64 96 128 160 256)
 set(sm120_widths 64 96 128 160)
 
-target_sources(transformer_engine PRIVATE fused_attn.cpp quantized_attn.cpp request.cpp)
+target_sources(transformer_engine PRIVATE fused_attn.cpp host.cpp quantized_attn.cpp request.cpp)
 target_sources(transformer_engine PRIVATE nvfp4/not_built.cpp sm90/fp8_not_built.cpp)
 
 set(archs ${NVTE_CUDA_ARCHS})

@@ -106,7 +106,6 @@ const NVTEAttnProblem& check_problem(const NVTEAttnProblem* pointer) {
           ") and head_dim_v (", problem.head_dim_v, ") must be multiples of 8");
   support(std::isnormal(problem.scale) && problem.scale > 0, "scale is ", problem.scale,
           "; the fused kernels need a positive, finite one");
-  support(problem.device != kNVTEHost, "the fused kernels do not run on the host");
   return problem;
 }
 
