@@ -7,7 +7,7 @@ from helpers import assert_same, train_step
 import transformer_engine.pytorch as te
 from transformer_engine.common.library import core
 from transformer_engine.common.recipe import MXFP8BlockScaling, NVFP4BlockScaling
-from transformer_engine.common.spec import MXFP8_E4M3, MXFP8_E5M2, NVFP4
+from transformer_engine.common.spec import LARGEST, MXFP8_E4M3, MXFP8_E5M2, NVFP4
 from transformer_engine.pytorch.backends.native.fields import enter, matrix_fields
 from transformer_engine.pytorch.backends.reference import elements, hadamard, layouts
 from transformer_engine.pytorch.backends.reference.philox import philox
@@ -130,7 +130,7 @@ def test_elements_under_a_unit_scale(vectors, implementation, spec):
     """Each value shares a block with the format's largest, which pins the scale to 1."""
     backend, device = implementation
     x, codes = vectors["elements"]["x"], vectors["elements"][f"{spec.element}.code"]
-    largest = elements.LARGEST[spec.element]
+    largest = LARGEST[spec.element]
     fits = ~(x.abs() > largest)
     matrix = torch.zeros(int(fits.sum()), 32)
     matrix[:, 0], matrix[:, 1], matrix[0, 16] = x[fits], largest, 2688 * (spec == NVFP4)

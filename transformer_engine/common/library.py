@@ -19,6 +19,8 @@ __all__ = ["HOST", "DType", "DeviceFacts", "NotSupportedError", "choose_path", "
 
 NotSupportedError = core.NotSupportedError
 HOST = -1
+RUN_BY_US = (0, 90)  # compute capabilities: the host and Hopper. Others check themselves first.
+_REBUILD = "with nvcc on the PATH, run `pip install .` in the source folder on this machine"
 
 
 class DType(enum.IntEnum):
@@ -68,3 +70,29 @@ def choose_path(facts: DeviceFacts, format: str, precision: str) -> tuple[str, s
     """The path that a product takes and why. Raises NotSupportedError, with the fix, if none."""
     path, reason = core.choose_gemm_path(facts, SCALING_MODES[format], PRECISIONS.index(precision))
     return PATHS[path], reason
+
+
+def layout_for(path: str) -> str:
+    """The layout that the path multiplies with the least work."""
+    return "folded" if path == "folded" else "gemm"
+
+
+def why_no_gpu() -> str | None:
+    """The reason why the core sees no GPU at all, if any."""
+    if not core.built_archs():
+        return f"the core was built host-only; {_REBUILD}"
+    if core.device_count() == 0:
+        return (
+            f"the core's CUDA runtime ({core.cuda_runtime_version()}) finds no GPU with this "
+            f"driver ({core.cuda_driver_version()}); update the driver or build with an older CUDA"
+        )
+    return None
+
+
+def why_not_card(facts: DeviceFacts) -> str | None:
+    if facts.compute_capability < 80:
+        return f"SM{facts.compute_capability} is older than SM80"
+    if not facts.has_kernels:
+        built = core.built_archs()
+        return f"the core was built for {built}, not for SM{facts.compute_capability}; {_REBUILD}"
+    return None

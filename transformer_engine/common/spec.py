@@ -17,6 +17,10 @@ GEMM_PADDING = 32
 SCALE_TILE = (128, 4)
 MAX_EXTENT = 2**31 - 256
 MAX_ELEMENTS = 2**40
+LARGEST = {"e4m3": 448.0, "e5m2": 57344.0, "e2m1": 6.0}
+LARGEST_EXPONENT = {"e4m3": 8, "e5m2": 15}
+NVFP4_RANGE = LARGEST["e4m3"] * LARGEST["e2m1"]
+HADAMARD_SIGNS = (1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1)
 
 
 class CastSpec(NamedTuple):
@@ -79,6 +83,23 @@ def ceil_div(n: int, d: int) -> int:
 
 def round_up(n: int, multiple: int) -> int:
     return ceil_div(n, multiple) * multiple
+
+
+def check_extents(rows: int, cols: int) -> None:
+    if rows > MAX_EXTENT or cols > MAX_EXTENT or rows * cols > MAX_ELEMENTS:
+        raise ValueError(
+            f"cannot quantize a [{rows}, {cols}] matrix: each extent is limited to {MAX_EXTENT} "
+            "and their product to 2^40"
+        )
+
+
+def has_maxima(spec: CastSpec) -> bool:
+    """Whether a cast first finds maxima that span more than a block."""
+    return spec.format in ("fp8", "nvfp4") or spec.layout == "folded"
+
+
+def has_float_scales(spec: CastSpec) -> bool:
+    return spec.layout == "folded" or spec.scale == "fp32"
 
 
 def is_stored_across(spec: CastSpec, columnwise: bool) -> bool:

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.arguments import check_choice, check_count, refuse
+from transformer_engine.common.attention import MaskType, mask_type_of
 from transformer_engine.pytorch.attention.context_parallel import attend_over_ranks, context_ranks
 from transformer_engine.pytorch.attention.inference import InferenceParams, check_cache
 from transformer_engine.pytorch.attention.options import (
     BIAS_TYPES,
     FORMATS,
-    MaskType,
     default_alibi_slopes,
-    mask_type_of,
 )
 from transformer_engine.pytorch.attention.padding import check_padding_source, padded_attention
 from transformer_engine.pytorch.functional.attention import attention, autocast_to

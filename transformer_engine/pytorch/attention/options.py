@@ -1,43 +1,16 @@
-"""Transformer Engine's names for formats, masks and biases."""
+"""Transformer Engine's names for formats and biases."""
 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from transformer_engine.common.arguments import check_choice
 from transformer_engine.pytorch.kernels.operators import is_traced
 
 FORMATS = ("sbhd", "bshd", "thd")
 BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
-
-
-class MaskType(NamedTuple):
-    padding: bool = False
-    causal: bool = False
-    bottom_right: bool = False
-    arbitrary: bool = False
-
-
-_MASK_TYPES = {
-    "no_mask": MaskType(),
-    "padding": MaskType(padding=True),
-    "causal": MaskType(causal=True),
-    "padding_causal": MaskType(padding=True, causal=True),
-    "causal_bottom_right": MaskType(causal=True, bottom_right=True),
-    "padding_causal_bottom_right": MaskType(padding=True, causal=True, bottom_right=True),
-    "arbitrary": MaskType(arbitrary=True),
-}
-_OLD_NAMES = ("padding,causal", "causal,padding", "causal_padding")
-
-
-def mask_type_of(name: str, value: str) -> MaskType:
-    value = "padding_causal" if value in _OLD_NAMES else value
-    check_choice(name, value, tuple(_MASK_TYPES))
-    return _MASK_TYPES[value]
 
 
 def default_alibi_slopes(heads: int, device: torch.device) -> Tensor:

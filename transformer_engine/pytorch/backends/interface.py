@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.activations import Activation
-from transformer_engine.common.spec import CastSpec, copy_shapes
+from transformer_engine.common.spec import CastSpec, copy_shapes, has_float_scales
 
 WIDE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -189,7 +189,7 @@ class Storage(NamedTuple):
 
 def storage_of(spec: CastSpec, rows: int, cols: int, columnwise: bool) -> Storage:
     data_shape, scale_shape = copy_shapes(spec, rows, cols, columnwise)
-    scale_dtype = torch.float32 if spec.layout == "folded" or spec.scale == "fp32" else torch.uint8
+    scale_dtype = torch.float32 if has_float_scales(spec) else torch.uint8
     return Storage(data_shape, scale_shape, scale_dtype, spec.format == "nvfp4")
 
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.arguments import check_count
+from transformer_engine.common.attention import MOST_ROWS, check_qkv_shapes
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_MOST_ROWS = 2**31 - 1  # lengths are int32
 
 
 def check_tensor(name: str, x: object) -> Tensor:
@@ -31,24 +31,7 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> None:
         )
     if not q.device == k.device == v.device:
         raise ValueError(f"query, key and value are on {q.device}, {k.device} and {v.device}")
-    qs, ks, vs = q.shape, k.shape, v.shape
-    if not len(qs) == len(ks) == len(vs) == (3 if packed else 4):
-        fault = (
-            "with cu_seqlens each must be [tokens, heads, width]"
-            if packed
-            else "each must be [batch, length, heads, width], or come with cu_seqlens"
-        )
-    elif ks[-2] != vs[-2] or ks[-3] != vs[-3] or not (packed or qs[0] == ks[0] == vs[0]):
-        fault = "they must have one batch size, and key and value the same length and heads"
-    elif qs[-1] != ks[-1] or qs[-1] == 0 or vs[-1] == 0:
-        fault = "query and key must have the same head size, and none may be 0"
-    elif qs[-2] == 0 or ks[-2] == 0 or qs[-2] % ks[-2]:
-        fault = "the query's heads must be a positive multiple of the key's"
-    elif qs[-3] > _MOST_ROWS or ks[-3] > _MOST_ROWS:
-        fault = f"lengths above {_MOST_ROWS} are not supported"
-    else:
-        return
-    raise ValueError(f"query, key and value are {list(qs)}, {list(ks)} and {list(vs)}; {fault}")
+    check_qkv_shapes(q.shape, k.shape, v.shape, packed)
 
 
 def check_integers(name: str, x: object, device: torch.device) -> Tensor:
@@ -59,7 +42,7 @@ def check_integers(name: str, x: object, device: torch.device) -> Tensor:
     if x.device != device and x.device.type != "cpu":
         raise ValueError(f"{name} is on {x.device}; expected {device} or the CPU")
     # Saturating keeps a huge value from wrapping around to a valid one.
-    return x if x.dtype == torch.int32 else x.clamp(-_MOST_ROWS, _MOST_ROWS).int()
+    return x if x.dtype == torch.int32 else x.clamp(-MOST_ROWS, MOST_ROWS).int()
 
 
 def check_indices(name: str, x: object, count: int | None, device: torch.device) -> Tensor:
@@ -87,7 +70,7 @@ def check_window(name: str, window: Any) -> tuple[int, int]:
     if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise TypeError(f"{name} must be a pair (left, right), not {window!r}")
     left, right = check_size(name, window[0], -1), check_size(name, window[1], -1)
-    return min(left, _MOST_ROWS), min(right, _MOST_ROWS)
+    return min(left, MOST_ROWS), min(right, MOST_ROWS)
 
 
 def check_finite(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:

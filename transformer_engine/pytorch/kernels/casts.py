@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.activations import Activation
-from transformer_engine.common.spec import MAX_ELEMENTS, MAX_EXTENT, CastSpec
+from transformer_engine.common.spec import CastSpec, check_extents
 from transformer_engine.pytorch.backends.interface import (
     NO_FUSION,
     Delayed,
@@ -65,15 +65,6 @@ def _unflatten(x: Tensor, given: tuple[Any, ...]) -> Fusion:
     return fusion._replace(sums=x.new_empty(fusion.output_width(x.shape[1]), dtype=sums))
 
 
-def _check_size(x: Tensor) -> None:
-    rows, cols = x.shape
-    if rows > MAX_EXTENT or cols > MAX_EXTENT or rows * cols > MAX_ELEMENTS:
-        raise ValueError(
-            f"cannot quantize a [{rows}, {cols}] matrix: each extent is limited to {MAX_EXTENT} "
-            "and their product to 2^40"
-        )
-
-
 def _flat(copies: Quantized, fusion: Fusion) -> list[Tensor]:
     return copies.tensors() + ([] if fusion.sums is None else [fusion.sums])
 
@@ -81,7 +72,7 @@ def _flat(copies: Quantized, fusion: Fusion) -> list[Tensor]:
 def _quantize_flat(
     x: Tensor, spec: str, row: bool, col: bool, seed: Tensor | None, *flat: Any
 ) -> list[Tensor]:
-    _check_size(x)
+    check_extents(*x.shape)
     cast, fusion = operators.spec_from_text(spec), _unflatten(x, flat)
     if fusion.delayed is not None and fusion.delayed.ticket is not None:
         fusion = fusion._replace(delayed=redeem(fusion.delayed, cast, x.device))
@@ -112,7 +103,7 @@ def quantize(
         return Quantized(None, None)
     seed = draw_seed(x.device) if spec.stochastic else None
     if not operators.is_traced(x):
-        _check_size(x)
+        check_extents(*x.shape)
         return backend_for(x.device).quantize(x, spec, row, col, seed, fusion)
 
     operator = _QUANTIZE if fusion.delayed is None else _QUANTIZE_DELAYED
@@ -151,7 +142,7 @@ def quantize_part(
     """`quantize` with the maxima of the matrix that x is a part of. It has no operator."""
     if not (row or col):
         return Quantized(None, None)
-    _check_size(x)
+    check_extents(*x.shape)
     seed = draw_seed(x.device) if spec.stochastic else None
     return backend_for(x.device).quantize_part(x, spec, row, col, seed, fusion, share)
 

@@ -7,7 +7,7 @@ import itertools
 
 import torch
 
-from transformer_engine.common.library import facts_of
+from transformer_engine.common.library import RUN_BY_US, facts_of
 from transformer_engine.common.plan import plan_for
 from transformer_engine.common.recipe import (
     Float8BlockScaling,
@@ -25,7 +25,6 @@ from transformer_engine.pytorch.kernels.comparison import compare_layer
 from transformer_engine.pytorch.kernels.routes import Route, route_for
 from transformer_engine.pytorch.state import situation
 
-_RUN_BY_US = (0, 90)  # the host and Hopper
 _RECIPES: dict[str, list[Recipe]] = {
     "mxfp8": [MXFP8BlockScaling(), MXFP8BlockScaling(fp8_format=Format.HYBRID)],
     "nvfp4": [NVFP4BlockScaling(False, False, False)],
@@ -42,7 +41,7 @@ def _check(device: torch.device, format: str, precision: str) -> Route:
     if route.backend.NAME != native.NAME:
         return route
     capability = facts_of(index_of(device)).compute_capability
-    if capability in _RUN_BY_US:
+    if capability in RUN_BY_US:
         return route
     if situation.is_capturing(device):
         raise RuntimeError(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from transformer_engine.common.arguments import env_choice, env_flag
-from transformer_engine.common.library import NotSupportedError
+from transformer_engine.common.library import NotSupportedError, layout_for
 from transformer_engine.common.plan import LinearPlan
 from transformer_engine.pytorch.backends import native, reference
 from transformer_engine.pytorch.backends.interface import Backend
@@ -28,8 +28,7 @@ class Route(NamedTuple):
 
     @property
     def layout(self) -> str:
-        """The layout that the path multiplies with the least work."""
-        return "folded" if self.path == "folded" else "gemm"
+        return layout_for(self.path)
 
 
 def log(message: str) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from transformer_engine.common.fields import FIRST_PASS, SECOND_PASS
 from transformer_engine.common.library import core
-from transformer_engine.common.spec import GEMM_PADDING, CastSpec, round_up
+from transformer_engine.common.spec import GEMM_PADDING, CastSpec, has_maxima, round_up
 from transformer_engine.pytorch.backends.interface import (
     NO_FUSION,
     Fusion,
@@ -16,8 +17,6 @@ from transformer_engine.pytorch.backends.interface import (
     empty_copies,
 )
 from transformer_engine.pytorch.backends.native.fields import (
-    FIRST_PASS,
-    SECOND_PASS,
     enter,
     matrix_fields,
     quantize_call,
@@ -66,8 +65,7 @@ def quantize_part(
 ) -> Quantized:
     index, x = x.get_device(), x.resolve_neg()
     copies = empty_copies(spec, len(x), fusion.output_width(x.shape[1]), row, col, x.device)
-    has_maxima = spec.format in ("fp8", "nvfp4") or spec.layout == "folded"
-    if fusion.delayed is not None or not has_maxima:
+    if fusion.delayed is not None or not has_maxima(spec):
         quantize_into(x, copies, seed, fusion)
         return copies
     scratch = scratch_for(x, spec, fusion, torch.empty, x.device)

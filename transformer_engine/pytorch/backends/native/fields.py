@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -10,15 +9,13 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.activations import FUNCTIONS
-from transformer_engine.common.library import (
-    HOST,
-    LAYOUTS,
-    NARROW_DTYPES,
-    SCALING_MODES,
-    SQUARE_FP8_MODE,
-    DType,
-    core,
+from transformer_engine.common.fields import (
+    BOTH_PASSES,
+    ROWS_PER_PARTIAL_SUM,
+    config_fields,
+    tensor_fields,
 )
+from transformer_engine.common.library import HOST, DType, core
 from transformer_engine.common.plan import PRECISIONS
 from transformer_engine.common.spec import CastSpec, ceil_div
 from transformer_engine.pytorch.backends.interface import Epilogue, Fusion, Norm, Operand, Quantized
@@ -76,19 +73,6 @@ def norm_fields(norm: Norm) -> NormFields:
     return _address(mean), rstd.data_ptr(), vector_fields(gamma), vector_fields(beta), zero_centered
 
 
-@functools.cache
-def format_fields(spec: CastSpec) -> tuple[int, int, int, int]:
-    """The core's numbers for the element type, scaling mode, layout and scale type."""
-    spec.validate()
-    element, scale = NARROW_DTYPES[spec.element].value, NARROW_DTYPES[spec.scale].value
-    mode = (
-        SQUARE_FP8_MODE
-        if spec.format == "fp8_block" and spec.square
-        else SCALING_MODES[spec.format]
-    )
-    return element, mode, LAYOUTS[spec.layout], scale
-
-
 def _copy_fields(operand: Operand | None) -> CopyFields | None:
     if operand is None:
         return None
@@ -98,28 +82,10 @@ def _copy_fields(operand: Operand | None) -> CopyFields | None:
 def quantized_fields(first: Operand, index: int, second: Operand | None = None) -> TensorFields:
     """A tensor with one or both of its copies."""
     _, _, _, spec, columnwise, rows, cols = first
-    dtype, scaling, layout, _ = format_fields(spec)
     row, col = _copy_fields(first), _copy_fields(second)
     if columnwise:
         row, col = col, row
-    return (
-        index,
-        dtype,
-        scaling,
-        layout,
-        spec.hadamard,
-        rows,
-        cols,
-        0,
-        0,
-        row,
-        col,
-        spec.power_of_two,
-    )
-
-
-_ROWS_PER_PARTIAL_SUM = 128
-BOTH_PASSES, FIRST_PASS, SECOND_PASS = range(3)  # NVTECastPasses
+    return tensor_fields(spec, rows, cols, row, col, index)
 
 
 def scratch_for(
@@ -128,7 +94,7 @@ def scratch_for(
     """What a cast needs for partial column sums and, after them, for a tensor's amax."""
     floats = int(spec.block == 0 and fusion.delayed is None)
     if fusion.sums is not None:
-        floats += ceil_div(x.shape[0], _ROWS_PER_PARTIAL_SUM) * fusion.sums.shape[0]
+        floats += ceil_div(x.shape[0], ROWS_PER_PARTIAL_SUM) * fusion.sums.shape[0]
     return empty(floats, dtype=torch.float32, device=device) if floats else None
 
 
@@ -162,19 +128,7 @@ def quantize_call(
         scale, amax = scales.data_ptr() + 4 * entry, amaxes.data_ptr() + 4 * entry
     elif spec.block == 0 and scratch is not None:
         amax = scratch.data_ptr() + 4 * (scratch.shape[0] - 1)
-    config = (
-        spec.block,
-        format_fields(spec)[3],
-        spec.square,
-        spec.floor,
-        spec.keep_nonfinite,
-        _address(seed),
-        spec.epsilon,
-        scale,
-        amax,
-        _address(fusion.skip),
-        passes,
-    )
+    config = config_fields(spec, _address(seed), scale, amax, _address(fusion.skip), passes)
     output = quantized_fields(first, index, second)
     return matrix_fields(x, index), output, config, _fusion_fields(fusion, scratch, index)
 

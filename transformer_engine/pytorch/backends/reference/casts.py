@@ -5,7 +5,14 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from transformer_engine.common.spec import GEMM_PADDING, CastSpec, round_up
+from transformer_engine.common.spec import (
+    GEMM_PADDING,
+    LARGEST,
+    LARGEST_EXPONENT,
+    NVFP4_RANGE,
+    CastSpec,
+    round_up,
+)
 from transformer_engine.pytorch.backends.interface import (
     NO_FUSION,
     Delayed,
@@ -23,9 +30,7 @@ from transformer_engine.pytorch.backends.reference import (
 )
 from transformer_engine.pytorch.backends.reference.philox import rounding_bytes
 
-NVFP4_RANGE = elements.LARGEST["e4m3"] * elements.LARGEST["e2m1"]
 _FLOAT_MAX = torch.finfo(torch.float32).max
-_LARGEST_EXPONENT = {"e4m3": 8, "e5m2": 15}
 
 
 def _divide(numerator: float, denominator: Tensor) -> Tensor:
@@ -70,10 +75,10 @@ def _mxfp8(
 ) -> tuple[Tensor, Tensor]:
     amax = _block_amax(lines, spec)
     if spec.floor:
-        exponent = ((amax.view(torch.int32) >> 23) - _LARGEST_EXPONENT[spec.element]).clamp(min=0)
+        exponent = ((amax.view(torch.int32) >> 23) - LARGEST_EXPONENT[spec.element]).clamp(min=0)
         exponent = exponent.masked_fill(amax.isinf(), 254).to(torch.uint8)
     else:
-        exponent = elements.encode_e8m0_up(amax * (1 / elements.LARGEST[spec.element]))
+        exponent = elements.encode_e8m0_up(amax * (1 / LARGEST[spec.element]))
     if spec.layout == "folded":
         exponent = _of_whole(largest(exponent).float(), share, (0,) if columnwise else (1,))
         exponent = exponent.clamp(min=1).to(torch.uint8)
@@ -108,7 +113,7 @@ def _nvfp4(
 def float_scales(amax: Tensor, spec: CastSpec, cap: float = _FLOAT_MAX) -> Tensor:
     """The FP32 scale of each amax. `cap` takes the place of an infinite one."""
     amax = amax.clamp(min=spec.epsilon)
-    scales = _divide(elements.LARGEST[spec.element], amax).nan_to_num(posinf=cap)
+    scales = _divide(LARGEST[spec.element], amax).nan_to_num(posinf=cap)
     scales = torch.where((amax > 0) & amax.isfinite(), scales, 1)
     return (
         (scales.view(torch.int32) & 0x7F800000).view(torch.float32) if spec.power_of_two else scales

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-SIGNS = (1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1)
+from transformer_engine.common.spec import HADAMARD_SIGNS
 
 
 def _butterflies(groups: Tensor) -> Tensor:
@@ -22,9 +22,9 @@ def _groups(lines: Tensor) -> Tensor:
 
 def transform(lines: Tensor) -> Tensor:
     """Each group of 16 along the last axis, transformed in FP32 and rounded to BF16."""
-    sums = _butterflies(_groups(lines) * (lines.new_tensor(SIGNS) / 4))
+    sums = _butterflies(_groups(lines) * (lines.new_tensor(HADAMARD_SIGNS) / 4))
     return sums.flatten(-2).bfloat16().float()
 
 
 def inverse(lines: Tensor) -> Tensor:
-    return (_butterflies(_groups(lines)) * (lines.new_tensor(SIGNS) / 4)).flatten(-2)
+    return (_butterflies(_groups(lines)) * (lines.new_tensor(HADAMARD_SIGNS) / 4)).flatten(-2)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from transformer_engine.common.spec import NVFP4_RANGE
 from transformer_engine.pytorch.backends.interface import Epilogue, Operand
 from transformer_engine.pytorch.backends.reference import elements
-from transformer_engine.pytorch.backends.reference.casts import NVFP4_RANGE, largest, read
+from transformer_engine.pytorch.backends.reference.casts import largest, read
 
 
 def decode(operand: Operand, path: str = "decoded") -> Tensor:

@@ -1,0 +1,61 @@
+"""Describes a cast to the core, as the tuples that its binding takes."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+from transformer_engine.common.library import (
+    LAYOUTS,
+    NARROW_DTYPES,
+    SCALING_MODES,
+    SQUARE_FP8_MODE,
+)
+from transformer_engine.common.spec import CastSpec
+
+if TYPE_CHECKING:
+    from transformer_engine.common._core import ConfigFields, CopyFields, TensorFields
+
+BOTH_PASSES, FIRST_PASS, SECOND_PASS = range(3)  # NVTECastPasses
+ROWS_PER_PARTIAL_SUM = 128  # of a cast's column sums
+
+
+@functools.cache
+def _format_fields(spec: CastSpec) -> tuple[int, int, int, int]:
+    """The core's numbers for the element type, scaling mode, layout and scale type."""
+    spec.validate()
+    element, scale = NARROW_DTYPES[spec.element].value, NARROW_DTYPES[spec.scale].value
+    mode = (
+        SQUARE_FP8_MODE
+        if spec.format == "fp8_block" and spec.square
+        else SCALING_MODES[spec.format]
+    )
+    return element, mode, LAYOUTS[spec.layout], scale
+
+
+def tensor_fields(
+    spec: CastSpec, rows: int, cols: int, row: CopyFields | None, col: CopyFields | None, index: int
+) -> TensorFields:
+    """A quantized matrix on that device."""
+    dtype, scaling, layout, _ = _format_fields(spec)
+    hadamard, power_of_two = spec.hadamard, spec.power_of_two
+    return index, dtype, scaling, layout, hadamard, rows, cols, 0, 0, row, col, power_of_two
+
+
+def config_fields(
+    spec: CastSpec, seed: int, scale: int, amax: int, skip: int, passes: int
+) -> ConfigFields:
+    """The four numbers before `passes` are addresses."""
+    return (
+        spec.block,
+        _format_fields(spec)[3],
+        spec.square,
+        spec.floor,
+        spec.keep_nonfinite,
+        seed,
+        spec.epsilon,
+        scale,
+        amax,
+        skip,
+        passes,
+    )
