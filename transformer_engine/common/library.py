@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import enum
+import logging
 from typing import NamedTuple
 
+from transformer_engine.common.arguments import env_flag
 from transformer_engine.common.plan import PRECISIONS
 
 try:
@@ -19,7 +21,9 @@ __all__ = ["HOST", "DType", "DeviceFacts", "NotSupportedError", "choose_path", "
 
 NotSupportedError = core.NotSupportedError
 HOST = -1
+WORKSPACE_ALIGNMENT = 256
 RUN_BY_US = (0, 90)  # compute capabilities: the host and Hopper. Others check themselves first.
+_LOG = logging.getLogger("transformer_engine")
 _REBUILD = "with nvcc on the PATH, run `pip install .` in the source folder on this machine"
 
 
@@ -60,6 +64,11 @@ class DeviceFacts(NamedTuple):
     cublaslt_version: int
     has_kernels: bool = True
     native_disabled: bool = False
+
+
+def log(message: str) -> None:
+    # Warnings are the least that Python's logging prints without being set up.
+    _LOG.log(logging.WARNING if env_flag("NVTE_DEBUG") else logging.DEBUG, message)
 
 
 def facts_of(device: int) -> DeviceFacts:

@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 import torch
 
 from transformer_engine.common.arguments import check_choice
-from transformer_engine.common.library import NotSupportedError
+from transformer_engine.common.library import NotSupportedError, log
 from transformer_engine.pytorch.backends.attention import AttentionBackend, ForwardBackend, Problem
 from transformer_engine.pytorch.backends.native.attention import SM90, SM120
 from transformer_engine.pytorch.backends.native.quantized_attention import FP8, NVFP4
@@ -25,7 +25,6 @@ from transformer_engine.pytorch.kernels.attention_first_use import (
     check_on_first_use,
     forget_attention_checks,
 )
-from transformer_engine.pytorch.kernels.routes import log
 
 _FUSED, _FLASH, _UNFUSED = _SWITCHES = "NVTE_FUSED_ATTN", "NVTE_FLASH_ATTN", "NVTE_UNFUSED_ATTN"
 

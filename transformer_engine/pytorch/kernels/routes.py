@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import functools
-import logging
 import warnings
 from typing import NamedTuple
 
 import torch
 
-from transformer_engine.common.arguments import env_choice, env_flag
-from transformer_engine.common.library import NotSupportedError, layout_for
+from transformer_engine.common.arguments import env_choice
+from transformer_engine.common.library import NotSupportedError, layout_for, log
 from transformer_engine.common.plan import LinearPlan
 from transformer_engine.pytorch.backends import native, reference
 from transformer_engine.pytorch.backends.interface import Backend
 
 _BACKENDS: tuple[Backend, ...] = (native, reference)
-_LOG = logging.getLogger("transformer_engine")
 
 
 class Route(NamedTuple):
@@ -29,11 +27,6 @@ class Route(NamedTuple):
     @property
     def layout(self) -> str:
         return layout_for(self.path)
-
-
-def log(message: str) -> None:
-    # Warnings are the least that Python's logging prints without being set up.
-    _LOG.log(logging.WARNING if env_flag("NVTE_DEBUG") else logging.DEBUG, message)
 
 
 @functools.cache

@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from transformer_engine.common.library import HOST, core, facts_of
+from transformer_engine.common.library import HOST, WORKSPACE_ALIGNMENT, core, facts_of
 from transformer_engine.pytorch.backends.interface import Epilogue, Operand
 from transformer_engine.pytorch.backends.native.casts import decode
 from transformer_engine.pytorch.backends.native.fields import enter, gemm_call
 from transformer_engine.pytorch.backends.reference.products import multiply, tensor_scale
 
-ALIGNMENT = 256
+ALIGNMENT = WORKSPACE_ALIGNMENT
 
 
 def uses_cublaslt(device: torch.device) -> bool:
