@@ -10,3 +10,4 @@ ruff format --check .
 git ls-files -z '*.c' '*.cpp' '*.cu' '*.cuh' '*.h' | xargs -0 clang-format --dry-run --Werror
 mypy
 mypy examples/train_lm
+mypy examples/fine_tune

@@ -153,6 +153,27 @@ def check_initialisation():
             prepare_te_modules_for_fsdp(model)
 
 
+def check_shared_scales(dtype):
+    recipe, model = FIVE_RECIPES["nvfp4"], torch.nn.Sequential()
+    torch.manual_seed(0)
+    for name, width in (("gate_proj", 40), ("up_proj", WIDTH)):
+        model.add_module(name, torch.nn.Linear(width, WIDTH, device=device()))
+    te.convert(model)
+    alone = copy.deepcopy(model).to(dtype)
+    mesh = init_device_mesh(device().type, (dist.get_world_size(),))
+    fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype))
+    prepare_te_modules_for_fsdp(model, recipe)
+    x = batches(0)[0].to(dtype)
+    with te.autocast(recipe=recipe):
+        assert_same(model(x), alone(x))
+    assert isinstance(model.up_proj.weight, te.NVFP4Tensor)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_fsdp_gathers_weights_with_the_scale_that_they_share(ranks, dtype):
+    ranks.run(check_shared_scales, dtype)
+
+
 def test_fsdp_takes_layers_from_quantized_model_init(ranks):
     ranks.run(check_initialisation)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 
@@ -24,6 +24,11 @@ def either(name: str, value: Any, old_name: str, old_value: Any, default: Any = 
         raise TypeError(f"give {name} or {old_name}, not both")
     given = old_value if value is None else value
     return default if given is None else given
+
+
+def first_of(names: Sequence[str]) -> str:
+    """For a message about what may be very many."""
+    return names[0] if len(names) == 1 else f"{names[0]} (and {len(names) - 1} more)"
 
 
 def check_bool(name: str, value: object) -> None:

@@ -267,3 +267,12 @@ class NVFP4BlockScaling(Recipe):
         "fp4_format": _one_of(Format.E2M1),
         "fp8_format": _one_of(Format.E4M3),
     }
+
+
+RECIPE_NAMES: dict[type[Recipe], str] = {
+    MXFP8BlockScaling: "MXFP8",
+    NVFP4BlockScaling: "NVFP4",
+    Float8CurrentScaling: "FP8 current",
+    DelayedScaling: "FP8 delayed",
+    Float8BlockScaling: "FP8 block",
+}

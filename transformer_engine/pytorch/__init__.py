@@ -39,6 +39,7 @@ from transformer_engine.pytorch.permutation import (
     moe_sort_chunks_by_index_with_probs,
     moe_unpermute,
 )
+from transformer_engine.pytorch.precision import PrecisionReport, precision_report
 from transformer_engine.pytorch.quantization import (
     autocast,
     fp8_autocast,
@@ -57,6 +58,7 @@ from transformer_engine.pytorch.router import (
     fused_moe_aux_loss,
     fused_topk_with_score_function,
 )
+from transformer_engine.pytorch.serving import export, load
 from transformer_engine.pytorch.tensor import (
     Float8BlockQuantizer,
     Float8BlockwiseQTensor,
@@ -104,6 +106,7 @@ __all__ = [
     "NVFP4Quantizer",
     "NVFP4Tensor",
     "NVFP4TensorStorage",
+    "PrecisionReport",
     "QuantizedTensor",
     "QuantizedTensorStorage",
     "Quantizer",
@@ -116,6 +119,7 @@ __all__ = [
     "convert",
     "cpp_extensions",
     "distributed",
+    "export",
     "float8_tensor",
     "fp8",
     "fp8_autocast",
@@ -129,6 +133,7 @@ __all__ = [
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "is_nvfp4_available",
+    "load",
     "make_graphed_callables",
     "moe_permute",
     "moe_permute_with_probs",
@@ -138,6 +143,7 @@ __all__ = [
     "ops",
     "optimizers",
     "permutation",
+    "precision_report",
     "quantized_model_init",
     "quantized_tensor",
     "router",

@@ -14,6 +14,7 @@ from transformer_engine.common.arguments import check_bool
 from transformer_engine.pytorch.layer_usage import Usage, usage
 from transformer_engine.pytorch.module import converted
 from transformer_engine.pytorch.module.linear import Linear
+from transformer_engine.pytorch.module.shared_scales import fused_groups
 
 Skip = str | Callable[[str, Module], object]
 
@@ -63,9 +64,10 @@ def _matches(pattern: str, name: str) -> bool:
     return any(path == pattern or fnmatch.fnmatchcase(path, pattern) for path in paths)
 
 
-def _skipped_layers(
+def skipped_layers(
     layers: dict[Module, list[str]], skip: Skip | Iterable[Skip] | None
 ) -> set[Module]:
+    """Those that `skip` names, of these layers with all their names."""
     rules = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     places = [(name, layer) for layer, names in layers.items() for name in names]
     skipped = set()
@@ -115,33 +117,20 @@ def _usages(model: Module, names: list[str]) -> list[Usage]:
     return [usage(model.get_submodule(parent), child) for parent, _, child in places]
 
 
-def convert(
-    model: Module,
-    skip: Skip | Iterable[Skip] | None = None,
-    *,
-    skip_head: bool = True,
-    extra_state: bool = False,
-) -> ConversionReport:
-    """Turns each `nn.Linear` and Hugging Face `Conv1D` of `model` into a `te.Linear`, in place.
-
-    A layer stays the same object, and an instance of its old class, with the same parameters and
-    hooks. If this raises, nothing has changed.
-
-    Args:
-        skip: names or globs of layers, or of modules around them, or a function of (name, layer).
-        skip_head: leave the output head alone too.
-        extra_state: give each layer an `_extra_state` key, which holds DelayedScaling's history.
-            Without it the state dict keeps exactly its keys.
-    """
+def check_model(model: object) -> None:
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    check_bool("skip_head", skip_head)
-    check_bool("extra_state", extra_state)
+
+
+def survey(
+    model: Module, skip: Skip | Iterable[Skip] | None = None, skip_head: bool = True
+) -> ConversionReport:
+    """What `convert` would do."""
     layers = _linear_layers(model)
-    unwanted = _skipped_layers(layers, skip)
+    unwanted = skipped_layers(layers, skip)
     heads = _output_heads(model, layers) if skip_head else set()
 
-    changes, skipped, notes = {}, {}, {}
+    chosen, skipped, notes = [], {}, {}
     for layer, names in layers.items():
         name, usages = names[0], _usages(model, names)
         if isinstance(layer, Linear):
@@ -155,9 +144,53 @@ def convert(
         elif all(use.weight_read and not use.called for use in usages):
             skipped[name] = "its parent reads its weight and never calls it"
         else:
-            changes[name] = converted.prepare(layer, extra_state)
+            chosen.append(name)
             if any(use.weight_read for use in usages):
                 notes[name] = "not quantized where its parent reads the weight instead"
-    for change in changes.values():
+    return ConversionReport(tuple(chosen), skipped, notes)
+
+
+def _share_scales(model: Module) -> None:
+    layers = {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, Linear) and not layer.is_split
+    }
+    for group in fused_groups(layers):
+        for name in group:
+            peers = (layers[other]._parameters for other in group if other != name)
+            layers[name]._scale_peers = tuple(peers)
+
+
+def convert(
+    model: Module,
+    skip: Skip | Iterable[Skip] | None = None,
+    *,
+    skip_head: bool = True,
+    extra_state: bool = False,
+    share_scales: bool = True,
+) -> ConversionReport:
+    """Turns each `nn.Linear` and Hugging Face `Conv1D` of `model` into a `te.Linear`, in place.
+
+    A layer stays the same object, and an instance of its old class, with the same parameters and
+    hooks. If this raises, nothing has changed.
+
+    Args:
+        skip: names or globs of layers, or of modules around them, or a function of (name, layer).
+        skip_head: leave the output head alone too.
+        extra_state: give each layer an `_extra_state` key, which holds DelayedScaling's history.
+            Without it the state dict keeps exactly its keys.
+        share_scales: under NVFP4, cast the weights of q, k and v, and of gate and up, with one
+            tensor scale, as inference servers need them.
+    """
+    check_model(model)
+    check_bool("skip_head", skip_head)
+    check_bool("extra_state", extra_state)
+    check_bool("share_scales", share_scales)
+    report = survey(model, skip, skip_head)
+    layers = map(model.get_submodule, report.converted)
+    for change in [converted.prepare(layer, extra_state) for layer in layers]:
         change()
-    return ConversionReport(tuple(changes), skipped, notes)
+    if share_scales:
+        _share_scales(model)
+    return report

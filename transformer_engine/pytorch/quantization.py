@@ -18,6 +18,7 @@ from transformer_engine.common.plan import (
     scale_update_for,
 )
 from transformer_engine.common.recipe import MXFP8BlockScaling, Recipe
+from transformer_engine.common.spec import CastSpec
 from transformer_engine.pytorch.kernels import route_for
 from transformer_engine.pytorch.kernels.scale_updates import after_outermost_autocast
 from transformer_engine.pytorch.state.checkpoints import pin_checkpoints
@@ -129,6 +130,12 @@ def fp8_autocast(
     return autocast(enabled, calibrating, recipe, fp8_group, _graph)
 
 
+def packed_spec(spec: CastSpec) -> CastSpec:
+    """The layout in which a layer holds a weight that it has only in this format."""
+    # MXFP8's plain column copy would be transposed in every step.
+    return spec.with_layout("gemm") if spec.format == "mxfp8" else spec
+
+
 @contextlib.contextmanager
 def quantized_model_init(
     enabled: bool = True,
@@ -143,9 +150,7 @@ def quantized_model_init(
     """
     check_bool("enabled", enabled)
     check_bool("preserve_high_precision_init_val", preserve_high_precision_init_val)
-    spec = plan_for(get_default_fp8_recipe() if recipe is None else recipe).w
-    if spec.format == "mxfp8":
-        spec = spec.with_layout("gemm")  # its plain column copy would be transposed in every step
+    spec = packed_spec(plan_for(get_default_fp8_recipe() if recipe is None else recipe).w)
     outer = STATE.weight_init
     STATE.weight_init = WeightInit(spec if enabled else None, preserve_high_precision_init_val)
     try:

@@ -23,6 +23,7 @@ from transformer_engine.pytorch.functional.parallel import has_one_scale
 from transformer_engine.pytorch.kernels import WIDE_DTYPES, Quantized, collectives, place, shards
 from transformer_engine.pytorch.module.dense import DenseModule
 from transformer_engine.pytorch.module.projection import Projection
+from transformer_engine.pytorch.module.shared_scales import amax_of, peer_weights
 from transformer_engine.pytorch.module.tensor_parallel import MarkedModule
 from transformer_engine.pytorch.state.current import STATE
 from transformer_engine.pytorch.tensor import TENSOR_CLASSES
@@ -51,7 +52,12 @@ class _Gather:
         groups = [mesh.get_group()]
         if self._layer.is_split and has_one_scale(self._spec):
             groups.append(self._layer.group_in_use())
-        copies = collectives.quantize_shard(values, self._spec, True, self._sends_col, groups)
+        amax = None
+        if self._spec.format == "nvfp4" and (peers := peer_weights(self._layer._scale_peers, True)):
+            amax = amax_of(peers).to(values).float()  # rounded as their values will be
+        copies = collectives.quantize_shard(
+            values, self._spec, True, self._sends_col, groups, amax=amax
+        )
         return (shards.pack(copies, counts),), counts
 
     def after(

@@ -3,7 +3,7 @@ gradient goes, and which of the passes of `product` that takes."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +46,7 @@ class Dense(NamedTuple):
     main_grad_beta: float | None = None  # weight.main_grad = dw + beta * weight.main_grad
     keep_input: bool = False  # keep x itself for backward, and cast it again there
     sharding: Sharding | None = None  # if other ranks hold the rest of this product
+    watcher: Callable[[Tensor, Tensor], Tensor] | None = None  # sees x and y, and gives y back
 
 
 class Wanted(NamedTuple):

@@ -254,6 +254,15 @@ def _unfused(x: Tensor, layer: Dense, plan: LinearPlan | None, dtype: torch.dtyp
     return _apply(_Job([layer], plan, dtype, None, None, None), x)
 
 
+def _watched_group(x: Tensor, y: Tensor, layers: Sequence[Dense], splits: Sequence[int]) -> Tensor:
+    inputs, outputs = (torch.atleast_2d(t).flatten(0, -2).split(list(splits)) for t in (x, y))
+    parts = [
+        part if layer.watcher is None else layer.watcher(rows, part)
+        for layer, rows, part in zip(layers, inputs, outputs, strict=True)
+    ]
+    return torch.cat(parts).view(y.shape)
+
+
 def linear(
     x: Tensor,
     layers: Sequence[Dense],
@@ -276,16 +285,18 @@ def linear(
                 layers, torch.atleast_2d(x).flatten(0, -2).split(list(splits)), strict=True
             ):
                 layers[0].scaling.calibrate(layer.product, rows, layer.weight)
-        return _apply(_Job(layers, plan, dtype, None, None, [0, *itertools.accumulate(splits)]), x)
+        y = _apply(_Job(layers, plan, dtype, None, None, [0, *itertools.accumulate(splits)]), x)
+        return y if layers[0].watcher is None else _watched_group(x, y, layers, splits)
     keeps_inputs = plan is None or plan.backward_override is not None
-    if not (keeps_inputs or any(layer.keep_input for layer in layers)):
+    if not (keeps_inputs or any(layer.keep_input or layer.watcher for layer in layers)):
         return _apply(_Job(layers, plan, dtype, norm, activation, None), x)
 
-    # Backward needs each product's input in high precision, so there is nothing to fuse.
+    # Backward or a watcher needs each product's input in high precision, so nothing is fused.
     if norm is not None:
         x = normalize(x, norm, x.dtype)
     for index, layer in enumerate(layers):
         if index > 0 and activation is not None:
             x = activate(x, activation)
-        x = _unfused(x, layer, plan, dtype)
+        y = _unfused(x, layer, plan, dtype)
+        x = y if layer.watcher is None else layer.watcher(x, y)
     return x

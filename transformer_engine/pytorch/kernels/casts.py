@@ -69,6 +69,16 @@ def _flat(copies: Quantized, fusion: Fusion) -> list[Tensor]:
     return copies.tensors() + ([] if fusion.sums is None else [fusion.sums])
 
 
+def _copies_from(
+    tensors: list[Tensor], spec: CastSpec, row: bool, col: bool, rows: int, cols: int
+) -> Quantized:
+    count = len(tensors) // 2 if row and col else len(tensors)
+    return Quantized(
+        operators.operand_from(tensors[:count], spec, False, rows, cols) if row else None,
+        operators.operand_from(tensors[-count:], spec, True, rows, cols) if col else None,
+    )
+
+
 def _quantize_flat(
     x: Tensor, spec: str, row: bool, col: bool, seed: Tensor | None, *flat: Any
 ) -> list[Tensor]:
@@ -111,12 +121,7 @@ def quantize(
     if fusion.sums is not None:
         fusion.sums.copy_(tensors[-1])
         tensors = tensors[:-1]
-    rows, cols = x.shape[0], fusion.output_width(x.shape[1])
-    count = len(tensors) // 2 if row and col else len(tensors)
-    return Quantized(
-        operators.operand_from(tensors[:count], spec, False, rows, cols) if row else None,
-        operators.operand_from(tensors[-count:], spec, True, rows, cols) if col else None,
-    )
+    return _copies_from(tensors, spec, row, col, x.shape[0], fusion.output_width(x.shape[1]))
 
 
 def quantize_into(x: Tensor, copies: Quantized, fusion: Fusion = NO_FUSION) -> None:
@@ -145,6 +150,30 @@ def quantize_part(
     check_extents(*x.shape)
     seed = draw_seed(x.device) if spec.stochastic else None
     return backend_for(x.device).quantize_part(x, spec, row, col, seed, fusion, share)
+
+
+def _run_with_amax(x: Tensor, spec: CastSpec, col: bool, amax: Tensor) -> Quantized:
+    def share(maxima: list[Tensor], dims: tuple[int, ...]) -> None:
+        for own in maxima:
+            torch.maximum(own, amax, out=own)
+
+    return quantize_part(x, spec, True, col, NO_FUSION, share)
+
+
+_QUANTIZE_WITH_AMAX = operators.define(
+    "quantize_with_amax(Tensor x, str spec, bool col, Tensor amax) -> Tensor[]",
+    lambda x, spec, *rest: _run_with_amax(x, operators.spec_from_text(spec), *rest).tensors(),
+    lambda x, spec, col, amax: _quantize_fake(x, spec, True, col, None),
+)
+
+
+def quantize_with_amax(x: Tensor, spec: CastSpec, col: bool, amax: Tensor) -> Quantized:
+    """An NVFP4 row copy, and a column copy if asked, whose amax is no less than this FP32 value."""
+    x = x.detach()
+    if not operators.is_traced(x):
+        return _run_with_amax(x, spec, col, amax)
+    tensors = _QUANTIZE_WITH_AMAX(x, operators.spec_to_text(spec), col, amax)
+    return _copies_from(tensors, spec, True, col, x.shape[0], x.shape[1])
 
 
 def _run_dequantize(operand: Operand, dtype: torch.dtype) -> Tensor:

@@ -103,15 +103,19 @@ def quantize_shard(
     row_groups: Sequence[Any],
     col_groups: Sequence[Any] = (),
     fusion: Fusion = NO_FUSION,
+    amax: Tensor | None = None,
 ) -> Quantized:
     """Casts this rank's part of a matrix with the maxima of the whole.
 
     The matrix's rows are spread over each of `row_groups`, and its columns over `col_groups`.
     NVFP4, current scaling and folded MXFP8 take one small all-reduce per group. Delayed scales
-    must be equal on all ranks already. `fusion.sums` gets this part's sums.
+    must be equal on all ranks already. `fusion.sums` gets this part's sums. NVFP4's amax is no
+    less than any rank's `amax`.
     """
 
     def share(maxima: list[Tensor], dims: tuple[int, ...]) -> None:
+        if amax is not None:
+            torch._foreach_maximum_(maxima, [amax] * len(maxima))
         _raise_to_largest(maxima, [g for dim in dims for g in (row_groups, col_groups)[dim]])
 
     return quantize_part(x, spec, row, col, fusion, share)

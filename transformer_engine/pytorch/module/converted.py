@@ -32,6 +32,10 @@ def linear_base(module: Module) -> type[Module] | None:
     return None
 
 
+def is_conv1d(layer: Module) -> bool:
+    return linear_base(layer) not in (None, TorchLinear)
+
+
 def _settings(layer: Module) -> dict[str, Any]:
     """The attributes that a te.Linear of this shape has beyond its parameters."""
     shape = layer.get_parameter("weight").shape
@@ -67,6 +71,7 @@ def why_not(layer: Module) -> str | None:
 
 class _Converted(Linear):
     _origin: tuple[type[Module], bool]  # the arguments of `_converted_class`
+    _holds_matrix = False  # a Conv1D whose weight is no longer transposed
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """For code that makes another layer of the same class, with the old class's arguments."""
@@ -79,7 +84,11 @@ class _Converted(Linear):
         return super().forward(*named, *args, **kwargs)
 
     def _matrix(self) -> Tensor:
-        return self.weight if isinstance(self, TorchLinear) else self.weight.t()
+        is_matrix = isinstance(self, TorchLinear) or self._holds_matrix
+        return self.weight if is_matrix else self.weight.t()
+
+    def _set_matrix(self, weight: Parameter) -> None:
+        self.weight, self._holds_matrix = weight, True
 
     def _get_name(self) -> str:
         return f"te.{type(self).__name__}"

@@ -16,8 +16,9 @@ from transformer_engine.common.spec import CastSpec
 from transformer_engine.pytorch.functional.linear import Dense
 from transformer_engine.pytorch.functional.parallel import Sharding, divide, has_one_scale
 from transformer_engine.pytorch.kernels import Delayed, Quantized, is_traced, place
+from transformer_engine.pytorch.kernels.casts import quantize_with_amax
 from transformer_engine.pytorch.kernels.collectives import eager
-from transformer_engine.pytorch.module import extra_state, packed_weights
+from transformer_engine.pytorch.module import extra_state, packed_weights, shared_scales
 from transformer_engine.pytorch.module.base import TransformerEngineBaseModule, materialize
 from transformer_engine.pytorch.module.weight_cache import WeightCache
 from transformer_engine.pytorch.state import situation
@@ -55,6 +56,8 @@ class DenseModule(TransformerEngineBaseModule):
 
     sequence_parallel = False
     context_groups: tuple[Any, ...] = ()  # whose ranks hold the other tokens of each sequence
+    _scale_peers: shared_scales.Peers = ()  # the layers whose NVFP4 weights share this one's amax
+    _watchers: dict[int, Callable[[Tensor, Tensor], Tensor]] | None = None  # by product
 
     def __init__(
         self,
@@ -216,6 +219,14 @@ class DenseModule(TransformerEngineBaseModule):
         entry = None if delayed is None else delayed.next()
         return self._weight_cache.copies_of(product, weight, place(plan, device).w, entry, refresh)
 
+    def _shared_copies(self, weight: Tensor, plan: LinearPlan) -> Quantized | None:
+        peers = shared_scales.peer_weights(self._scale_peers)
+        if not peers:
+            return None
+        amax = shared_scales.amax_of(peers).to(weight.device)
+        col = torch.is_grad_enabled() and plan.backward_override is None
+        return quantize_with_amax(weight, place(plan, weight.device).w, col, amax)
+
     def dense(
         self,
         product: int,
@@ -238,6 +249,8 @@ class DenseModule(TransformerEngineBaseModule):
             delayed = scaling.for_forward(product, weight.device)
         if isinstance(weight, QuantizedTensor):
             copies = packed_weights.copies_for(weight, None if plan is None else plan.w)
+        elif self._scale_peers and plan is not None and plan.w.format == "nvfp4":
+            copies = self._shared_copies(weight, plan)
         elif is_first_microbatch is not None and plan is not None:
             copies = self._cached_copies(product, weight, plan, delayed, is_first_microbatch)
         if self.fuse_wgrad_accumulation:
@@ -245,7 +258,10 @@ class DenseModule(TransformerEngineBaseModule):
         if self.is_split or self.context_groups:
             sharding = self._sharding(mode, plan, delayed)
         keep = self.save_original_input
-        return Dense(weight, bias, copies, packed, scaling, product, delayed, beta, keep, sharding)
+        watcher = None if self._watchers is None else self._watchers.get(product)
+        return Dense(
+            weight, bias, copies, packed, scaling, product, delayed, beta, keep, sharding, watcher
+        )
 
 
 @eager

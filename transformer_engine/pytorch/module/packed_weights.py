@@ -80,7 +80,10 @@ def copies_for(weight: QuantizedTensor, spec: CastSpec | None) -> Quantized:
     held = weight._spec
     # The compiler would take a method of the tensor for an operator.
     row, col = copies_from(QuantizedTensorStorage._held(weight), held, weight.shape)
-    if spec is not None and (held.format, held.square) != (spec.format, spec.square):
+    # The shape of the blocks matters only to a weight that will be cast again.
+    if spec is not None and (
+        held.format != spec.format or (held.square != spec.square and weight.requires_grad)
+    ):
         raise ValueError(
             f"the weight is held in {_describe(held)}, but the autocast's recipe casts weights to "
             f"{_describe(spec)}; give quantized_model_init and autocast the same recipe"

@@ -60,9 +60,10 @@ class Projection(DenseModule):
                 "quantized_model_init, which need the weight in one piece; in an attention layer, "
                 "set fuse_qkv_params=True"
             )
-        self.weight_names = [f"{prefix}weight" for prefix in parts]
+        self.weight_rows = {f"{prefix}weight": rows for prefix, rows in parts.items()}
+        self.weight_names = list(self.weight_rows)
         self.bias_names = [f"{prefix}bias" for prefix in parts]
-        for name, rows in zip(self.weight_names, parts.values(), strict=True):
+        for name, rows in self.weight_rows.items():
             self.add_weight(name, (rows, self.in_features), dtype, device, init_method)
         for name, rows in zip(self.bias_names, parts.values(), strict=True):
             self.add_vector(name, rows if bias else None, dtype, device)
@@ -78,6 +79,15 @@ class Projection(DenseModule):
     def _matrix(self) -> Tensor:
         """The [out_features, in_features] weight."""
         return self._joined(self.weight_names)
+
+    def _set_matrix(self, weight: torch.nn.Parameter) -> None:
+        """Replaces what `_matrix` gives. A packed weight is in one piece, so parts become one."""
+        if len(self.weight_names) > 1:
+            for name in self.weight_names:
+                delattr(self, name)
+                self._initial["weight"] = self._initial.pop(name)
+            self.weight_names = ["weight"]
+        setattr(self, self.weight_names[0], weight)
 
     def _bias(self) -> Tensor | None:
         return bias_or_none(self._joined(self.bias_names), self.use_bias)

@@ -1,0 +1,48 @@
+"""Where a model keeps the tensors that a checkpoint stores as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.nn import Module
+
+from transformer_engine.pytorch.weight_products import Product, qualified
+
+
+class Slot(NamedTuple):
+    key: str
+    module: Module
+    name: str
+
+    @property
+    def tensor(self) -> Tensor:
+        held: Tensor = getattr(self.module, self.name)
+        return held
+
+
+def unwrapped(model: Module) -> Module:
+    """The model inside torch.compile's and DDP's wrappers, whose prefixes no checkpoint has."""
+    while True:
+        is_replicated = type(model).__name__ in ("DataParallel", "DistributedDataParallel")
+        inner = model._modules.get("module" if is_replicated else "_orig_mod")
+        if inner is None:
+            return model
+        model = inner
+
+
+def plain_slots(model: Module, packed: Iterable[Product]) -> list[list[Slot]]:
+    """For each parameter and persistent buffer, all its places, but for those of packed weights."""
+    taken = {
+        (product.layer, name)
+        for product in packed
+        for name in (*product.parts, *getattr(product.layer, "weight_names", ()))
+    }
+    slots: dict[int, list[Slot]] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        for name, tensor in (module._parameters | module._buffers).items():
+            is_stored = tensor is not None and name not in module._non_persistent_buffers_set
+            if is_stored and (module, name) not in taken:
+                slots.setdefault(id(tensor), []).append(Slot(qualified(path, name), module, name))
+    return list(slots.values())
