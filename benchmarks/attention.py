@@ -7,28 +7,51 @@ times as many. Each is timed as a CUDA graph, so that Python's time is not count
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 
 from transformer_engine.cli.common import table
 from transformer_engine.cli.timing import Step, median_seconds
-from transformer_engine.pytorch.backends.attention import UNBOUNDED, Inputs, Problem
+from transformer_engine.pytorch.backends.attention import UNBOUNDED, AttentionBackend, Inputs, Problem
 from transformer_engine.pytorch.kernels.attention_routes import BACKENDS
 
 BASELINE = "sdpa_flash"
-NAMES = (BASELINE, "sdpa_cudnn", "sm120", "triton")
+NAMES = (BASELINE, "sdpa_cudnn", "sm90", "sm120", "triton")
+REPEATABLE = ("sm90", "sm120")  # these have a deterministic mode too
 # batch, query heads, KV heads, length
 SHAPES = ((4, 32, 8, 1024), (4, 16, 16, 4096))
 WIDTHS = (64, 128, 96, 160)
 _CALLS = 4  # in each graph
 
 
-def problems(device: torch.device) -> Iterator[Problem]:
-    for width, (b, h, h_kv, s), causal in itertools.product(WIDTHS, SHAPES, (False, True)):
-        sizes = b, h, h_kv, s, s, width, width
-        right = 0 if causal else UNBOUNDED
-        yield Problem(device, torch.bfloat16, *sizes, width**-0.5, right=right, training=True)
+def dense_problem(
+    device: torch.device, shape: tuple[int, int, int, int], width: int, causal: bool
+) -> Problem:
+    batch, heads, kv_heads, length = shape
+    sizes = batch, heads, kv_heads, length, length, width, width
+    right = 0 if causal else UNBOUNDED
+    return Problem(device, torch.bfloat16, *sizes, width**-0.5, right=right, training=True)
+
+
+def describe(problem: Problem) -> str:
+    return (
+        f"d {problem.head_dim}, {problem.batch} x {problem.max_q}, "
+        f"{problem.heads}/{problem.kv_heads} heads, {'causal' if problem.right == 0 else 'full'}"
+    )
+
+
+def operations(problem: Problem) -> float:
+    """Of the forward pass."""
+    scores = problem.batch * problem.heads * problem.max_q * problem.max_kv
+    return 4 * scores * problem.head_dim / (2 if problem.right == 0 else 1)
+
+
+def random_rows(problem: Problem, heads: int) -> torch.Tensor:
+    """With the heads first in memory, as SDPA has them."""
+    shape = problem.batch, heads, problem.max_q, problem.head_dim
+    return torch.randn(shape, device=problem.device, dtype=problem.dtype).transpose(1, 2)
 
 
 def captured(function: Callable[..., object], *arguments: object) -> Step:
@@ -43,36 +66,30 @@ def captured(function: Callable[..., object], *arguments: object) -> Step:
     return graph.replay
 
 
-def rates(problem: Problem) -> tuple[dict[str, float], dict[str, float]]:
-    """Forward and backward TFLOP/s, by back end."""
-    q, k, v, dout = (
-        torch.randn(
-            (problem.batch, problem.max_q, heads, problem.head_dim),
-            device=problem.device,
-            dtype=problem.dtype,
-        )
-        for heads in (problem.heads, problem.kv_heads, problem.kv_heads, problem.heads)
-    )
-    inputs = Inputs(q, k, v)
-    backends = {row.backend.NAME: row.backend for row in BACKENDS}
-    able = {name: backends[name] for name in NAMES if backends[name].why_not(problem) is None}
-    saved = {name: backend.forward(problem, inputs) for name, backend in able.items()}
+def teraflops(steps: dict[str, Step], problem: Problem, factor: float = 1) -> dict[str, float]:
+    """Of captured steps that each do `factor` times the forward pass's operations."""
+    seconds = median_seconds(steps, problem.device, rounds=5, burst=0.005)
+    work = _CALLS * factor * operations(problem)
+    return {name: work / time / 1e12 for name, time in seconds.items()}
+
+
+def rates(
+    problem: Problem, names: Sequence[str], repeatable: Sequence[str] = ()
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Forward TFLOP/s by back end, and backward if the problem is one of training."""
+    q, dout = (random_rows(problem, problem.heads) for _ in range(2))
+    inputs = Inputs(q, *(random_rows(problem, problem.kv_heads) for _ in range(2)))
+    backends = {row.backend.NAME: cast("AttentionBackend", row.backend) for row in BACKENDS}
+    able = {name: backends[name] for name in names if backends[name].why_not(problem) is None}
     forward = {name: captured(able[name].forward, problem, inputs) for name in able}
-    backward = {
-        name: captured(able[name].backward, problem, inputs, *saved[name], dout) for name in able
-    }
-    if "sm120" in able:
-        repeatable = problem._replace(deterministic=True)
-        backward["sm120, deterministic"] = captured(
-            able["sm120"].backward, repeatable, inputs, *saved["sm120"], dout
-        )
-
-    def measure(steps: dict[str, Step], factor: float) -> dict[str, float]:
-        work = _CALLS * factor * q.numel() * problem.max_kv / (2 if problem.right == 0 else 1)
-        seconds = median_seconds(steps, problem.device, rounds=5, burst=0.005)
-        return {name: work / time / 1e12 for name, time in seconds.items()}
-
-    return measure(forward, 4), measure(backward, 10)
+    backward = {}
+    for name, backend in able.items() if problem.training else ():
+        saved = inputs, *backend.forward(problem, inputs), dout
+        backward[name] = captured(backend.backward, problem, *saved)
+        if name in repeatable:
+            ordered = problem._replace(deterministic=True)
+            backward[f"{name}, deterministic"] = captured(backend.backward, ordered, *saved)
+    return teraflops(forward, problem), teraflops(backward, problem, 2.5)
 
 
 def _cell(name: str, found: dict[str, float]) -> str:
@@ -84,16 +101,14 @@ def _cell(name: str, found: dict[str, float]) -> str:
 
 
 def attention(device: torch.device) -> str:
-    results = {problem: rates(problem) for problem in problems(device)}
+    cases = itertools.product(WIDTHS, SHAPES, (False, True))
+    problems = [dense_problem(device, shape, width, causal) for width, shape, causal in cases]
+    results = {problem: rates(problem, NAMES, REPEATABLE) for problem in problems}
     tables = []
-    for index, names in enumerate((NAMES, (*NAMES, "sm120, deterministic"))):
+    for index, names in enumerate((NAMES, (*NAMES, *(f"{n}, deterministic" for n in REPEATABLE)))):
         rows = [
-            (
-                f"d {p.head_dim}, {p.batch} x {p.max_q}, {p.heads}/{p.kv_heads} heads, "
-                + ("causal" if p.right == 0 else "full"),
-                *(_cell(name, found[index]) for name in names),
-            )
-            for p, found in results.items()
+            (describe(problem), *(_cell(name, found[index]) for name in names))
+            for problem, found in results.items()
         ]
         tables.append(table((f"{('forward', 'backward')[index]}, TFLOP/s", *names), rows))
     return "\n\n".join(tables)
