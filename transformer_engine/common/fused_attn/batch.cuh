@@ -26,6 +26,15 @@ inline bool has_uneven_tiles(const Batch& batch) {
 TileOrder order_tiles(const Batch& batch, const Sequences& tiled, int tile_rows, int heads,
                       const Sequences& streamed, int64_t row_bytes, bool last_tile_first);
 
+// The first row of the problem's type that holds both head sizes. There must be one.
+template <class Kernels, size_t kRows>
+const Kernels& narrowest(const Kernels (&table)[kRows], const NVTEAttnProblem& problem) {
+  return *std::find_if(table, table + kRows, [&](const Kernels& kernels) {
+    return kernels.dtype == problem.dtype &&
+           kernels.width >= std::max(problem.head_dim, problem.head_dim_v);
+  });
+}
+
 template <class Arguments>
 void launch(const Kernel<Arguments>& kernel, const Arguments& arguments, int device,
             cudaStream_t stream) {

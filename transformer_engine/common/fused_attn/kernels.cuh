@@ -32,6 +32,8 @@ struct Batch {
   unsigned* taken;  // how many tiles of `order` have been handed out
   BlockLists lists;
 
+  TE_HOST_DEVICE int kv_heads() const { return unsigned(heads) / group; }
+
   TE_HOST_DEVICE int64_t lse_index(int plane, int head, int row) const {
     return (int64_t{plane} * heads + head) * queries.rows + row;
   }

@@ -3,7 +3,7 @@
 
 #include "fused_attn/nvfp4/nvfp4.h"
 #include "fused_attn/request.h"
-#include "fused_attn/sm90/fp8.h"
+#include "fused_attn/fp8/fp8.h"
 #include "runtime/error.h"
 
 using namespace te;

@@ -6,14 +6,14 @@
 
 namespace te::attn {
 
-template <int kRows, class Arguments, int kLag, bool kWhole>
+template <class Arguments, class Softmax>
 __device__ __forceinline__ void write_lse(const Arguments& arguments, const Work& work, int row,
-                                          const OnlineSoftmax<kRows, kLag, kWhole>& softmax) {
+                                          const Softmax& softmax) {
   const Span span = work.queries;
   float* const lse = arguments.lse + arguments.batch.lse_index(work.plane, work.head, span.start);
   const int lane = ptx::read_lane();
   TE_UNROLL
-  for (int i = 0; i < kRows / 8; ++i) {
+  for (int i = 0; i < Softmax::kLaneRows; ++i) {
     const int own = row + 8 * i + lane / 4;
     if (own < span.extent && lane % 4 == 0) {
       lse[own] = own < span.length ? softmax.log_sum_exp(i) : minus_infinity();

@@ -54,12 +54,20 @@ __device__ __forceinline__ void apply_pattern(Sums<kRows, kCols>& scores, const 
   }
 }
 
+// The largest of the lane's scores in each row.
+template <int kRows, int kCols>
+__device__ __forceinline__ void find_tops(Sums<kRows, kCols>& scores, float (&top)[kRows / 8]) {
+  scores.for_each([&](float score, int i, int j) { top[i] = j ? fmaxf(top[i], score) : score; });
+}
+
 // The weights are exp2(score * scale - base). A row's base follows its maximum only once that is
 // kLag ahead, so most tiles need neither shuffles nor a rescaling of the output. The usual lag
 // allows weights up to 256, far inside FP16. If kWhole, the bases are whole numbers.
 template <int kRows, int kLag = 8, bool kWhole = false>
 class OnlineSoftmax {
  public:
+  static constexpr int kLaneRows = kRows / 8;
+
   __device__ explicit OnlineSoftmax(float scale_log2) : scale_(scale_log2) {
     TE_UNROLL
     for (int i = 0; i < kLaneRows; ++i) {
@@ -149,14 +157,6 @@ class OnlineSoftmax {
   __device__ float log_sum_exp(int i) const { return (base_[i] + __log2f(sum_[i])) * kLn2; }
 
  private:
-  static constexpr int kLaneRows = kRows / 8;
-
-  template <int kKeys>
-  __device__ __forceinline__ static void find_tops(Sums<kRows, kKeys>& scores,
-                                                   float (&top)[kLaneRows]) {
-    scores.for_each([&](float score, int i, int j) { top[i] = j ? fmaxf(top[i], score) : score; });
-  }
-
   __device__ bool is_behind(int i, float top) const { return fmaf(top, scale_, -base_[i]) > kLag; }
 
   float scale_, base_[kLaneRows], sum_[kLaneRows];

@@ -19,6 +19,12 @@ struct Tile {
     uint4 panels[kPanels][kPanelBytes / 16];
   };
 
+  // Of a row's 16-byte piece, in the first panel.
+  TE_HOST_DEVICE static uint32_t offset(uint32_t row, uint32_t piece) {
+    const uint32_t swizzle = row * kRowBytes / 128 % (kRowBytes / 16);
+    return row * kRowBytes + (piece ^ swizzle) * 16;
+  }
+
   uint32_t address;  // a multiple of 1024
   uint32_t first_row = 0, first_col = 0;
   // Read afresh for each use of a tile: addresses that are kept across a main loop spill.

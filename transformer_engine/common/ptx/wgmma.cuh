@@ -1,7 +1,7 @@
 // The asynchronous matrix product of a warpgroup (sm_90a only). Each of its four warps has 16 rows.
 #pragma once
 
-#include "formats/wide.h"
+#include "formats/fp8.h"
 #include "ptx/mma.cuh"
 
 namespace te::ptx {
@@ -42,7 +42,8 @@ __device__ __forceinline__ void wgmma_wait() {
 __device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 __device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 
-// wgmma<T>(d, a, b, add): d[64, n] = a[64, 16] b[16, n], plus d if `add`. An asm statement can only
+// wgmma<T>(d, a, b, add): d[64, n] = a[64, 16] b[16, n], plus d if `add`. With E4M3 the
+// depth is 32, `a` is in registers and `b` is not transposed. An asm statement can only
 // spell out its registers, so there is one overload for each n and each place of `a`.
 
 // clang-format off
@@ -76,6 +77,9 @@ __device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(va
     TE_INSTRUCTION(n, "k16.f32.f16.f16", __VA_ARGS__);                                   \
   }
 
+#define TE_A "r"(int{add}), "r"(a.r[0]), "r"(a.r[1]), "r"(a.r[2]), "r"(a.r[3]), "l"(b.descriptor)
+#define TE_A_NAMES(i1, i2, i3, i4, i5) "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", p, 1, 1"
+
 // i0 to i6 number the inputs, which follow the n / 2 sums.
 #define TE_WGMMA(n, i0, i1, i2, i3, i4, i5, i6)                                          \
   template <class T, bool kA, bool kB>                                                   \
@@ -87,9 +91,12 @@ __device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(va
   template <class T, bool kB>                                                            \
   __device__ __forceinline__ void wgmma(float (&d)[n / 8][4], const Matrices& a,         \
                                         SharedOperand<kB> b, bool add) {                 \
-    TE_EITHER_TYPE(n, i0, "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", p, 1, 1, %" #i6, \
-                   "r"(int{add}), "r"(a.r[0]), "r"(a.r[1]), "r"(a.r[2]), "r"(a.r[3]),    \
-                   "l"(b.descriptor), "n"(int{kB}))                                      \
+    if constexpr (std::is_same_v<T, E4M3>) {                                             \
+      static_assert(!kB);                                                                \
+      TE_INSTRUCTION(n, "k32.f32.e4m3.e4m3", i0, TE_A_NAMES(i1, i2, i3, i4, i5), TE_A);  \
+    } else {                                                                             \
+      TE_EITHER_TYPE(n, i0, TE_A_NAMES(i1, i2, i3, i4, i5) ", %" #i6, TE_A, "n"(int{kB})) \
+    }                                                                                    \
   }
 
 TE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)

@@ -6,9 +6,8 @@
 // Shared memory: (8 kWarpRows + kSlots kKeys) x kWidth 16-bit values, and the barriers.
 #pragma once
 
-#include "fused_attn/pipeline.cuh"
+#include "fused_attn/results.cuh"
 #include "fused_attn/sm120/traits.h"
-#include "fused_attn/softmax.cuh"
 
 namespace te::attn::sm120 {
 
@@ -46,9 +45,9 @@ struct ForwardBlock {
       if (warp == -1) produce();
     } else {
       ptx::grow_registers<Traits::kSparse ? 232 : 240>();
-      if (warp >= 4) pass_turn(warp);
+      turns(warp).open();
       shared.control.consume(resident, [&](const Work& work) { attend(work, warp); });
-      if (warp < 4) take_turn(warp);
+      turns(warp).close();
     }
   }
 
@@ -76,26 +75,17 @@ struct ForwardBlock {
     const Batch& batch = arguments.batch;
     Producer producer(shared.control.producer);
     shared.control.template produce<kQueries, false>(batch, resident, [&](const Work& work) {
-      // Stray rows of Q reach no other row, and those of K are masked.
-      constexpr int kAsTheyAre = Window::kUnbounded;
-      const Source q{arguments.q, work.plane, work.head, work.queries.start, kAsTheyAre};
-      producer.load(resident, 0, q, work.row);
-      const int head = static_cast<unsigned>(work.head) / batch.group;
-      const Source k{arguments.k, work.plane, head, work.keys.start, kAsTheyAre};
-      const Source v{arguments.v, work.plane, head, work.keys.start,
-                     Producer::length_to_clear(batch.keys, work.keys)};
+      const ForwardSources sources(arguments, work);
+      producer.load(resident, 0, sources.q, work.row);
       for_each_step(work, work.seen, [&](int key, int) {
-        producer.load(ring, ring.wait_empty(), k, key);
-        producer.load(ring, ring.wait_empty(), v, key);
+        producer.load(ring, ring.wait_empty(), sources.k, key);
+        producer.load(ring, ring.wait_empty(), sources.v, key);
       });
     });
   }
 
-  __device__ static void take_turn(int warp) {
-    if (Traits::kSchedule == Schedule::kPingPong) ptx::barrier_sync(1 + warp / 4, kConsumers);
-  }
-  __device__ static void pass_turn(int warp) {
-    if (Traits::kSchedule == Schedule::kPingPong) ptx::barrier_arrive(2 - warp / 4, kConsumers);
+  __device__ static Turns<Traits::kSchedule == Schedule::kPingPong> turns(int warp) {
+    return {warp / 4};
   }
 
   __device__ __forceinline__ void attend(const Work& work, int warp) {
@@ -112,12 +102,12 @@ struct ForwardBlock {
     for_each_step(work, seen, [&](int key, int pattern) {
       const int k = ring.wait_full();
       const auto done_with_scores = [&] {
-        pass_turn(warp);
+        turns(warp).pass();
         ring.release(k);
         // The next Q arrives during the rest of this step and the output.
         if (!Traits::kQueriesInRegisters && key + kKeys >= seen.end) resident.release(0);
       };
-      take_turn(warp);
+      turns(warp).take();
       if (!needed.meets(key, kKeys)) {
         done_with_scores();
         ring.release(ring.wait_full());
@@ -141,23 +131,8 @@ struct ForwardBlock {
       ring.release(v);
     });
     softmax.finish();
-    write(work, work.row + warp * kWarpRows, out, softmax);
-  }
-
-  __device__ __forceinline__ void write(const Work& work, int row, Sums<kWarpRows, kWidth>& out,
-                                        const OnlineSoftmax<kWarpRows>& softmax) {
-    const Span span = work.queries;
-    if (row >= span.extent) return;
-    float* const lse = arguments.lse + arguments.batch.lse_index(work.plane, work.head, span.start);
-    TE_UNROLL
-    for (int i = 0; i < out.kLaneRows; ++i) {
-      const int own = row + out.row(i);
-      if (own < span.extent && lane_index() % 4 == 0) {
-        lse[own] = own < span.length ? softmax.log_sum_exp(i) : minus_infinity();
-      }
-    }
-    const auto normalizer = [&](int i) { return softmax.normalizer(i); };
-    store_rows<T>(out, normalizer, arguments.out, work.plane, work.head, span, row);
+    write_lse(arguments, work, work.row + warp * kWarpRows, softmax);
+    write_output<T>(arguments, work, work.row + warp * kWarpRows, out, softmax);
   }
 };
 

@@ -1,14 +1,8 @@
-// The forward kernel: one persistent block for each multiprocessor.
-//
-// The producer warp streams tiles of Q, K and V. Each of the two consumer warpgroups owns 64
-// queries. A step starts the scores of one tile of keys together with the last tile's P V, and
-// takes the exponentials under that second product. The steps run on from one tile of queries into
-// the next, so writing an output leaves no gap on the tensor cores.
+// The 16-bit forward kernel: one persistent block for each multiprocessor. The producer warp streams
+// tiles of Q, K and V, and the consumers take their steps as steps.cuh says.
 #pragma once
 
-#include "fused_attn/pipeline.cuh"
-#include "fused_attn/results.cuh"
-#include "fused_attn/sm90/products.cuh"
+#include "fused_attn/sm90/steps.cuh"
 
 namespace te::attn::sm90 {
 
@@ -45,20 +39,6 @@ struct ForwardBlock {
   Ring<KeyTile, kSlots> values{shared.v, shared.values};
   const int warp = uniform(threadIdx.x / 32) - kGroupThreads / 32;
   const Turns<Traits::kTakesTurns> turns{warp / 4};
-
-  __device__ __forceinline__ void run() {
-    if (threadIdx.x == 0) shared.values.init(kConsumers);
-    shared.control.init(kConsumers);
-    if (warp < 0) {
-      ptx::shrink_registers<40>();
-      if (warp == -1) produce();
-    } else {
-      ptx::grow_registers<232>();
-      turns.open();
-      consume();
-      turns.close();
-    }
-  }
 
   __device__ __forceinline__ void produce() {
     const Batch& batch = arguments.batch;
@@ -100,29 +80,8 @@ struct ForwardBlock {
   Sums<kWarpRows, kWidth> out{};
   Softmax softmax{arguments.batch.scale_log2};
 
-  __device__ __forceinline__ void consume() {
-    if (!take_queries()) return;
-    Scores scores;
-    const int k = keys.wait_full();
-    turns.take();
-    before_products();
-    start_scores(scores, k);
-    turns.pass();
-    finish_products<0>(scores);
-    weigh_first(scores, k);
-    weights = rounded<T>(scores);
-
-    while (true) {
-#pragma unroll 1
-      for (; steps > 1; --steps) continue_tile();
-      if (!kQueriesInRegisters) queries.release(queries.latest());
-      const Work& done = *work;
-      if (!take_queries()) return finish_last_tile(done);
-      change_tile(done);
-    }
-  }
-
   __device__ __forceinline__ bool take_queries() {
+    if (!kQueriesInRegisters && work) queries.release(queries.latest());
     work = shared.control.next(queries, description);
     if (!work) return false;
     steps = uniform(shared.step_counts[queries.latest()]);
@@ -141,14 +100,6 @@ struct ForwardBlock {
 
   __device__ __forceinline__ void start_output(int v) {
     start_product<T, kKeys>(kAdding, out, along(weights), down(values[v]));
-  }
-
-  __device__ __forceinline__ void start_both(Scores& scores, int k, int v) {
-    turns.take();
-    before_products(weights, out);
-    start_scores(scores, k);
-    start_output(v);
-    turns.pass();
   }
 
   __device__ __forceinline__ void hide(Scores& scores, const Step& step) {
@@ -178,7 +129,7 @@ struct ForwardBlock {
   __device__ __forceinline__ void continue_tile() {
     Scores scores;
     const int v = values.wait_full(), k = keys.wait_full();
-    start_both(scores, k, v);
+    start_both(*this, scores, k, v);
     const Step step = step_of(k);
     finish_products<1>(scores);
     hide(scores, step);
@@ -197,42 +148,21 @@ struct ForwardBlock {
     keys.release(k);
     finish_products<0>(weights, out);
     values.release(v);
-    weights = rounded<T>(scores);
+    round(scores);
   }
 
-  __device__ __forceinline__ void change_tile(const Work& done) {
-    Scores scores;
-    const int v = values.wait_full(), k = keys.wait_full();
-    start_both(scores, k, v);
-    Softmax finished = softmax;
-    finished.finish();
-    finish_products<1>(scores);
-    weigh_first(scores, k);
-    // A branch, without which ptxas waits for the product before it takes the exponentials.
-    pin(scores);
-    write_lse(arguments, done, first_row(done), finished);
-    finish_products<0>(weights, out);
-    values.release(v);
-    weights = rounded<T>(scores);
+  __device__ __forceinline__ void round(const Scores& scores) { weights = rounded<T>(scores); }
+
+  __device__ __forceinline__ void write(const Work& done, const Softmax& finished) {
     write_output<T>(arguments, done, first_row(done), out, finished);
-    out = {};
-  }
-
-  __device__ __forceinline__ void finish_last_tile(const Work& done) {
-    const int v = values.wait_full();
-    before_products(weights, out);
-    start_output(v);
-    softmax.finish();
-    write_lse(arguments, done, first_row(done), softmax);
-    finish_products<0>(weights, out);
-    write_output<T>(arguments, done, first_row(done), out, softmax);
   }
 };
 
 template <class T, class Traits>
 __global__ void __launch_bounds__(kThreads, 1)
     forward_kernel(const __grid_constant__ ForwardArguments arguments) {
-  ForwardBlock<T, Traits>{arguments}.run();
+  ForwardBlock<T, Traits> block{arguments};
+  run_forward(block);
 }
 
 template <class T, class Traits>

@@ -26,14 +26,14 @@ _WEIGHT_SCALE = 256.0
 
 
 def _round(x: Tensor, scale: Tensor | float) -> Tensor:
-    return elements.decode(elements.encode((x / scale).float(), "e4m3"), "e4m3") * scale
+    return elements.decode(elements.encode((x * (1 / scale)).float(), "e4m3"), "e4m3") * scale
 
 
 def _scales(x: Tensor, rows: int) -> Tensor:
     """For each row of [heads, rows, width], amax / 448 of its block of `rows`."""
     amax = torch.nn.functional.pad(x.abs().amax(-1), (0, -x.shape[1] % rows))
     amax = amax.view(len(x), -1, rows).amax(-1).repeat_interleave(rows, 1)[:, : x.shape[1], None]
-    return (amax / elements.LARGEST["e4m3"]).clamp(min=torch.finfo(torch.float32).tiny)
+    return (amax * (1 / elements.LARGEST["e4m3"])).clamp(min=torch.finfo(torch.float32).tiny)
 
 
 def _round_values(v: Tensor) -> Tensor:

@@ -1,5 +1,5 @@
 // A build without the FP8 attention kernels: every request is refused.
-#include "fused_attn/sm90/fp8.h"
+#include "fused_attn/fp8/fp8.h"
 #include "runtime/error.h"
 
 namespace te::attn::fp8 {
