@@ -23,7 +23,7 @@ add_gtest(test_double test_cublaslt_double.cpp)
 target_link_libraries(test_double PRIVATE cublaslt_double)
 
 add_gtest(test_core test_formats.cpp test_cast.cpp test_fusion.cpp test_gemm.cpp
-    test_attention.cpp test_errors.cpp c_caller.c)
+    test_attention.cpp test_quantized_attention.cpp test_errors.cpp c_caller.c)
 target_include_directories(test_core PRIVATE ${core})
 target_link_libraries(test_core PRIVATE transformer_engine cublaslt_double)
 target_compile_definitions(test_core PRIVATE DOUBLE_PATH="$<TARGET_FILE:cublaslt_double>"
@@ -36,6 +36,27 @@ if(NVTE_CUDA_ARCHS)
   target_include_directories(test_core PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_compile_definitions(test_core PRIVATE HAS_CUDA)
   target_link_libraries(test_core PRIVATE ${cudart} $<$<PLATFORM_ID:Linux>:rt>)
+
+  set(archs ${NVTE_CUDA_ARCHS})
+  list(FILTER archs INCLUDE REGEX "^(90a|12[0-9][af])$")
+  if(archs)
+    list(TRANSFORM archs REPLACE "(.+)" "-gencode=arch=compute_\\1,code=sm_\\1")
+    target_sources(test_core PRIVATE test_nvfp4_instruction.cu)
+    set_source_files_properties(test_nvfp4_instruction.cu PROPERTIES
+        COMPILE_OPTIONS "${archs};-diag-suppress=1675")
+  endif()
+
+  # Needs CuTe's headers, from a checkout of CUTLASS or from NVIDIA's wheel nvidia-cutlass.
+  find_path(cute_include cute/atom/mma_traits_sm120.hpp HINTS $ENV{CUTLASS_ROOT}/include)
+  if(cute_include)
+    add_gtest(test_nvfp4_layout test_nvfp4_layout.cpp)
+    target_include_directories(test_nvfp4_layout PRIVATE ${core})
+    list(TRANSFORM CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES APPEND /cccl OUTPUT_VARIABLE cccl)
+    target_include_directories(test_nvfp4_layout SYSTEM PRIVATE ${cute_include}
+        ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${cccl})
+  elseif(DEFINED ENV{CUTLASS_ROOT})
+    message(FATAL_ERROR "CUTLASS_ROOT holds no include/cute/atom/mma_traits_sm120.hpp")
+  endif()
 
   # Needs the real cuBLASLt, from a toolkit or from the wheel that CUBLAS_ROOT points into.
   find_path(cublaslt_include cublasLt.h

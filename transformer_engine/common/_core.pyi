@@ -84,6 +84,16 @@ def fused_attn_bwd(
 ) -> None: ...
 def quantized_attn_why_not(problem: AttnProblem, mode: int, /) -> str | None: ...
 def quantized_attn_workspace_size(problem: AttnProblem, mode: int, /) -> int: ...
+def nvfp4_attn_quantize(
+    problem: AttnProblem,
+    q: AttnRows,
+    k: AttnRows,
+    v: AttnRows,
+    workspace: int,
+    size: int,
+    stream: int,
+    /,
+) -> list[int]: ...
 def quantized_attn_fwd(
     problem: AttnProblem, mode: int, tensors: AttnTensors, workspace: int, size: int, stream: int, /
 ) -> None: ...

@@ -10,6 +10,7 @@
 namespace te::binding::quantized_attention {
 
 using attention::ProblemFields;
+using attention::RowsFields;
 using attention::TensorsFields;
 
 inline std::optional<std::string> why_not(const ProblemFields& fields, int mode) {
@@ -34,11 +35,26 @@ inline void forward(const ProblemFields& problem_fields, int mode,
                                 {Memory{}.pointer(workspace), bytes}, to_stream(stream)));
 }
 
+// The addresses of NVTENvfp4AttnOperands.
+inline std::vector<Address> quantize(const ProblemFields& fields, const RowsFields& q,
+                                     const RowsFields& k, const RowsFields& v, Address workspace,
+                                     size_t bytes, Address stream) {
+  using attention::to_rows;
+  const NVTEAttnProblem problem = attention::to_problem(fields);
+  NVTENvfp4AttnOperands made{};
+  check(nvte_nvfp4_attn_quantize(&problem, to_rows(q), to_rows(k), to_rows(v), &made,
+                                 {Memory{}.pointer(workspace), bytes}, to_stream(stream)));
+  return {Address(made.q),           Address(made.k),        Address(made.v),
+          Address(made.q_mean),      Address(made.k_mean),   Address(made.balance),
+          Address(made.query_terms), Address(made.key_terms)};
+}
+
 inline void define(pybind11::module_& module) {
   const pybind11::call_guard<pybind11::gil_scoped_release> without_gil;
   module.def("quantized_attn_why_not", why_not);
   module.def("quantized_attn_workspace_size", workspace_size);
   module.def("quantized_attn_fwd", forward, without_gil);
+  module.def("nvfp4_attn_quantize", quantize, without_gil);
 }
 
 }  // namespace te::binding::quantized_attention

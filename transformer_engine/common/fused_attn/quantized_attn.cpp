@@ -55,3 +55,18 @@ NVTEStatus nvte_quantized_attn_fwd(const NVTEAttnProblem* problem,
     nvfp4::forward(*problem, quantization == kNVTEAttnNvfp4QkPv, *tensors, memory, stream);
   });
 }
+
+NVTEStatus nvte_nvfp4_attn_quantize(const NVTEAttnProblem* problem, NVTEAttnTensor q,
+                                    NVTEAttnTensor k, NVTEAttnTensor v,
+                                    NVTENvfp4AttnOperands* operands, NVTEWorkspace workspace,
+                                    NVTEStream stream) {
+  return guarded([&] {
+    NVTEAttnTensors tensors{};
+    tensors.q = q, tensors.k = k, tensors.v = v;
+    check_inputs(check_problem(problem), tensors);
+    require(!problem->packed, "packed is set, but only whole sequences can be quantized alone");
+    NVTENvfp4AttnOperands& result = deref(operands, "operands");
+    void* const memory = check_workspace(workspace, needed_bytes(*problem, kNVTEAttnNvfp4QkPv));
+    result = nvfp4::quantize(*problem, tensors, memory, stream);
+  });
+}

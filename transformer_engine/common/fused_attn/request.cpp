@@ -109,11 +109,15 @@ const NVTEAttnProblem& check_problem(const NVTEAttnProblem* pointer) {
   return problem;
 }
 
-void check_tensors(const NVTEAttnProblem& problem, const NVTEAttnTensors* pointer) {
-  const NVTEAttnTensors& tensors = deref(pointer, "tensors");
+void check_inputs(const NVTEAttnProblem& problem, const NVTEAttnTensors& tensors) {
   check_tensor(tensors.q, query_shape(problem), "q");
   check_tensor(tensors.k, key_shape(problem), "k");
   check_tensor(tensors.v, key_shape(problem), "v");
+}
+
+void check_tensors(const NVTEAttnProblem& problem, const NVTEAttnTensors* pointer) {
+  const NVTEAttnTensors& tensors = deref(pointer, "tensors");
+  check_inputs(problem, tensors);
   check_tensor(tensors.out, query_shape(problem), "out");
   require(tensors.lse && is_aligned(tensors.lse, 4), "lse is NULL or not 4-byte aligned");
   for (const int32_t* starts : {tensors.cu_seqlens_q, tensors.cu_seqlens_kv}) {

@@ -9,6 +9,7 @@ constexpr int kLargestTile = 256;
 
 // These fail with kNVTEInvalidArgument for nonsense, and kNVTENotSupported past a limit.
 const NVTEAttnProblem& check_problem(const NVTEAttnProblem* problem);
+void check_inputs(const NVTEAttnProblem& problem, const NVTEAttnTensors& tensors);  // q, k and v
 void check_tensors(const NVTEAttnProblem& problem, const NVTEAttnTensors* tensors);
 void check_gradients(const NVTEAttnProblem& problem, const NVTEAttnGradients* gradients);
 void* check_workspace(NVTEWorkspace workspace, size_t needed);

@@ -1,5 +1,6 @@
 """Attention: Transformer Engine's modules and flash-attn's functions, over one function."""
 
+from transformer_engine.pytorch.attention import nvfp4
 from transformer_engine.pytorch.attention.dot_product_attention import DotProductAttention
 from transformer_engine.pytorch.attention.flash import (
     flash_attn_func,
@@ -30,5 +31,6 @@ __all__ = [
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
     "last_attention_backend",
+    "nvfp4",
     "register_huggingface_attention",
 ]

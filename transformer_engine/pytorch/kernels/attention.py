@@ -104,7 +104,7 @@ def _is_empty(problem: Problem) -> bool:
     return not (problem.batch and problem.max_q and problem.max_kv)
 
 
-def _aligned(x: Tensor) -> Tensor:
+def aligned(x: Tensor) -> Tensor:
     """x, or a copy if its strides or address are not what the back ends are promised."""
     *strides, last = x.stride()
     if last == 1:
@@ -122,7 +122,7 @@ def _prepared(problem: Problem, inputs: Inputs) -> Inputs:
         inputs = inputs._replace(**{n: x.to(problem.device).contiguous() for n, x in given.items()})
     if inputs.patterns is not None and inputs.patterns.data_ptr() % _ALIGNMENT:
         inputs = inputs._replace(patterns=inputs.patterns.clone())
-    return Inputs(_aligned(inputs.q), _aligned(inputs.k), _aligned(inputs.v), *inputs[3:])
+    return Inputs(aligned(inputs.q), aligned(inputs.k), aligned(inputs.v), *inputs[3:])
 
 
 def _can_read(x: Tensor) -> bool:
@@ -201,7 +201,7 @@ def backward(
         gradients = Gradients(zeros[0], zeros[1], zeros[2], dbias)
     else:
         gradients = choose_backward(problem, options.switches).backward(
-            problem, _prepared(problem, inputs), _aligned(out), lse.contiguous(), _aligned(dout)
+            problem, _prepared(problem, inputs), aligned(out), lse.contiguous(), aligned(dout)
         )
     if sinks is None:
         return gradients, None

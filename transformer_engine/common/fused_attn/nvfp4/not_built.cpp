@@ -15,5 +15,8 @@ namespace {
 void require_kernels(const NVTEAttnProblem&) { refuse(); }
 size_t workspace_size(const NVTEAttnProblem&, bool) { refuse(); }
 void forward(const NVTEAttnProblem&, bool, const NVTEAttnTensors&, void*, NVTEStream) { refuse(); }
+NVTENvfp4AttnOperands quantize(const NVTEAttnProblem&, const NVTEAttnTensors&, void*, NVTEStream) {
+  refuse();
+}
 
 }  // namespace te::attn::nvfp4

@@ -12,5 +12,8 @@ void require_kernels(const NVTEAttnProblem& problem);
 size_t workspace_size(const NVTEAttnProblem& problem, bool with_pv);
 void forward(const NVTEAttnProblem& problem, bool with_pv, const NVTEAttnTensors& tensors,
              void* workspace, NVTEStream stream);
+// The pre-pass alone, for sequences that are not packed.
+NVTENvfp4AttnOperands quantize(const NVTEAttnProblem& problem, const NVTEAttnTensors& tensors,
+                               void* workspace, NVTEStream stream);
 
 }  // namespace te::attn::nvfp4

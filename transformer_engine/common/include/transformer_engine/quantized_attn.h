@@ -35,6 +35,26 @@ NVTE_API NVTEStatus nvte_quantized_attn_fwd(const NVTEAttnProblem* problem,
                                             const NVTEAttnTensors* tensors, NVTEWorkspace workspace,
                                             NVTEStream stream);
 
+/* What NVFP4 attention makes of its inputs; docs/low-precision-attention.md says what each is. The
+ * width is 64, or 128 if a head size is above that, and rows are padded to tiles of 64.
+ *
+ * q, k and v are [batch, heads, tiles] tiles. A tile is width / 64 panels, then an FP32 factor and
+ * 12 unused bytes. A panel is 64 lines of 64 values: first their E2M1 codes as [2 halves, 64 lines,
+ * 16 bytes], then their E4M3 scales as [64 lines, 4]. Panel p has the channels from 64 p. The lines
+ * of q and k are tokens, and those of v are channels. */
+typedef struct {
+  const void *q, *k, *v;
+  const float *q_mean, *k_mean, *balance; /* [batch, heads or kv_heads, width] */
+  const float *query_terms, *key_terms;   /* [batch, heads, padded rows_q or rows_kv] */
+} NVTENvfp4AttnOperands;
+
+/* Runs only the pre-pass of kNVTEAttnNvfp4QkPv, in that mode's workspace, into which `operands`
+ * then points. The sequences must be whole and not packed. */
+NVTE_API NVTEStatus nvte_nvfp4_attn_quantize(const NVTEAttnProblem* problem, NVTEAttnTensor q,
+                                             NVTEAttnTensor k, NVTEAttnTensor v,
+                                             NVTENvfp4AttnOperands* operands,
+                                             NVTEWorkspace workspace, NVTEStream stream);
+
 #ifdef __cplusplus
 }
 #endif

@@ -57,7 +57,7 @@ def problem_fields(problem: Problem, inputs: Inputs | None = None, kernels: int 
     )
 
 
-def _rows_fields(x: Tensor) -> AttnRows:
+def rows_fields(x: Tensor) -> AttnRows:
     strides = x.stride()
     return x.data_ptr(), strides[0], strides[-3], strides[-2]
 
@@ -82,10 +82,10 @@ def _blocks_fields(inputs: Inputs) -> AttnBlocks:
 
 def tensors_fields(inputs: Inputs, out: Tensor, lse: Tensor) -> AttnTensors:
     return (
-        _rows_fields(inputs.q),
-        _rows_fields(inputs.k),
-        _rows_fields(inputs.v),
-        _rows_fields(out),
+        rows_fields(inputs.q),
+        rows_fields(inputs.k),
+        rows_fields(inputs.v),
+        rows_fields(out),
         lse.data_ptr(),
         _address(inputs.cu_seqlens_q),
         _address(inputs.cu_seqlens_kv),
@@ -140,7 +140,7 @@ class Kernels:
         core.fused_attn_bwd(
             fields,
             tensors_fields(inputs, out, lse),
-            (_rows_fields(dout), _rows_fields(dq), _rows_fields(dk), _rows_fields(dv)),
+            (rows_fields(dout), rows_fields(dq), rows_fields(dk), rows_fields(dv)),
             aligned_address(memory),
             size,
             enter(q.get_device()),

@@ -20,23 +20,23 @@ from transformer_engine.pytorch.backends.native.products import ALIGNMENT, align
 class QuantizedKernels:
     """A back end. It has the name of the 16-bit kernels for the same card."""
 
-    def __init__(self, name: str, kernels: int, quantizations: tuple[str, ...]) -> None:
+    def __init__(self, name: str, family: int, quantizations: tuple[str, ...]) -> None:
         self.NAME = name
-        self._kernels = kernels  # of NVTEAttnKernels
-        self._modes = {mode: ATTENTION_QUANTIZATIONS.index(mode) for mode in quantizations}
+        self.family = family  # of NVTEAttnKernels
+        self.modes = {mode: ATTENTION_QUANTIZATIONS.index(mode) for mode in quantizations}
 
     def why_not(self, problem: Problem) -> str | None:
-        if problem.quantization not in self._modes:
+        if problem.quantization not in self.modes:
             return f"it has no {problem.quantization} attention"
         return why_not_any_kernel(problem) or core.quantized_attn_why_not(
-            problem_fields(problem, None, self._kernels),
-            self._modes[problem.quantization],
+            problem_fields(problem, None, self.family),
+            self.modes[problem.quantization],
         )
 
     def forward(self, problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        q, mode = inputs.q, self._modes[problem.quantization]
+        q, mode = inputs.q, self.modes[problem.quantization]
         out, lse = empty_rows(q, problem.head_dim_v), empty_lse(q)
-        fields = problem_fields(problem, inputs, self._kernels)
+        fields = problem_fields(problem, inputs, self.family)
         size = core.quantized_attn_workspace_size(fields, mode)
         memory = q.new_empty(size + ALIGNMENT, dtype=torch.uint8)
         tensors, stream = tensors_fields(inputs, out, lse), enter(q.get_device())

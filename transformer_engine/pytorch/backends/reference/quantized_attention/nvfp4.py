@@ -43,16 +43,13 @@ class Nvfp4Scores(Scores):
         self.shares = k.new_ones(k.shape[:3])  # the factor of a key's tile of V, over the largest
         for queries, keys in sequences(self):
             operands = nvfp4_operands.quantize(q[queries], k[keys], v[keys])
-            self.coarse_q[queries], self.coarse_k[keys], values = nvfp4_operands.as_multiplied(
-                operands
-            )
-            self.coarse_v[keys] = values[..., : problem.head_dim_v]
+            coarse = nvfp4_operands.as_multiplied(operands)
+            self.coarse_q[queries], self.coarse_k[keys], self.coarse_v[keys] = coarse
             self.query_terms[queries] = operands.query_terms
             self.key_terms[keys] = operands.key_terms
             shares = operands.v.factors / operands.v.factors.amax(-1, keepdim=True)
-            self.shares[keys] = shares.repeat_interleave(nvfp4_operands.TILE, 1)[
-                :, : values.shape[1]
-            ]
+            shares = shares.repeat_interleave(nvfp4_operands.TILE, 1)
+            self.shares[keys] = shares[:, : k[keys].shape[1]]
 
     def _exact(self, block: Block) -> Tensor:
         run = block.position - self.seen.q.offset[:, None, block.queries, None] % _RUN

@@ -55,6 +55,7 @@ class Nvfp4Operands(NamedTuple):
     smoothing: Smoothing
     query_terms: Tensor  # FP32 [..., heads, queries]: Q k_mean
     key_terms: Tensor  # FP32 [..., heads, keys]: q_mean (K - k_mean)
+    head_sizes: tuple[int, int]  # of K and of V; the width above is padded to 64, 128, 256, ...
 
 
 def interleave(tokens: Tensor) -> Tensor:
@@ -68,14 +69,19 @@ def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
     return mean, mean_row((rows - mean).square())
 
 
-def _smoothing(q: Tensor, k: Tensor) -> Smoothing:
+def smooth(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor, Smoothing]:
     (q_mean, q_variance), (k_mean, k_variance) = _moments(q), _moments(k)
     first, *others = torch.unflatten(q_variance, -3, (k.shape[-3], -1)).unbind(-3)
     of_group = sum(others, first) * (1 / (1 + len(others)))
     # A float's bits are nearly its logarithm, so this is about the fourth root of the ratio.
     exponent = (k_variance.view(torch.int32) - of_group.view(torch.int32)) >> 2
-    balance = exponent.clamp(-_MOST_BALANCE_BITS, _MOST_BALANCE_BITS) + _ONE_BITS
-    return Smoothing(q_mean, k_mean, balance.view(torch.float32))
+    bits = exponent.clamp(-_MOST_BALANCE_BITS, _MOST_BALANCE_BITS) + _ONE_BITS
+    balance = bits.view(torch.float32)
+    return (
+        (q - q_mean) * for_each_query_head(balance, q),
+        (k - k_mean) * balance.reciprocal(),
+        Smoothing(q_mean, k_mean, balance),
+    )
 
 
 def _tiles(x: Tensor) -> Tensor:
@@ -95,17 +101,17 @@ def _quantize(tiles: Tensor) -> Nvfp4Tiles:
 
 def quantize(q: Tensor, k: Tensor, v: Tensor) -> Nvfp4Operands:
     """Whole sequences, [..., heads, rows, width]."""
-    width = padded_width(q.shape[-1], v.shape[-1])
-    q, k, v = widen(q, width), widen(k, width), widen(v, width)
-    q_mean, k_mean, balance = smoothing = _smoothing(q, k)
-    centred = k - k_mean
+    head_sizes = k.shape[-1], v.shape[-1]
+    q, k, v = (widen(x, padded_width(*head_sizes)) for x in (q, k, v))
+    smooth_q, smooth_k, smoothing = smooth(q, k)
     return Nvfp4Operands(
-        _quantize(_tiles(rotate((q - q_mean) * for_each_query_head(balance, q)))),
-        _quantize(_tiles(rotate(centred * balance.reciprocal()))),
+        _quantize(_tiles(rotate(smooth_q))),
+        _quantize(_tiles(rotate(smooth_k))),
         _quantize(interleave(_tiles(v).mT)),
         smoothing,
-        (q * for_each_query_head(k_mean, q)).sum(-1),
-        (q_mean * for_each_query_head(centred, q)).sum(-1),
+        (q * for_each_query_head(smoothing.k_mean, q)).sum(-1),
+        (smoothing.q_mean * for_each_query_head(k - smoothing.k_mean, q)).sum(-1),
+        head_sizes,
     )
 
 
@@ -115,5 +121,13 @@ def as_multiplied(operands: Nvfp4Operands) -> tuple[Tensor, Tensor, Tensor]:
     return (
         operands.q.dequantize().flatten(-3, -2)[..., :queries, :],
         operands.k.dequantize().flatten(-3, -2)[..., :keys, :],
-        interleave(operands.v.dequantize()).mT.flatten(-3, -2)[..., :keys, :],
+        interleave(operands.v.dequantize()).mT.flatten(-3, -2)[
+            ..., :keys, : operands.head_sizes[1]
+        ],
     )
+
+
+def dequantize(operands: Nvfp4Operands) -> tuple[Tensor, Tensor, Tensor]:
+    (q, k, v), (q_mean, k_mean, balance) = as_multiplied(operands), operands.smoothing
+    q, k = rotate(q) / for_each_query_head(balance, q) + q_mean, rotate(k) * balance + k_mean
+    return q[..., : operands.head_sizes[0]], k[..., : operands.head_sizes[0]], v
