@@ -78,7 +78,7 @@ struct ForwardBlock {
   __device__ int kv_head(const Work& work) const { return unsigned(work.head) / batch.group; }
 
   __device__ int64_t query_tile(const Work& work, int row) const {
-    return tile_index(batch.queries, work.sequence, batch.heads, work.head, row);
+    return tile_index<kTokens>(batch.queries, work.sequence, batch.heads, work.head, row);
   }
 
   // `count` values for Producer::copy.
@@ -97,7 +97,7 @@ struct ForwardBlock {
       Producer::copy(resident.full(0), piece(shared.q[0], from.q, query_tile(work, work.row),
                                              unsigned(rows + kTokens - 1) / kTokens));
       const auto key_tile = [&](int heads, int head) {
-        return tile_index(batch.keys, work.sequence, heads, head, steps.begin);
+        return tile_index<kTokens>(batch.keys, work.sequence, heads, head, steps.begin);
       };
       uint32_t tile = key_tile(arguments.kv_heads, kv_head(work));
       int64_t terms = key_tile(batch.heads, work.head) * kTokens;

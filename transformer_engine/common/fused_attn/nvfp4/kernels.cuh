@@ -1,8 +1,8 @@
 // What the launching code and the NVFP4 kernels know of each other.
 #pragma once
 
-#include "fused_attn/kernels.cuh"
 #include "fused_attn/nvfp4/tiles.h"
+#include "fused_attn/pre_pass.cuh"
 #include "ptx/global.cuh"
 
 namespace te::attn::nvfp4 {
@@ -28,14 +28,6 @@ struct Arguments {
   Operands operands;
 };
 
-// The index of the tile that holds a sequence's row, among those of `heads` heads.
-TE_HOST_DEVICE int64_t tile_index(const Sequences& side, int sequence, int heads, int head,
-                                  unsigned row) {
-  const int64_t plane = side.packed ? 0 : sequence;
-  return (plane * heads + head) * side.tiles(kTokens) + side.first_tile(sequence, kTokens) +
-         row / kTokens;
-}
-
 // One head of a sequence's row, from a column on. It reads as zeros outside the sequence or head.
 class Channels {
  public:
@@ -53,7 +45,7 @@ class Channels {
   int count_;
 };
 
-constexpr int kSmoothingChannels = 8, kSmoothingThreads = 256;  // of a block
+constexpr int kSmoothingThreads = 256;  // of a block
 
 struct Kernels {
   NVTEDType dtype;

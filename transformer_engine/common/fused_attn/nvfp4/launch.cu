@@ -1,6 +1,4 @@
 // Lays out the workspace of NVFP4 attention, and launches its pre-pass and its kernel.
-#include <algorithm>
-
 #include "fused_attn/batch.cuh"
 #include "fused_attn/nvfp4/kernels.cuh"
 #include "fused_attn/nvfp4/nvfp4.h"
@@ -9,19 +7,11 @@
 namespace te::attn::nvfp4 {
 namespace {
 
-// The narrowest that hold both head sizes.
 const Kernels& choose_kernels(const NVTEAttnProblem& problem) {
   static const Kernels table[] = {
       built_kernels<kNVTEFloat16, 64>(), built_kernels<kNVTEFloat16, 128>(),
       built_kernels<kNVTEBFloat16, 64>(), built_kernels<kNVTEBFloat16, 128>()};
-  return *std::find_if(std::begin(table), std::end(table), [&](const Kernels& kernels) {
-    return kernels.dtype == problem.dtype &&
-           kernels.width >= std::max(problem.head_dim, problem.head_dim_v);
-  });
-}
-
-int64_t count_tiles(const Sequences& side, int64_t heads) {
-  return side.planes() * heads * side.tiles(kTokens);
+  return narrowest(table, problem);
 }
 
 Arguments describe(const NVTEAttnProblem& problem, bool with_pv, const NVTEAttnTensors& tensors,
@@ -29,10 +19,10 @@ Arguments describe(const NVTEAttnProblem& problem, bool with_pv, const NVTEAttnT
   const Kernels& kernels = choose_kernels(problem);
   const Batch batch = describe_batch(problem, tensors, workspace);
   const auto tiles = [&](const Sequences& side, int64_t heads) {
-    return workspace.take(count_tiles(side, heads) * kernels.tile_bytes);
+    return workspace.take(count_tiles<kTokens>(side, heads) * kernels.tile_bytes);
   };
   const auto terms = [&](const Sequences& side) {
-    return workspace.take<float>(count_tiles(side, problem.heads) * kTokens);
+    return workspace.take<float>(count_tiles<kTokens>(side, problem.heads) * kTokens);
   };
   const auto rows = [&](int64_t heads) {
     return workspace.take<float>(batch.keys.batch * heads * kernels.width);
@@ -56,12 +46,13 @@ Arguments describe(const NVTEAttnProblem& problem, bool with_pv, const NVTEAttnT
 void run_pre_pass(const Kernels& kernels, const Arguments& arguments, cudaStream_t stream) {
   const Batch& batch = arguments.batch;
   const int64_t kv_heads = arguments.kv_heads;
-  const auto parts = uint32_t(batch.keys.batch * kv_heads * kernels.width / kSmoothingChannels);
+  const auto parts = uint32_t(batch.keys.batch * kv_heads * kernels.width / kSampleChannels);
   kernels.smooth<<<parts, kSmoothingThreads, 0, stream>>>(arguments);
   check_launch("the smoothing of NVFP4 attention");
-  const auto tiles = uint32_t(count_tiles(batch.queries, batch.heads) +
-                              count_tiles(batch.keys, kv_heads) * (arguments.operands.v ? 2 : 1));
-  kernels.quantize<<<tiles, kTokens * kernels.width / 16, 0, stream>>>(arguments);
+  const auto tiles =
+      uint32_t(count_tiles<kTokens>(batch.queries, batch.heads) +
+               count_tiles<kTokens>(batch.keys, kv_heads) * (arguments.operands.v ? 2 : 1));
+  kernels.quantize<<<tiles, kernels.width, 0, stream>>>(arguments);
   check_launch("the quantization of NVFP4 attention");
 }
 

@@ -1,56 +1,9 @@
 // The first kernel of the pre-pass: the means of Q and K, and the balance between their channels.
-// The order of the sums is that of backends/reference/quantized_attention, and part of the format.
 #pragma once
 
 #include "fused_attn/nvfp4/kernels.cuh"
 
 namespace te::attn::nvfp4 {
-
-constexpr int kSampleRows = 256;
-
-// Of a warp's kSampleRows values, by adding halves to each other.
-__device__ __forceinline__ float sum_of_sample(float (&values)[kSampleRows / 32]) {
-  TE_UNROLL
-  for (int half = kSampleRows / 64; half > 0; half /= 2) {
-    TE_UNROLL
-    for (int i = 0; i < half; ++i) values[i] += values[i + half];
-  }
-  TE_UNROLL
-  for (int half = 16; half > 0; half /= 2) {
-    values[0] += __shfl_xor_sync(kWholeWarp, values[0], half);
-  }
-  return values[0];
-}
-
-// One warp estimates the moments of eight channels from evenly spaced rows.
-template <class T>
-__device__ __forceinline__ void estimate(const Rows& rows, int plane, int head, Span span, int col,
-                                         float* means, float* variances) {
-  constexpr int kEach = kSampleRows / 32;
-  const int step = (span.length + kSampleRows - 1) / kSampleRows;
-  const int count = (span.length + step - 1) / step;
-  const float share = 1.f / count;
-  float sample[kEach][kSmoothingChannels];
-  TE_UNROLL
-  for (int i = 0; i < kEach; ++i) {
-    const int row = (32 * i + lane_index()) * step;
-    widen_words<T>(Channels(rows, plane, head, span, row, col).eight(0), sample[i]);
-  }
-  TE_UNROLL
-  for (int channel = 0; channel < kSmoothingChannels; ++channel) {
-    float terms[kEach];
-    TE_UNROLL
-    for (int i = 0; i < kEach; ++i) terms[i] = sample[i][channel];
-    const float mean = multiply(sum_of_sample(terms), share);
-    TE_UNROLL
-    for (int i = 0; i < kEach; ++i) {
-      const float offset = sample[i][channel] - mean;
-      terms[i] = 32 * i + lane_index() < count ? multiply(offset, offset) : 0.f;
-    }
-    const float variance = multiply(sum_of_sample(terms), share);
-    if (lane_index() == 0) means[channel] = mean, variances[channel] = variance;
-  }
-}
 
 // About the fourth root of the ratio, from 1/16 to 16: a float's bits are nearly its logarithm.
 __device__ __forceinline__ float balance_of(float k_variance, float q_variance) {
@@ -64,12 +17,12 @@ __device__ __forceinline__ float balance_of(float k_variance, float q_variance) 
 template <class T, int kWidth>
 __global__ void __launch_bounds__(kSmoothingThreads)
     smooth_kernel(const __grid_constant__ Arguments arguments) {
-  constexpr unsigned kParts = kWidth / kSmoothingChannels;
-  __shared__ float k_variance[kSmoothingChannels];
+  constexpr unsigned kParts = kWidth / kSampleChannels;
+  __shared__ float k_variance[kSampleChannels];
   const Batch& batch = arguments.batch;
   const Operands& to = arguments.operands;
   const int64_t entry = blockIdx.x / kParts;  // of [sequence, KV head]
-  const int col = blockIdx.x % kParts * kSmoothingChannels;
+  const int col = blockIdx.x % kParts * kSampleChannels;
   const int sequence = blockIdx.x / kParts / arguments.kv_heads;
   const int head = blockIdx.x / kParts % arguments.kv_heads;
   const int plane = batch.keys.packed ? 0 : sequence;
@@ -87,7 +40,7 @@ __global__ void __launch_bounds__(kSmoothingThreads)
     }
   }
   __syncthreads();
-  if (threadIdx.x >= kSmoothingChannels) return;
+  if (threadIdx.x >= kSampleChannels) return;
   float sum = 0;
   for (int64_t member = 0; member < batch.group; ++member) {
     sum += to.q_variance[of_q + member * kWidth + threadIdx.x];
