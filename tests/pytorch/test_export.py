@@ -219,6 +219,14 @@ def test_skipped_layers_a_quantized_head_and_zeros(tmp_path):
     assert_same(tensors_in(tmp_path)["block.up_proj.weight"], model.block.up_proj.weight.detach())
 
 
+def test_stacked_experts_are_stored_as_they_are_with_a_warning(tmp_path):
+    model = converted()
+    model.experts = torch.nn.Parameter(torch.randn(2, 32, 32))
+    with pytest.warns(UserWarning, match="stay unquantized: experts"):
+        te.export(model, tmp_path, NVFP4)
+    assert_same(tensors_in(tmp_path)["experts"], model.experts.detach())
+
+
 def test_nothing_is_overwritten_unasked_and_other_files_stay(tmp_path):
     model, folder = converted(), tmp_path / "new" / "checkpoint"
     te.export(model, folder, NVFP4, "modelopt", max_shard_bytes=2000)

@@ -74,7 +74,8 @@ def _tokens(model: Any, text: str, options: argparse.Namespace) -> Tensor:
         tokenizer = import_module("transformers").AutoTokenizer.from_pretrained(
             options.model, trust_remote_code=False
         )
-    if tokenizer is not None and len(tokenizer) > len(tokenizer.all_special_ids):
+    # Without files, transformers makes one that knows only special tokens and perhaps a space.
+    if tokenizer is not None and len(tokenizer) > len(tokenizer.all_special_ids) + 1:
         count = min(count, tokenizer.model_max_length)
         tokens = torch.tensor([tokenizer(text, truncation=True, max_length=count)["input_ids"]])
     elif options.text is not None:

@@ -152,12 +152,13 @@ def quantize_part(
     return backend_for(x.device).quantize_part(x, spec, row, col, seed, fusion, share)
 
 
-def _run_with_amax(x: Tensor, spec: CastSpec, col: bool, amax: Tensor) -> Quantized:
-    def share(maxima: list[Tensor], dims: tuple[int, ...]) -> None:
-        for own in maxima:
-            torch.maximum(own, amax, out=own)
+def raise_to(maxima: list[Tensor], amax: Tensor) -> None:
+    for own in maxima:
+        torch.maximum(own, amax, out=own)
 
-    return quantize_part(x, spec, True, col, NO_FUSION, share)
+
+def _run_with_amax(x: Tensor, spec: CastSpec, col: bool, amax: Tensor) -> Quantized:
+    return quantize_part(x, spec, True, col, NO_FUSION, lambda maxima, _: raise_to(maxima, amax))
 
 
 _QUANTIZE_WITH_AMAX = operators.define(

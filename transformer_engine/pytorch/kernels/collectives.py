@@ -17,7 +17,7 @@ from torch import Tensor
 from transformer_engine.common.spec import CastSpec
 from transformer_engine.pytorch.backends.interface import NO_FUSION, Fusion, Quantized
 from transformer_engine.pytorch.kernels import shards
-from transformer_engine.pytorch.kernels.casts import quantize_part
+from transformer_engine.pytorch.kernels.casts import quantize_part, raise_to
 from transformer_engine.pytorch.kernels.shards import why_not
 
 __all__ = [
@@ -115,7 +115,7 @@ def quantize_shard(
 
     def share(maxima: list[Tensor], dims: tuple[int, ...]) -> None:
         if amax is not None:
-            torch._foreach_maximum_(maxima, [amax] * len(maxima))
+            raise_to(maxima, amax)
         _raise_to_largest(maxima, [g for dim in dims for g in (row_groups, col_groups)[dim]])
 
     return quantize_part(x, spec, row, col, fusion, share)

@@ -46,14 +46,17 @@ def fused_groups(names: Iterable[str]) -> list[list[str]]:
 
 
 def amax_of(weights: Sequence[Tensor]) -> Tensor:
-    """The largest magnitude in them, as one FP32 value. NaN stays."""
+    """The largest magnitude in them, as an FP32 scalar. NaN stays."""
     maxima = [
         weight._amax_rowwise[0]
         if isinstance(weight, NVFP4Tensor) and weight._amax_rowwise is not None
-        else torch.linalg.vector_norm(weight.detach(), torch.inf)
+        else torch.linalg.vector_norm(weight.detach(), torch.inf, dtype=torch.float32)
         for weight in weights
     ]
-    return torch.stack([amax.to(maxima[0].device) for amax in maxima]).amax(0, True).float()
+    amax: Tensor = maxima[0]
+    for other in maxima[1:]:
+        amax = torch.maximum(amax, other.to(amax.device))
+    return amax
 
 
 def peer_weights(peers: Peers, shards: bool = False) -> list[Tensor]:

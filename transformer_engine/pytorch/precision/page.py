@@ -13,8 +13,9 @@ _LEGEND = (0.0, 0.01, 0.03, 0.1, 0.2, _DARKEST)
 _STYLE = """
 body { font: 14px system-ui, sans-serif; margin: 2em; color: #1a1a1a; background: #fff }
 p { max-width: 52em }
-table { border-collapse: separate; border-spacing: 0; font-variant-numeric: tabular-nums }
+table { border-spacing: 0; margin: 1em 0; font-variant-numeric: tabular-nums }
 thead { position: sticky; top: 0; background: #fff }
+thead th { text-align: center }
 th, td { padding: 2px 6px; white-space: nowrap }
 td { text-align: right; min-width: 2.2em }
 tbody th { text-align: left; font: 13px ui-monospace, monospace }

@@ -61,11 +61,9 @@ def _choose(
     chosen = [p for p in products if p.layer in layers and all(p.matrix().shape)]
     if not chosen:
         raise ValueError("model has no linear layer to quantize, or skip names them all")
-    for name, parameter in model.named_parameters():
-        if parameter.dim() == 3 and "expert" in name:
-            message = f"{name} and other stacked experts are no linear layers, and stay unquantized"
-            warnings.warn(message, stacklevel=4)
-            break
+    if stacked := [n for n, p in model.named_parameters() if p.dim() == 3 and "expert" in n]:
+        message = f"stacked experts are no linear layers, and stay unquantized: {first_of(stacked)}"
+        warnings.warn(message, stacklevel=4)
     names = {product.name for product in chosen}
     for group in fused_groups(product.name for product in products):
         if names.intersection(group) and not names.issuperset(group):
@@ -105,9 +103,9 @@ def _weight_amaxes(products: list[Product], share_scales: bool) -> dict[str, flo
     ours = (product.name for product in products if isinstance(product.layer, DenseModule))
     if changed := [name for name in ours if amaxes[name] != forward[name]]:
         warnings.warn(
-            f"the weight of {first_of(changed)} is rounded anew, since a server "
-            "needs one scale for q, k and v, or gate and up, and the forward pass used one each. "
-            "Call te.convert(model) before training, or pass share_scales=False",
+            f"the weight of {first_of(changed)} is rounded anew, since a server needs one scale "
+            "for q, k and v, or gate and up, and the forward pass used one each. Call "
+            "te.convert(model) before training, or pass share_scales=False",
             stacklevel=4,
         )
     return amaxes

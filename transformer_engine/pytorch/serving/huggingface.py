@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 from torch.nn import Module, Parameter
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from transformer_engine.pytorch.serving.files import CONFIG, read_json
 
 
 def _is_pretrained(model: Module) -> bool:
-    return hasattr(getattr(model, "config", None), "to_json_string")
+    return any(base.__name__ == "PreTrainedModel" for base in type(model).__mro__)
 
 
 def config_of(model: Any, dtype: torch.dtype, packed: list[Module]) -> dict[str, Any]:
@@ -62,7 +63,7 @@ def empty_model(folder: Path, dtype: torch.dtype | None) -> Module:
             f"architectures in {folder / CONFIG} is {config.architectures}, which transformers "
             "lacks; build the model and call te.load(model, folder)"
         )
-    with torch.nn.modules.module.register_module_parameter_registration_hook(_on_meta):
+    with register_module_parameter_registration_hook(_on_meta):  # type: ignore[arg-type]
         model = kind._from_config(config, dtype=dtype or config.dtype)
     if model.can_generate() and (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)

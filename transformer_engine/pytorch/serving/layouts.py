@@ -11,8 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from transformer_engine.common.spec import MXFP8_E4M3, NVFP4, CastSpec, copy_shapes
-from transformer_engine.pytorch.backends.reference.casts import NVFP4_RANGE
+from transformer_engine.common.spec import MXFP8_E4M3, NVFP4, NVFP4_RANGE, CastSpec, copy_shapes
 from transformer_engine.pytorch.backends.reference.layouts import fit, swizzle, unswizzle
 from transformer_engine.pytorch.kernels import Operand
 
@@ -65,7 +64,8 @@ class Layout(NamedTuple):
 
     def global_scale(self, amax: float) -> Tensor:
         """As in the cast, a tensor of zeros has the scale 1."""
-        value, full = torch.tensor([amax or NVFP4_RANGE, NVFP4_RANGE], dtype=torch.float32)
+        value = torch.tensor(amax or NVFP4_RANGE, dtype=torch.float32, device="cpu")
+        full = torch.full_like(value, NVFP4_RANGE)
         if self.divides:
             return (full / value).clamp(max=torch.finfo(torch.float32).max).reshape(1)
         return value / full

@@ -15,7 +15,7 @@ from torch.nn import Module, Parameter
 
 from transformer_engine.common.arguments import first_of
 from transformer_engine.pytorch.conversion import check_model
-from transformer_engine.pytorch.kernels import Quantized
+from transformer_engine.pytorch.kernels import WIDE_DTYPES, Quantized
 from transformer_engine.pytorch.module import converted
 from transformer_engine.pytorch.module.base import resolve_device
 from transformer_engine.pytorch.module.dense import DenseModule
@@ -78,8 +78,8 @@ class _Checkpoint:
 
     def _amax(self, key: str, noted: float | None) -> float:
         stored = self.reader.read(key)
-        if stored.numel() != 1 or stored.dtype != torch.float32:
-            problem = f"is {stored.dtype} {list(stored.shape)}; expected one float32"
+        if stored.numel() != 1 or stored.dtype not in WIDE_DTYPES:
+            problem = f"is {stored.dtype} {list(stored.shape)}; expected one float"
             raise self.reader.fault(key, problem)
         scale = float(stored)
         is_scale = 0 < scale < math.inf or (scale == 0 and not self._layout.divides)
