@@ -1,5 +1,6 @@
 // Fused attention: its masks and schedules, its refusals, and its passes on the host and on a GPU.
 #include <transformer_engine/fused_attn.h>
+#include <transformer_engine/select_blocks.h>
 
 #include "formats/wide.h"
 #include "fused_attn/schedule.h"
@@ -88,6 +89,10 @@ TEST(Attention, RefusalsNameTheArgument) {
   expect_refusal("head size 264", [](auto& p) { p.device = kNVTEHost, p.head_dim_v = 264; });
   expect_refusal("block lists", [](auto& p) { p.device = kNVTEHost, p.list_width = 1; });
 
+  expect_refusal("list_width", [](auto& p) { p.list_width = -1; });
+  expect_refusal("packed", [](auto& p) { p.list_width = p.packed = 1; });
+  expect_refusal("rows_kv", [](auto& p) { p.list_width = 1, p.rows_kv = 1 << 21; });
+
   alignas(16) float memory[4];
   const NVTEAttnTensor good{memory, 8, 8, 8}, odd{memory, 8, 12, 8};
   const NVTEAttnTensors tensors{good, odd, good, good, memory, nullptr, nullptr, nullptr, nullptr};
@@ -99,7 +104,7 @@ TEST(Attention, RefusalsNameTheArgument) {
 class Passes {
  public:
   Passes(const NVTEAttnProblem& problem, const std::vector<int>& starts,
-         const std::vector<int>& lengths)
+         const std::vector<int>& lengths, const NVTEAttnBlocks& blocks = {})
       : problem_(problem), starts_(problem_.device, starts), lengths_(problem_.device, lengths) {
     const Buffer lse(problem_.device, 4 * planes() * problem.rows_q * problem.heads);
     const auto *cu = static_cast<int*>(starts_.data()), *used = static_cast<int*>(lengths_.data());
@@ -111,7 +116,8 @@ class Passes {
                                   cu,
                                   cu,
                                   used,
-                                  used};
+                                  used,
+                                  blocks};
     const NVTEAttnGradients gradients{add(true, true), add(true, false), add(false, false),
                                       add(false, false)};
     size_t forward = 0, backward = 0;
@@ -214,6 +220,73 @@ TEST_P(AttentionKernels, TheGpusBlocksTakeSeveralTiles) {
   problem.heads = 220;
   problem.rows_q = problem.rows_kv = 36;
   expect_adjoint(Passes(problem, {}, {36, 33, 7}));
+}
+
+// Half of them are in [low, high), and the rest anywhere.
+std::vector<int> hostile(int count, int low, int high, std::mt19937& draw) {
+  const int wrong[] = {INT32_MIN, -(1 << 25), low - 1, high, 1 << 24, 1 << 25, INT32_MAX};
+  std::vector<int> values(count);
+  for (int& value : values) value = draw() % 2 ? low + draw() % (high - low) : wrong[draw() % 7];
+  return values;
+}
+
+TEST(Attention, TheGpusGradientsAreAdjointWhateverTheBlockLists) {
+  if (const char* reason = nvte_fused_attn_why_not(&kCausal)) GTEST_SKIP() << reason;
+  constexpr int kLists = 3 * 2 * 3, kPatterns = 2;
+  std::mt19937 draw(0);
+  for (const int width : {64, 96, 128, 160}) {
+    SCOPED_TRACE(width);
+    const int room = width % 64 ? 7 : 40;  // short and long lists are sorted differently
+    const Buffer counts(0, hostile(kLists, 3, room + 1, draw));
+    const Buffer indices(0, hostile(kLists * room, 0, 3, draw));
+    const Buffer chosen(0, hostile(kLists * room, -1, kPatterns, draw));
+    const Buffer patterns(0, hostile(kPatterns * 128 * 4, -1, 1 << 30, draw));
+    NVTEAttnBlocks blocks{static_cast<int*>(counts.data()),
+                          static_cast<int*>(indices.data()),
+                          static_cast<int*>(chosen.data()),
+                          static_cast<uint32_t*>(patterns.data()),
+                          6,
+                          3};
+    NVTEAttnProblem problem = kCausal;
+    problem.head_dim = problem.head_dim_v = width;
+    problem.list_width = room;
+    problem.patterns = kPatterns;
+    expect_adjoint(Passes(problem, {}, {}, blocks));
+    problem.bottom_right = problem.deterministic = 1;
+    blocks.pattern_indices = nullptr;
+    expect_adjoint(Passes(problem, {}, {1 << 30, -5, 177}, blocks));
+  }
+}
+
+TEST(Attention, TheGpuSelectsTheBlockWhoseKeyStandsOut) {
+  if (nvte_device_count() == 0) GTEST_SKIP() << "needs a GPU";
+  constexpr int kRows = 600, kBlocks = 5, kOutstanding = 300;
+  for (const int width : {40, 128, 256}) {
+    NVTEAttnProblem problem = kCausal;
+    problem.rows_q = problem.rows_kv = kRows;
+    problem.head_dim = width;
+    problem.list_width = 3;
+    const std::vector<te::BF16> ones(3 * kRows * 2 * width, te::narrow<te::BF16>(1.0f));
+    std::vector<te::BF16> keys(3 * kRows * width);
+    keys[kOutstanding * width + width - 1] = te::narrow<te::BF16>(50.0f);
+    size_t bytes = 0;
+    EXPECT_OK(nvte_select_blocks_workspace_size(&problem, &bytes));
+    const Buffer q(0, ones), k(0, keys), lengths(0, std::vector<int>{1 << 30, -5, 177});
+    const Buffer counts(0, 4 * 6 * kBlocks), indices(0, 4 * 6 * kBlocks * 3), workspace(0, bytes);
+    const NVTEAttnSelection selection{{q.data(), kRows * 2 * width, 2 * width, width},
+                                      {k.data(), kRows * width, width, width},
+                                      static_cast<int*>(lengths.data()),
+                                      static_cast<int*>(lengths.data()),
+                                      3,
+                                      static_cast<int*>(counts.data()),
+                                      static_cast<int*>(indices.data())};
+    EXPECT_OK(nvte_select_blocks(&problem, &selection, {workspace.data(), bytes}, nullptr));
+    EXPECT_EQ(counts.read<int>(), (std::vector{1, 2, 3, 3, 3, 1, 2, 3, 3, 3, 0, 0, 0, 0, 0,
+                                               0, 0, 0, 0, 0, 1, 2, 0, 0, 0, 1, 2, 0, 0, 0}));
+    std::vector<int> of_first_head = indices.read<int>();
+    of_first_head.resize(kBlocks * 3);
+    EXPECT_EQ(of_first_head, (std::vector{0, -1, -1, 0, 1, -1, 0, 2, 1, 0, 3, 2, 0, 4, 2}));
+  }
 }
 
 }  // namespace

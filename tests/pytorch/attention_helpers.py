@@ -80,7 +80,7 @@ def random_lists(seed, device, batch, heads, queries, keys, hostile=False):
     draw = random.Random(seed)
     shape = draw.choice([1, batch]), draw.choice([1, heads, heads]), -(-queries // 128)
     columns, patterns = -(-keys // 128), draw.choice([0, 3])
-    width = draw.randint(1, columns + 2)
+    width = draw.randint(1, columns + 2) + 32 * (seed % 4 == 3)  # long lists have their own sort
 
     def ints(values, *shape):
         values = [*values] * 4 + [-(2**31), -2, values.stop, 2**24, 2**31 - 1] * hostile

@@ -22,6 +22,7 @@ set(portable_sources
     cast/hadamard_transform.cu
     cast/quantize.cu
     cast/relayout.cu
+    fused_attn/select/select_blocks.cu
     gemm/finish.cu
     gemm/operands.cu
     norm/norm.cu

@@ -7,6 +7,7 @@
 #include "attention.h"
 #include "calls.h"
 #include "quantized_attention.h"
+#include "select_blocks.h"
 
 namespace py = pybind11;
 using namespace te::binding;
@@ -108,6 +109,8 @@ PYBIND11_MODULE(_core, module) {
   module.def("fused_attn_workspace_size", attention::workspace_size);
   module.def("fused_attn_fwd", attention::forward, without_gil);
   module.def("fused_attn_bwd", attention::backward, without_gil);
+  module.def("select_blocks_workspace_size", attention::selection_workspace_size);
+  module.def("select_blocks", attention::select_blocks, without_gil);
   quantized_attention::define(module);
 
   module.def("built_archs", nvte_built_archs);

@@ -1,4 +1,5 @@
 #include "fused_attn/batch.cuh"
+#include "fused_attn/request.h"
 #include "fused_attn/softmax.cuh"
 #include "runtime/error.h"
 
@@ -7,6 +8,7 @@ namespace {
 
 // A third of the H100's L2 cache, whose two halves each keep their own copy of what they read.
 constexpr int64_t kCacheBudget = 16 << 20;
+constexpr int64_t kHeadsToFillCard = 192;
 
 // Copies starts so that they rise from 0 to `rows` whatever the caller's values, and so that rows
 // before the first sequence and after the last belong to empty ones.
@@ -63,12 +65,9 @@ Batch describe_batch(const NVTEAttnProblem& problem, const NVTEAttnTensors& tens
     const int count = int(problem.batch) + 2;
     return {count, int(rows), true, workspace.take<int>(count + 1), workspace.take<int>(count)};
   };
-  const auto bound = [](int64_t window) {
-    return window < 0 || window > Window::kUnbounded ? Window::kUnbounded : int(window);
-  };
   return {sequences(problem.rows_q, tensors.lengths_q),
           sequences(problem.rows_kv, tensors.lengths_kv),
-          {bound(problem.window_left), bound(problem.window_right), problem.bottom_right != 0},
+          window_of(problem),
           int(problem.heads),
           int(problem.heads / problem.kv_heads),
           problem.scale,
@@ -88,7 +87,10 @@ TileOrder order_tiles(const Batch& batch, const Sequences& tiled, int tile_rows,
                       const Sequences& streamed, int64_t row_bytes, bool last_tile_first) {
   const int64_t length = ceil_div(streamed.rows, streamed.packed ? streamed.batch - 2 : 1);
   const int64_t fitting = has_uneven_tiles(batch) ? kCacheBudget / (length * row_bytes) : 1;
-  const int64_t group = std::clamp<int64_t>(fitting, 1, tiled.planes() * heads);
+  // With lists, a head's short tiles may all wait their turns behind one long one. So heads enough
+  // to fill the card go together, whatever that costs the cache.
+  const int64_t wanted = batch.lists.turns ? std::max(fitting, kHeadsToFillCard) : fitting;
+  const int64_t group = std::clamp<int64_t>(wanted, 1, tiled.planes() * heads);
   return {uint32_t(tiled.planes()), uint32_t(heads), uint32_t(tiled.tiles(tile_rows)),
           uint32_t(group), last_tile_first};
 }

@@ -1,5 +1,4 @@
-// The passes that clean a caller's block lists, and transpose them for the backward pass. A warp
-// writes one list.
+// The passes that clean a caller's block lists, and transpose them for the backward pass.
 #include <algorithm>
 #include <climits>
 
@@ -11,6 +10,12 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kSortedAtOnce = 256;  // blocks of keys
+constexpr int kLongestShortList = 32;
+
+struct Given {
+  NVTEAttnBlocks blocks;
+  int width, patterns;
+};
 
 // BlockLists that are being written.
 struct Lists {
@@ -34,7 +39,7 @@ struct Lists {
   BlockLists with(const Pattern* patterns) const {
     return {counts, visits, turns, patterns, heads, blocks, width};
   }
-  uint32_t grid() const { return uint32_t(ceil_div(total, kWarps)); }
+  uint32_t grid(int lists_per_block) const { return uint32_t(ceil_div(total, lists_per_block)); }
 };
 
 Lists lists_by_query(const NVTEAttnProblem& problem, Workspace& workspace) {
@@ -48,79 +53,118 @@ Lists lists_by_key(const NVTEAttnProblem& problem, Workspace& workspace) {
   return {problem, problem.rows_kv, room, problem.deterministic != 0, workspace};
 }
 
-// The list of this warp.
-class Writer {
- public:
-  __device__ explicit Writer(const Lists& lists)
-      : lists_(lists), index_(blockIdx.x * kWarps + threadIdx.x / 32) {}
+// What one of the lists is for.
+struct Place {
+  uint32_t index;
+  int plane, head, block;
 
-  __device__ bool is_spare() const { return index_ >= lists_.total; }
-  __device__ int block() const { return index_ % lists_.blocks; }
-  __device__ int head() const { return index_ / lists_.blocks % lists_.heads; }
-  __device__ int plane() const { return index_ / lists_.blocks / lists_.heads; }
+  __device__ Place(const Lists& lists, uint32_t list)
+      : index(list),
+        plane(list / lists.blocks / lists.heads),
+        head(list / lists.blocks % lists.heads),
+        block(list % lists.blocks) {}
 
   // The blocks of columns that the mask leaves to this block of rows.
-  __device__ Range within_reach(const Batch& batch, bool transposed) const {
+  __device__ Range reach(const Batch& batch, bool transposed) const {
     const Mask mask =
-        Mask::of(batch.window, batch.queries.span(plane()).length, batch.keys.span(plane()).length);
-    const Range seen =
-        (transposed ? mask.transposed() : mask).seen_by_any(block() * kBlock, kBlock);
-    return {seen.begin / kBlock, (seen.end + kBlock - 1) / kBlock};
+        Mask::of(batch.window, batch.queries.span(plane).length, batch.keys.span(plane).length);
+    return blocks_of((transposed ? mask.transposed() : mask).seen_by_any(block * kBlock, kBlock));
   }
+};
+
+// One of the caller's lists.
+class Entries {
+ public:
+  __device__ Entries(const Given& given, const Place& place) : given_(given) {
+    const NVTEAttnBlocks& blocks = given.blocks;
+    const int64_t list =
+        place.plane * blocks.batch_stride + place.head * blocks.head_stride + place.block;
+    first_ = list * given.width;
+    count_ = least(blocks.counts[list], given.width);
+  }
+
+  __device__ int count() const { return count_; }
+
+  // An entry whose pattern does not exist names no block.
+  __device__ Visit operator[](int entry) const {
+    const int* const chosen = given_.blocks.pattern_indices;
+    const int pattern = chosen ? chosen[first_ + entry] : Visit::kWhole;
+    const bool exists = pattern >= Visit::kWhole && pattern < given_.patterns;
+    return {exists ? given_.blocks.indices[first_ + entry] : -1, pattern};
+  }
+
+ private:
+  const Given& given_;
+  int64_t first_;
+  int count_;
+};
+
+// Writes a list with a whole warp.
+struct Writer {
+  const Lists& lists;
+  const Place place{lists, blockIdx.x * kWarps + threadIdx.x / 32};
+  int count = 0;
 
   // Appends the visits of the lanes that have one, in their order.
   __device__ void append(bool present, Visit visit, int turn = 0) {
     const unsigned lanes = __ballot_sync(kWholeWarp, present);
     const int before = __popc(lanes & ((1u << lane_index()) - 1));
-    const int64_t place = int64_t{index_} * lists_.width + count_ + before;
-    if (present) lists_.visits[place] = visit;
-    if (present && lists_.turns) lists_.turns[place] = turn;
-    count_ += __popc(lanes);
+    const int64_t entry = int64_t{place.index} * lists.width + count + before;
+    if (present) lists.visits[entry] = visit;
+    if (present && lists.turns) lists.turns[entry] = turn;
+    count += __popc(lanes);
   }
 
   __device__ void finish() const {
-    if (lane_index() == 0) lists_.counts[index_] = count_;
+    if (lane_index() == 0) lists.counts[place.index] = count;
   }
-
- private:
-  const Lists& lists_;
-  uint32_t index_;
-  int count_ = 0;
 };
+
+// A selection sort, with a thread for each list.
+__global__ void __launch_bounds__(32 * kWarps)
+    sort_short_lists_kernel(const __grid_constant__ Lists lists, const Batch batch,
+                            const __grid_constant__ Given given) {
+  const Place place(lists, blockIdx.x * blockDim.x + threadIdx.x);
+  if (place.index >= lists.total) return;
+  const Entries entries(given, place);
+  Range left = place.reach(batch, false);
+  int count = 0;
+  for (; count < entries.count(); ++count) {
+    Visit lowest{left.end, Visit::kWhole};
+    for (int entry = 0; entry < entries.count(); ++entry) {
+      const Visit visit = entries[entry];
+      if (visit.block >= left.begin && visit.block < lowest.block) lowest = visit;
+    }
+    if (lowest.block == left.end) break;
+    lists.visits[int64_t{place.index} * lists.width + count] = lowest;
+    left.begin = lowest.block + 1;
+  }
+  lists.counts[place.index] = count;
+}
 
 // A counting sort: each block of keys notes the first entry that names it.
 __global__ void __launch_bounds__(32 * kWarps)
     sort_lists_kernel(const __grid_constant__ Lists lists, const Batch batch,
-                      const NVTEAttnBlocks given, int given_width, int patterns) {
+                      const __grid_constant__ Given given) {
   constexpr int kNone = INT_MAX;
   __shared__ int first_entries[kWarps][kSortedAtOnce];
   int* const first_entry = first_entries[threadIdx.x / 32];
-  Writer writer(lists);
-  if (writer.is_spare()) return;
-  const int64_t list =
-      writer.plane() * given.batch_stride + writer.head() * given.head_stride + writer.block();
-  const int count = least(given.counts[list], given_width);
-  const auto pattern_of = [&](int entry) {
-    return given.pattern_indices ? given.pattern_indices[list * given_width + entry]
-                                 : Visit::kWhole;
-  };
-
-  const Range reach = writer.within_reach(batch, false);
+  Writer writer{lists};
+  if (writer.place.index >= lists.total) return;
+  const Entries entries(given, writer.place);
+  const Range reach = writer.place.reach(batch, false);
   for (int begin = reach.begin; begin < reach.end; begin += kSortedAtOnce) {
     const int size = least(reach.end - begin, kSortedAtOnce);
     for (int i = lane_index(); i < size; i += 32) first_entry[i] = kNone;
     __syncwarp();
-    for (int entry = lane_index(); entry < count; entry += 32) {
-      const int block = given.indices[list * given_width + entry], pattern = pattern_of(entry);
-      if (block >= begin && block < begin + size && pattern >= Visit::kWhole &&
-          pattern < patterns) {
-        atomicMin(&first_entry[block - begin], entry);
-      }
+    for (int entry = lane_index(); entry < entries.count(); entry += 32) {
+      const int block = entries[entry].block;
+      if (block >= begin && block < begin + size) atomicMin(&first_entry[block - begin], entry);
     }
     __syncwarp();
     for (int first = 0; first < size; first += 32) {
       const int i = first + lane_index(), entry = i < size ? first_entry[i] : kNone;
-      writer.append(entry != kNone, {begin + i, entry != kNone ? pattern_of(entry) : 0});
+      writer.append(entry != kNone, entry != kNone ? entries[entry] : Visit{});
     }
   }
   writer.finish();
@@ -141,14 +185,15 @@ __device__ int find(const Visit* visits, int count, int block) {
 __global__ void __launch_bounds__(32 * kWarps)
     transpose_lists_kernel(const __grid_constant__ Lists lists, const Batch batch,
                            const BlockLists by_query) {
-  Writer writer(lists);
-  if (writer.is_spare()) return;
-  const Range reach = writer.within_reach(batch, true);
+  Writer writer{lists};
+  const Place& place = writer.place;
+  if (place.index >= lists.total) return;
+  const Range reach = place.reach(batch, true);
   for (int first = reach.begin; first < reach.end; first += 32) {
     const int block = first + lane_index();
-    const int64_t list = by_query.list(writer.plane(), writer.head(), block * kBlock);
+    const int64_t list = by_query.list(place.plane, place.head, block * kBlock);
     const Visit* const visits = by_query.visits + list * by_query.width;
-    const int turn = block < reach.end ? find(visits, by_query.counts[list], writer.block()) : -1;
+    const int turn = block < reach.end ? find(visits, by_query.counts[list], place.block) : -1;
     writer.append(turn >= 0, {block, turn >= 0 ? visits[turn].pattern : 0}, turn);
   }
   writer.finish();
@@ -184,14 +229,17 @@ BlockLists prepare_lists(const NVTEAttnProblem& problem, const NVTEAttnBlocks& g
   if (problem.list_width == 0) return {};
   const auto* const patterns = reinterpret_cast<const Pattern*>(given.patterns);
   const Lists by_query = lists_by_query(problem, workspace);
-  sort_lists_kernel<<<by_query.grid(), 32 * kWarps, 0, stream>>>(
-      by_query, batch, given, int(problem.list_width), int(problem.patterns));
-  check_launch("the attention's sort_lists_kernel");
+  const Given entries{given, int(problem.list_width), int(problem.patterns)};
+  const bool is_short = entries.width <= kLongestShortList;
+  const auto sort = is_short ? sort_short_lists_kernel : sort_lists_kernel;
+  sort<<<by_query.grid(is_short ? 32 * kWarps : kWarps), 32 * kWarps, 0, stream>>>(by_query, batch,
+                                                                                   entries);
+  check_launch("the pass that sorts the attention's block lists");
   if (!backward) return by_query.with(patterns);
 
   const Lists by_key = lists_by_key(problem, workspace);
-  transpose_lists_kernel<<<by_key.grid(), 32 * kWarps, 0, stream>>>(by_key, batch,
-                                                                    by_query.with(patterns));
+  transpose_lists_kernel<<<by_key.grid(kWarps), 32 * kWarps, 0, stream>>>(by_key, batch,
+                                                                          by_query.with(patterns));
   Pattern* const transposed = workspace.take<Pattern>(problem.patterns);
   if (problem.patterns > 0) {
     transpose_patterns_kernel<<<uint32_t(problem.patterns), kBlock, 0, stream>>>(patterns,

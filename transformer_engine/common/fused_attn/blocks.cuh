@@ -6,6 +6,11 @@
 
 namespace te::attn {
 
+// The blocks that hold some of these rows.
+TE_HOST_DEVICE Range blocks_of(Range rows) {
+  return {rows.begin / kBlock, (rows.end + kBlock - 1) / kBlock};
+}
+
 // Takes from the workspace what prepare_lists would.
 void reserve_lists(const NVTEAttnProblem& problem, bool backward, Workspace& workspace);
 

@@ -109,6 +109,14 @@ const NVTEAttnProblem& check_problem(const NVTEAttnProblem* pointer) {
   return problem;
 }
 
+void check_like_queries(const NVTEAttnProblem& problem, const NVTEAttnTensor& x, const char* name) {
+  check_tensor(x, query_shape(problem), name);
+}
+
+void check_like_keys(const NVTEAttnProblem& problem, const NVTEAttnTensor& x, const char* name) {
+  check_tensor(x, key_shape(problem), name);
+}
+
 void check_inputs(const NVTEAttnProblem& problem, const NVTEAttnTensors& tensors) {
   check_tensor(tensors.q, query_shape(problem), "q");
   check_tensor(tensors.k, key_shape(problem), "k");

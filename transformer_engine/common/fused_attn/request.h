@@ -3,13 +3,24 @@
 
 #include <transformer_engine/fused_attn.h>
 
+#include "fused_attn/mask.h"
+
 namespace te::attn {
 
 constexpr int kLargestTile = 256;
 
+inline Window window_of(const NVTEAttnProblem& problem) {
+  const auto bound = [](int64_t window) {
+    return window < 0 || window > Window::kUnbounded ? Window::kUnbounded : int(window);
+  };
+  return {bound(problem.window_left), bound(problem.window_right), problem.bottom_right != 0};
+}
+
 // These fail with kNVTEInvalidArgument for nonsense, and kNVTENotSupported past a limit.
 const NVTEAttnProblem& check_problem(const NVTEAttnProblem* problem);
 void check_inputs(const NVTEAttnProblem& problem, const NVTEAttnTensors& tensors);  // q, k and v
+void check_like_queries(const NVTEAttnProblem& problem, const NVTEAttnTensor& x, const char* name);
+void check_like_keys(const NVTEAttnProblem& problem, const NVTEAttnTensor& x, const char* name);
 void check_tensors(const NVTEAttnProblem& problem, const NVTEAttnTensors* tensors);
 void check_gradients(const NVTEAttnProblem& problem, const NVTEAttnGradients* gradients);
 void* check_workspace(NVTEWorkspace workspace, size_t needed);

@@ -13,6 +13,7 @@ from transformer_engine.pytorch.attention.multi_head_attention import MultiheadA
 from transformer_engine.pytorch.attention.rope import RotaryPositionEmbedding, apply_rotary_pos_emb
 from transformer_engine.pytorch.functional.attention import attention
 from transformer_engine.pytorch.functional.block_lists import BlockLists
+from transformer_engine.pytorch.functional.top_k_blocks import TopKBlocks
 from transformer_engine.pytorch.kernels.attention_routes import (
     attention_backend,
     last_attention_backend,
@@ -24,6 +25,7 @@ __all__ = [
     "InferenceParams",
     "MultiheadAttention",
     "RotaryPositionEmbedding",
+    "TopKBlocks",
     "apply_rotary_pos_emb",
     "attention",
     "attention_backend",

@@ -26,7 +26,9 @@ from transformer_engine.pytorch.functional.attention_checks import (
     check_tensor,
     check_window,
 )
+from transformer_engine.pytorch.functional.block_lists import BlockLists
 from transformer_engine.pytorch.functional.parallel import divide
+from transformer_engine.pytorch.functional.top_k_blocks import Blocks, check_blocks
 from transformer_engine.pytorch.module.base import (
     TransformerEngineBaseModule,
     materialize,
@@ -77,6 +79,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         tp_size, tp_group: each rank is given its share of the heads.
         sequence_parallel: the caller has entered the tracker's `fork`, as Megatron does.
         cp_group: see `set_context_parallel_group`.
+        blocks: TopKBlocks or BlockLists make attention block-sparse. It may be assigned later.
 
     `return_max_logit` is refused.
     """
@@ -105,6 +108,8 @@ class DotProductAttention(TransformerEngineBaseModule):
         softmax_type: str = "vanilla",
         return_max_logit: bool = False,
         name: str | None = None,
+        *,
+        blocks: Blocks | None = None,
     ) -> None:
         super().__init__(name)
         self.join_group(tp_group, tp_size)
@@ -139,7 +144,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         self.qkv_format, self.attn_mask_type = qkv_format, attn_mask_type
         self.bottom_right_diagonal, self.attention_type = bottom_right_diagonal, attention_type
         self.get_rng_state_tracker, self.layer_number = get_rng_state_tracker, layer_number
-        self.softmax_type = softmax_type
+        self.softmax_type, self.blocks = softmax_type, check_blocks(blocks)
         self.softmax_offset: Tensor | None = None
         if softmax_type == "learnable":
             self.softmax_offset = torch.nn.Parameter(
@@ -224,6 +229,10 @@ class DotProductAttention(TransformerEngineBaseModule):
             raise ValueError(
                 "a padding attn_mask_type needs attention_mask or cu_seqlens_q and _kv"
             )
+        if isinstance(options["blocks"], BlockLists):
+            raise NotImplementedError(
+                "BlockLists take no padding mask, which moves tokens; give cu_seqlens_q and _kv"
+            )
         if not isinstance(mask, (tuple, list)):
             covers_queries = self.attention_type == "self" and q.shape[1] == k.shape[1]
             mask = mask if covers_queries else None, mask
@@ -264,6 +273,8 @@ class DotProductAttention(TransformerEngineBaseModule):
         qkv_layer: Tensor | None = None,
         kv_layer: Tensor | None = None,
         qkv_interleave_dim: int = -3,
+        *,
+        blocks: Blocks | None = None,
     ) -> Tensor:
         """Returns [s, b, h * d], [b, s, h * d] or [tokens, h * d], as the format has it.
 
@@ -275,6 +286,7 @@ class DotProductAttention(TransformerEngineBaseModule):
             bottom_right_diagonal: aligns a window or ALiBi where the mask type is not causal;
                 True if None.
             qkv_layer, kv_layer: those tensors in one, stacked along `qkv_interleave_dim`.
+            blocks: the module's own if None.
 
         The scores are never kept, so `checkpoint_core_attention` changes nothing. Nor do
         `fast_zero_fill` and `pad_between_seqs`.
@@ -307,6 +319,7 @@ class DotProductAttention(TransformerEngineBaseModule):
             q, core_attention_bias_type, core_attention_bias, alibi_slopes
         )
         options["causal"], options["window"] = kind.causal, window
+        options["blocks"] = self.blocks if blocks is None else blocks
 
         with self._dropout_state(options["dropout"]):
             if inference_params is not None:

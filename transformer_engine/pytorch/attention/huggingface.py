@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from transformer_engine.common.arguments import refuse
 from transformer_engine.pytorch.functional.attention import attention
+from transformer_engine.pytorch.functional.top_k_blocks import Blocks, check_blocks
 
 
 def _has_untold_window(module: torch.nn.Module, arguments: dict[str, Any]) -> bool:
@@ -40,6 +42,7 @@ def _attention(
     position_bias: Tensor | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    blocks: Blocks | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [b, h, s, d] and the masks of the "sdpa" implementation; gives [b, s, h, d]."""
@@ -57,6 +60,7 @@ def _attention(
         "softcap": softcap or 0.0,
         "sinks": s_aux,
         "bias": position_bias,
+        "blocks": blocks,
     }
     packed = others.get("cu_seq_lens_q") is not None and batch == 1  # documents in one row
     if packed and attention_mask is not None and _has_untold_window(module, others):
@@ -86,10 +90,16 @@ def _attention(
     return attention(q, k, v, **options)[0].contiguous(), None
 
 
-def register_huggingface_attention(name: str = "transformer_engine") -> str:
-    """Lets transformers' models take `attn_implementation=name`, and returns the name."""
+def register_huggingface_attention(
+    name: str = "transformer_engine", *, blocks: Blocks | None = None
+) -> str:
+    """Lets transformers' models take `attn_implementation=name`, and returns the name.
+
+    With `blocks`, the attention of that name is block-sparse.
+    """
+    function = functools.partial(_attention, blocks=check_blocks(blocks))
     transformers = importlib.import_module("transformers")
     masks = importlib.import_module("transformers.masking_utils")
-    transformers.AttentionInterface.register(name, _attention)
+    transformers.AttentionInterface.register(name, function)
     masks.AttentionMaskInterface.register(name, masks.sdpa_mask)
     return name

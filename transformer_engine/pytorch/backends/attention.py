@@ -130,3 +130,10 @@ def empty_lse(q: Tensor) -> Tensor:
     """FP32, or FP64 beside FP64 inputs."""
     dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
     return q.new_empty((*q.shape[:-3], q.shape[-2], q.shape[-3]), dtype=dtype)
+
+
+def empty_lists(q: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The counts and indices of chosen blocks, with room for the first and two on the diagonal."""
+    shape = q.shape[0], q.shape[2], count_blocks(q.shape[1])
+    counts = q.new_empty(shape, dtype=torch.int32)
+    return counts, counts.new_empty((*shape, max(count, 3)))

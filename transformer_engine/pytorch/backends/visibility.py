@@ -107,8 +107,9 @@ class Visibility:
             end = end.minimum(self._position + problem.right + 1)
         sees = q.counts & (first < end)
         self._key_count = inputs.k.shape[-3]
-        self._first = first.where(sees, self._key_count)
-        self._end = end.where(sees, 0)
+        # [1 or b, sq]: each query sees the keys from `first` up to `end`, less masks and lists.
+        self.first = first.where(sees, self._key_count)
+        self.end = end.where(sees, 0)
 
     def clean(self, x: Tensor, rows: Rows) -> Tensor:
         """x as [b, h, s, d], with zeros in the rows that do not count."""
@@ -119,11 +120,11 @@ class Visibility:
 
     def blocks(self, size: int) -> Iterator[Block]:
         """Blocks of `size` queries, without those that see nothing."""
-        device, count = self._first.device, self._first.shape[1]
+        device, count = self.first.device, self.first.shape[1]
         ranges = None
         # Reading the ranges waits for the GPU. A graph cannot, and visits every key.
         if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
-            ranges = torch.stack([self._first.amin(0), self._end.amax(0)]).cpu()
+            ranges = torch.stack([self.first.amin(0), self.end.amax(0)]).cpu()
         for start in range(0, count, size):
             queries, keys = slice(start, min(start + size, count)), slice(0, self._key_count)
             if ranges is not None:
@@ -132,7 +133,7 @@ class Visibility:
                 continue
             index = torch.arange(keys.start, keys.stop, device=device)
             column = (slice(None), None, queries, None)
-            hidden = (index < self._first[column]) | (index >= self._end[column])
+            hidden = (index < self.first[column]) | (index >= self.end[column])
             if self._mask is not None:
                 hidden = hidden | _part(self._mask, queries, keys)
             if self._table is not None:

@@ -19,7 +19,8 @@ from transformer_engine.pytorch.functional.attention_checks import (
     check_tensor,
     check_window,
 )
-from transformer_engine.pytorch.functional.block_lists import BlockLists, check_lists
+from transformer_engine.pytorch.functional.block_lists import check_lists
+from transformer_engine.pytorch.functional.top_k_blocks import Blocks, TopKBlocks, check_blocks
 from transformer_engine.pytorch.kernels import attention as kernels
 from transformer_engine.pytorch.kernels.attention_routes import read_switches
 from transformer_engine.pytorch.kernels.operators import is_traced
@@ -150,7 +151,7 @@ def attention(
     softcap: float = 0.0,
     dropout: float = 0.0,
     deterministic: bool = False,
-    blocks: BlockLists | None = None,
+    blocks: Blocks | None = None,
     quantization: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the output, shaped like q, and the log-sum-exp: [b, h, sq] or [h, tokens].
@@ -170,7 +171,8 @@ def attention(
         sinks: [h], a logit that takes part in each row's softmax and has no value.
         softcap: if positive, scaled scores become softcap * tanh(score / softcap).
         deterministic: the backward pass gives the same bits every time.
-        blocks: hides all but some blocks of 128 keys from each block of 128 queries.
+        blocks: hides all but some blocks of 128 keys from each block of 128 queries. BlockLists
+            say which, and TopKBlocks chooses them.
         quantization: of the forward pass: "fp8", "nvfp4_qk", "nvfp4_qk_pv" or "none". None follows
             the `fp8_dpa` of te.autocast's recipe.
     """
@@ -181,6 +183,9 @@ def attention(
     check_qkv(q, k, v, packed)
     batch, max_q, max_kv, heads = q.shape[0], q.shape[-3], k.shape[-3], q.shape[-2]
     left, right = check_window("window", window)
+    blocks = check_blocks(blocks)
+    if isinstance(blocks, TopKBlocks) and not blocks.applies_to(max_q, max_kv):
+        blocks = None
 
     if packed:
         if mask is not None or bias is not None or blocks is not None:
@@ -233,5 +238,20 @@ def attention(
         quantization=_choose_quantization(quantization),
     )
     ragged = cu_seqlens_q, cu_seqlens_kv, lengths_q, lengths_kv
+    if isinstance(blocks, TopKBlocks):
+        if mask is not None or bias is not None:
+            raise NotImplementedError(
+                "TopKBlocks takes no mask or bias, which it could not weigh; give lengths, or a "
+                "batch without padding"
+            )
+        blocks = blocks.select(
+            q,
+            k,
+            window=(options.left, options.right),
+            bottom_right=options.bottom_right,
+            scale=options.scale,
+            lengths_q=lengths_q,
+            lengths_kv=lengths_kv,
+        )
     lists = () if blocks is None else check_lists(blocks, q, k)
     return _run(Inputs(q, k, v, *ragged, bias, mask, alibi_slopes, rng, *lists), sinks, options)

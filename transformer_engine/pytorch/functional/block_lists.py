@@ -90,13 +90,8 @@ def _check_patterns(blocks: BlockLists, q: Tensor) -> tuple[Tensor, Tensor]:
     return chosen, patterns
 
 
-def check_lists(blocks: object, q: Tensor, k: Tensor) -> BlockLists:
+def check_lists(blocks: BlockLists, q: Tensor, k: Tensor) -> BlockLists:
     """The lists as `Inputs` holds them, if they suit [b, s, h, d] queries and keys."""
-    if not isinstance(blocks, BlockLists):
-        raise TypeError(
-            f"blocks must be a BlockLists or a TopKBlocks, not {type(blocks).__name__}; "
-            "BlockLists.from_block_mask and from_matrix convert"
-        )
     check_sparse_size("the length", max(q.shape[1], k.shape[1]))
     counts = check_integers("blocks.counts", blocks.counts, q.device)
     indices = check_integers("blocks.indices", blocks.indices, q.device)

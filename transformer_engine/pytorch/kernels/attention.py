@@ -116,7 +116,7 @@ def aligned(x: Tensor) -> Tensor:
     return empty_rows(x, x.shape[-1]).copy_(x)
 
 
-def _prepared(problem: Problem, inputs: Inputs) -> Inputs:
+def prepared(problem: Problem, inputs: Inputs) -> Inputs:
     if problem.packed or problem.padded or inputs.block_counts is not None:
         given = {name: x for name in _INTEGERS if (x := getattr(inputs, name)) is not None}
         inputs = inputs._replace(**{n: x.to(problem.device).contiguous() for n, x in given.items()})
@@ -174,7 +174,7 @@ def forward(inputs: Inputs, sinks: Tensor | None, options: Options) -> tuple[Ten
         out = empty_rows(inputs.q, problem.head_dim_v).zero_()
         lse = empty_lse(inputs.q).fill_(-torch.inf)
     else:
-        out, lse = choose(problem, options.switches).forward(problem, _prepared(problem, inputs))
+        out, lse = choose(problem, options.switches).forward(problem, prepared(problem, inputs))
     if sinks is not None:
         # A sink is one more key, whose value is zero. With the corrected output and log-sum-exp,
         # any back end's backward pass is right for the other keys.
@@ -201,7 +201,7 @@ def backward(
         gradients = Gradients(zeros[0], zeros[1], zeros[2], dbias)
     else:
         gradients = choose_backward(problem, options.switches).backward(
-            problem, _prepared(problem, inputs), aligned(out), lse.contiguous(), aligned(dout)
+            problem, prepared(problem, inputs), aligned(out), lse.contiguous(), aligned(dout)
         )
     if sinks is None:
         return gradients, None

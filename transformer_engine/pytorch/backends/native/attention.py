@@ -62,7 +62,7 @@ def rows_fields(x: Tensor) -> AttnRows:
     return x.data_ptr(), strides[0], strides[-3], strides[-2]
 
 
-def _address(x: Tensor | None) -> int:
+def address_of(x: Tensor | None) -> int:
     return 0 if x is None else x.data_ptr()
 
 
@@ -72,9 +72,9 @@ def _blocks_fields(inputs: Inputs) -> AttnBlocks:
     batch, heads, blocks = inputs.block_counts.shape
     return (
         inputs.block_counts.data_ptr(),
-        _address(inputs.block_indices),
-        _address(inputs.pattern_indices),
-        _address(inputs.patterns),
+        address_of(inputs.block_indices),
+        address_of(inputs.pattern_indices),
+        address_of(inputs.patterns),
         heads * blocks if batch > 1 else 0,
         blocks if heads > 1 else 0,
     )
@@ -87,10 +87,10 @@ def tensors_fields(inputs: Inputs, out: Tensor, lse: Tensor) -> AttnTensors:
         rows_fields(inputs.v),
         rows_fields(out),
         lse.data_ptr(),
-        _address(inputs.cu_seqlens_q),
-        _address(inputs.cu_seqlens_kv),
-        _address(inputs.lengths_q),
-        _address(inputs.lengths_kv),
+        address_of(inputs.cu_seqlens_q),
+        address_of(inputs.cu_seqlens_kv),
+        address_of(inputs.lengths_q),
+        address_of(inputs.lengths_kv),
         _blocks_fields(inputs),
     )
 

@@ -1,0 +1,143 @@
+"""The top-k selector, and the ways to it."""
+
+import itertools
+
+import pytest
+import torch
+from attention_helpers import _spans, random_call, seen_by_lists
+
+import transformer_engine.pytorch as te
+from transformer_engine.pytorch.attention import (
+    BlockLists,
+    TopKBlocks,
+    attention,
+    register_huggingface_attention,
+)
+
+MASK_OPTIONS = ("causal", "window", "bottom_right", "scale", "lengths_q", "lengths_kv")
+
+
+def rule(q, k, causal, bottom_right, scale, window=(-1, -1)):
+    """For each block of queries [s, d]: the scores of the blocks in reach, and the forced ones."""
+    ahead = torch.arange(len(k)) - torch.arange(len(q))[:, None] - (len(k) - len(q)) * bottom_right
+    left, right = (2**30 if bound < 0 else bound for bound in window)
+    seen = (ahead >= -left) & (ahead <= (0 if causal else right))
+
+    def blocks(elements):
+        return set((elements.any(0).nonzero()[:, 0] // 128).tolist())
+
+    for first in range(0, len(q), 128):
+        rows = slice(first, first + 128)
+        pooled = q[rows][::9].double().mean(0).to(q.dtype).double()
+        scores = k.double() @ pooled * (scale or q.shape[1] ** -0.5)
+        reach = {n: float(scores[128 * n :][:128].logsumexp(0)) for n in blocks(seen[rows])}
+        yield reach, blocks(ahead[rows] == 0) | ({0} & set(reach))
+
+
+def assert_follows_rule(q, k, count, options):
+    counts, indices, *_ = TopKBlocks(count).select(q, k, **options).to("cpu")
+    options = dict(options)
+    spans = (
+        _spans(x, None, options.pop(f"lengths_{side}", None)) for x, side in ((q, "q"), (k, "kv"))
+    )
+    q, k, group = q.cpu(), k.cpu(), q.shape[2] // k.shape[2]
+    for (b, (rows, keys)), head in itertools.product(
+        enumerate(zip(*spans, strict=True)), range(q.shape[2])
+    ):
+        expected = list(rule(q[rows][:, head], k[keys][:, head // group], **options))
+        assert not counts[b, head, len(expected) :].any()
+        for block, (scores, forced) in enumerate(expected):
+            size, entries = int(counts[b, head, block]), indices[b, head, block].tolist()
+            kept = set(entries[:size])
+            assert size == len(kept) == min(max(count, len(forced)), len(scores))
+            assert forced <= kept <= set(scores) and set(entries[size:]) <= {-1}
+            worst = min((scores[n] for n in kept - forced), default=torch.inf)
+            # A pooled value may round the other way, which moves a score by less than this.
+            assert all(scores[n] <= worst + 1e-3 for n in set(scores) - kept)
+
+
+def test_random_calls_follow_the_rule(device):
+    on_gpu = device.type == "cuda"
+    for seed in range(60 if on_gpu else 12):
+        dtype = (torch.bfloat16, torch.float16, torch.float32)[seed % 3]
+        widths, sizes = (8, 20, 64, 96, 128, 256) if on_gpu else (8,), (1, 130, 640, 1000, 1100)
+        call = random_call(seed, device, dtype, widths, sizes, ("blocks",))
+        options = {name: x for name, x in call.options.items() if name in MASK_OPTIONS}
+        assert_follows_rule(call.tensors["q"] * 4, call.tensors["k"], 2 + seed % 4, options)
+
+
+def test_long_lists_follow_the_rule(gpu):
+    q, k = (torch.randn(1, n, h, 64, device=gpu).bfloat16() for n, h in ((700, 8), (9000, 1)))
+    assert_follows_rule(q * 4, k, 40, {"causal": True, "bottom_right": True, "scale": None})
+
+
+def test_one_key_draws_its_block(device):
+    q, k = (torch.randn(1, 1024, 1, 64, device=device).bfloat16() for _ in "qk")
+    q[..., 0], k[0, 333, 0, 0] = 4, 16
+    lists = TopKBlocks(3).select(q, k, causal=True)
+    assert lists.indices[0, 0, 3:].tolist() == [[0, block, 2] for block in range(3, 8)]
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 0.0])
+def test_any_values_give_valid_lists(device, value):
+    x = torch.full((1, 640, 1, 64), value, device=device, dtype=torch.bfloat16)
+    lists = TopKBlocks(3).select(x, x, causal=True)
+    assert lists.indices[0, 0, 3:].tolist() == [[0, 3, 1], [0, 4, 1]]
+
+
+def test_attention_is_exact_for_the_chosen_lists(device):
+    q, k, v = (torch.randn(2, 700, heads, 64, device=device) for heads in (4, 2, 2))
+    lists = TopKBlocks(3).select(q, k, causal=True)
+    expected = attention(q, k, v, causal=True, mask=~seen_by_lists(lists, 700, 700))[0]
+    compiled = torch.compile(attention, fullgraph=True, backend="aot_eager")
+    for function in (attention, compiled):
+        got = function(q, k, v, causal=True, blocks=TopKBlocks(3))[0]
+        torch.testing.assert_close(got, expected)
+
+    module = te.DotProductAttention(4, 64, 2, qkv_format="bshd", blocks=TopKBlocks(3))
+    torch.testing.assert_close(module(q, k, v), expected.flatten(2))
+    module.blocks = None
+    assert not torch.allclose(module(q, k, v), expected.flatten(2), atol=0.01)
+    torch.testing.assert_close(module(q, k, v, blocks=lists), expected.flatten(2))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 900), (127, 900), (256, 256)])
+def test_short_calls_stay_dense(queries, keys):
+    q, k = torch.randn(1, queries, 1, 8), torch.randn(1, keys, 1, 8)
+    assert torch.equal(attention(q, k, k, blocks=TopKBlocks(2))[0], attention(q, k, k)[0])
+
+
+def test_padding_is_as_if_it_were_not_there():
+    x, mask = torch.randn(1, 700, 1, 8), (torch.arange(700) < 150).view(1, 1, 1, -1)
+    module = te.DotProductAttention(1, 8, qkv_format="bshd", blocks=TopKBlocks(2))
+    padded = module(x, x, x, mask, attn_mask_type="padding_causal")
+    torch.testing.assert_close(padded[:, 150:], module(*[x[:, 150:]] * 3))
+    lists = BlockLists.from_matrix(torch.ones(6, 6, dtype=torch.bool))
+    with pytest.raises(NotImplementedError, match="no padding mask"):
+        module(x, x, x, mask, attn_mask_type="padding", blocks=lists)
+
+
+def test_a_hugging_face_model_sees_only_its_blocks():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=9, num_hidden_layers=1, **sizes)
+    model, tokens = transformers.LlamaModel(config).eval(), torch.randint(8, (1, 384))
+    changed = tokens.clone()
+    changed[:, 128:256] = 8
+    for blocks in (None, TopKBlocks(2)):
+        model.set_attn_implementation(register_huggingface_attention("te_sparse", blocks=blocks))
+        before, after = (model(x).last_hidden_state[:, 256:] for x in (tokens, changed))
+        assert torch.equal(before, after) == (blocks is not None)
+
+
+def test_what_it_cannot_do_is_refused():
+    x, edges = torch.zeros(1, 400, 1, 8), torch.tensor([0, 400])
+    with pytest.raises(NotImplementedError, match="no mask or bias"):
+        attention(x, x, x, bias=torch.zeros(1), blocks=TopKBlocks(2))
+    with pytest.raises(NotImplementedError, match="no blocks"):
+        attention(*x.expand(3, -1, -1, -1), cu_seqlens_q=edges, blocks=TopKBlocks(2))
+    with pytest.raises(TypeError, match="BlockLists or a TopKBlocks"):
+        te.DotProductAttention(1, 8, blocks=8)
+    for count, words in ((1, "at least 2"), (2.0, "an integer"), (2**21, "the limit")):
+        with pytest.raises((TypeError, ValueError), match=words):
+            TopKBlocks(count)

@@ -1,0 +1,36 @@
+/* Chooses the block lists of sparse attention from the queries and keys, on SM80 and later. */
+#ifndef TRANSFORMER_ENGINE_SELECT_BLOCKS_H_
+#define TRANSFORMER_ENGINE_SELECT_BLOCKS_H_
+
+#include "fused_attn.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* A block of queries keeps the first block of keys and the one or two that its diagonal crosses,
+ * as far as the window reaches them. It then takes the best of the others until it has `count`.
+ * A block's score is the log-sum-exp of its keys' scores against one query: the mean of every
+ * ninth.
+ *
+ * The problem is that of the attention, with a head_dim up to 256. Its list_width is at least 3 and
+ * at least `count`. */
+typedef struct {
+  NVTEAttnTensor q, k;
+  const int32_t *lengths_q, *lengths_kv; /* as in NVTEAttnTensors */
+  int64_t count;                         /* at least 2 */
+  int32_t* counts;                       /* written: [batch, heads, query blocks] */
+  int32_t* indices; /* written: the same and [list_width], best first, and then -1 */
+} NVTEAttnSelection;
+
+NVTE_API NVTEStatus nvte_select_blocks_workspace_size(const NVTEAttnProblem* problem,
+                                                      size_t* bytes);
+
+NVTE_API NVTEStatus nvte_select_blocks(const NVTEAttnProblem* problem,
+                                       const NVTEAttnSelection* selection, NVTEWorkspace workspace,
+                                       NVTEStream stream);
+
+#ifdef __cplusplus
+}
+#endif
+#endif /* TRANSFORMER_ENGINE_SELECT_BLOCKS_H_ */
