@@ -6,7 +6,7 @@ import argparse
 
 import torch
 
-from benchmarks import attention, casts, cpu, gather, layers, linear
+from benchmarks import attention, casts, cpu, gather, layers, linear, sparse_attention
 from transformer_engine.cli.common import name_of
 from transformer_engine.pytorch.quantization import default_device
 
@@ -19,6 +19,7 @@ ON_GPU = {
     "memory": linear.memory,
     "casts": casts.casts,
     "attention": attention.attention,
+    "sparse": sparse_attention.sparse,
 }
 ON_CPU = {"cpu": cpu.scaling, "gather": gather.bytes_sent}
 

@@ -60,12 +60,18 @@ def problems(target: str) -> Iterator[str]:
     assert tuning is not None
     # NVIDIA's code is the same for both but for names. AMD's rounds to BF16 in software.
     dtypes = [torch.bfloat16] if target.isdigit() else [torch.bfloat16, torch.float16]
-    for ((name, head_dim), tiles), dtype in itertools.product(tuning.tiles.items(), dtypes):
-        kernel = build(name, arch, dtype, head_dim, tiles)
+    variants = [(dtype, False) for dtype in dtypes]
+    if target != "89":  # which has the tiles and instructions of SM80
+        variants.append((torch.bfloat16, True))
+    for ((name, head_dim), tiles), (dtype, sparse) in itertools.product(
+        tuning.tiles.items(), variants
+    ):
+        kernel = build(name, arch, dtype, head_dim, tiles, sparse)
         found = list(nvidia_problems(kernel) if target.isdigit() else amd_problems(kernel))
         if kernel.metadata.shared > SHARED_KB[target] * 1024:
             found.append(f"needs {kernel.metadata.shared} bytes of shared memory")
-        yield from (f"{name} at head size {head_dim} in {dtype} {why}" for why in found)
+        label = f"sparse {name}" if sparse else name
+        yield from (f"{label} at head size {head_dim} in {dtype} {why}" for why in found)
 
 
 def main() -> int:

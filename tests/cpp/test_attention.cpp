@@ -230,8 +230,7 @@ std::vector<int> hostile(int count, int low, int high, std::mt19937& draw) {
   return values;
 }
 
-TEST(Attention, TheGpusGradientsAreAdjointWhateverTheBlockLists) {
-  if (const char* reason = nvte_fused_attn_why_not(&kCausal)) GTEST_SKIP() << reason;
+TEST_P(AttentionKernels, TheGpusGradientsAreAdjointWhateverTheBlockLists) {
   constexpr int kLists = 3 * 2 * 3, kPatterns = 2;
   std::mt19937 draw(0);
   for (const int width : {64, 96, 128, 160}) {
@@ -247,7 +246,7 @@ TEST(Attention, TheGpusGradientsAreAdjointWhateverTheBlockLists) {
                           static_cast<uint32_t*>(patterns.data()),
                           6,
                           3};
-    NVTEAttnProblem problem = kCausal;
+    NVTEAttnProblem problem = causal;
     problem.head_dim = problem.head_dim_v = width;
     problem.list_width = room;
     problem.patterns = kPatterns;

@@ -17,6 +17,7 @@ from unittest import mock
 import numpy
 import pytest
 import torch
+from attention_helpers import random_lists
 from packaging.version import Version
 
 from transformer_engine.pytorch.backends.attention import UNBOUNDED, Inputs, Problem
@@ -141,6 +142,28 @@ def test_random_shapes_and_windows(run):
         heads, layout = rng.choice([(1, 1), (3, 1), (4, 2)]), rng.choice(["bshd", "sbhd"])
         mask = {"left": left, "right": right, "bottom_right": rng.random() < 0.5}
         check(run, *make(layout, rng.randint(1, 2), heads, lengths, rng.choice(HEAD_DIMS), **mask))
+
+
+def with_lists(seed, problem, inputs, dout, hostile=False):
+    sizes = problem.batch, problem.heads, problem.max_q, problem.max_kv
+    lists = random_lists(seed, "cpu", *sizes, hostile)
+    return problem._replace(extras=("blocks",)), Inputs(*inputs[:-4], *lists), dout
+
+
+@pytest.mark.parametrize("run", [*ARCHS, "cuda"], indirect=True)
+@pytest.mark.parametrize("width", HEAD_DIMS)
+def test_each_targets_tiles_follow_block_lists(run, width):
+    check(run, *with_lists(16, *make("bshd", 1, (2, 1), (200, 300), width, right=70)))
+
+
+def test_random_block_lists_even_out_of_range(run):
+    rng = random.Random(0)
+    for seed in range(8):
+        lengths = rng.choices([100, 256, 390], k=2)
+        left, right = rng.choices([UNBOUNDED, 0, 140], k=2)
+        mask = {"left": left, "right": right, "bottom_right": rng.random() < 0.5}
+        mask["lengths_kv"] = [lengths[1], rng.randint(0, lengths[1])]
+        check(run, *with_lists(seed, *make("sbhd", 2, (2, 1), lengths, **mask), seed % 2 == 1))
 
 
 def test_rows_that_see_no_key_are_zero(run):

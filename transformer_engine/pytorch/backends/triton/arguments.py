@@ -1,6 +1,7 @@
 """The kernels' arguments. The host puts in tensors and integers; kernels see pointers and scalars.
 
-Lengths, masks and layouts are all run-time values, so one binary serves a dtype and head size.
+Lengths, masks and layouts are all run-time values, so one binary serves a dtype and head size,
+and another the same with block lists.
 """
 
 from typing import Any, NamedTuple
@@ -41,3 +42,17 @@ class Work(NamedTuple):
     heads: Any
     tiles: Any
     together: Any  # how many heads take turns; their keys and values share the cache
+
+
+class Lists(NamedTuple):
+    """Block lists, which only the kernels built with SPARSE read.
+
+    A list is three rows of `pitch` integers: for each block of columns how many listed ones come
+    before it, then the listed blocks in rising order, then their patterns.
+    """
+
+    data: Any
+    patterns: Any
+    batch_stride: Any  # in lists
+    head_stride: Any
+    pitch: Any

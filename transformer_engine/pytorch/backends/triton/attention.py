@@ -17,8 +17,10 @@ from transformer_engine.pytorch.backends.attention import (
     Problem,
     empty_lse,
     empty_rows,
+    why_not_extras,
 )
-from transformer_engine.pytorch.backends.triton.arguments import Axis, Band, Strided, Work
+from transformer_engine.pytorch.backends.block_table import HIDDEN, block_table
+from transformer_engine.pytorch.backends.triton.arguments import Axis, Band, Lists, Strided, Work
 from transformer_engine.pytorch.backends.triton.tiles import HEAD_DIMS, Tiles, tuning_for
 
 NAME = "triton"
@@ -27,6 +29,7 @@ _OLDEST_TRITON = (3, 4)
 _MAX_LENGTH = 2**28
 _MAX_ROW_STRIDE = 2**23
 _MAX_PROGRAMS = 2**23 - 1  # HIP counts a grid's threads in 32 bits
+_NO_LISTS = Lists(None, None, 0, 0, 0)
 
 
 class _Call(NamedTuple):
@@ -62,8 +65,8 @@ def why_not(problem: Problem) -> str | None:
     arch = _arch(problem.device)
     if tuning_for(arch) is None:
         return f"it needs gfx942, or compute capability 80 or more, not {arch}"
-    if problem.extras:
-        return f"it has no {', '.join(problem.extras)}"
+    if reason := why_not_extras(problem, "blocks"):
+        return reason
     if problem.dtype not in (torch.float16, torch.bfloat16):
         return f"it takes FP16 and BF16, not {problem.dtype}"
     if problem.head_dim not in HEAD_DIMS or problem.head_dim_v != problem.head_dim:
@@ -105,11 +108,11 @@ def _programs(work: Work) -> int:
 
 @functools.cache
 def _launcher(
-    name: str, device: torch.device, dtype: torch.dtype, width: int, tiles: Tiles
+    name: str, device: torch.device, dtype: torch.dtype, width: int, tiles: Tiles, sparse: bool
 ) -> Callable[..., None]:
     from transformer_engine.pytorch.backends.triton.compiler import build, launcher
 
-    return launcher(build(name, _arch(device), dtype, width, tiles), device.index)
+    return launcher(build(name, _arch(device), dtype, width, tiles, sparse), device.index)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -118,8 +121,9 @@ def _call(problem: Problem, name: str) -> _Call:
     left, right = (2 * _MAX_LENGTH if x == UNBOUNDED else x for x in (problem.left, problem.right))
     band = Band(left, right, int(problem.bottom_right))
     group = problem.heads // problem.kv_heads
-    last = (band, work, group, float(problem.scale), problem.head_dim, tiles.m, tiles.n)
-    launch = _launcher(name, problem.device, problem.dtype, problem.head_dim, tiles)
+    sparse = "blocks" in problem.extras
+    last = (band, work, group, float(problem.scale), problem.head_dim, tiles.m, tiles.n, sparse)
+    launch = _launcher(name, problem.device, problem.dtype, problem.head_dim, tiles, sparse)
     queries, keys = (_axis(rows, rows, None, None) for rows in (problem.max_q, problem.max_kv))
     return _Call(launch, tiles, _programs(work), (queries, keys), last)
 
@@ -157,13 +161,27 @@ def _axis(rows: int, longest: int, starts: Tensor | None, lengths: Tensor | None
     return Axis(rows, longest, starts, lengths, int(starts is not None), int(lengths is not None))
 
 
-def _run(name: str, problem: Problem, inputs: Inputs, *tensors: Strided) -> None:
+def _lists(table: Tensor, patterns: Tensor | None) -> Lists:
+    batch, heads, rows, columns = table.shape
+    data = table.new_zeros(batch, heads, rows, 3, columns + 1)
+    before, blocks, chosen = data.unbind(3)
+    listed = table != HIDDEN
+    before[..., 1:] = listed.cumsum(-1, dtype=torch.int32)
+    places = before[..., :-1].where(listed, columns).long()  # the last one is spare
+    every_block = torch.arange(columns, dtype=torch.int32, device=table.device)
+    blocks.scatter_(-1, places, every_block.expand_as(table))
+    chosen.scatter_(-1, places, table)
+    strides = heads * rows if batch > 1 else 0, rows if heads > 1 else 0
+    return Lists(data, data if patterns is None else patterns, *strides, columns + 1)
+
+
+def _run(name: str, problem: Problem, inputs: Inputs, lists: Lists, *tensors: Strided) -> None:
     call = _call(problem, name)
     queries, keys = call.dense_axes
     if problem.packed or problem.padded:
         queries = _axis(inputs.q.shape[-3], problem.max_q, inputs.cu_seqlens_q, inputs.lengths_q)
         keys = _axis(inputs.k.shape[-3], problem.max_kv, inputs.cu_seqlens_kv, inputs.lengths_kv)
-    call.launch(call.programs, *tensors, queries, keys, *call.last_arguments)
+    call.launch(call.programs, *tensors, queries, keys, lists, *call.last_arguments)
 
 
 def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
@@ -171,7 +189,10 @@ def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
     out, lse = _result(problem, q), empty_lse(q)
     if problem.packed:
         lse.fill_(-torch.inf)
-    _run("forward", problem, inputs, *map(_strided, (q, k, v, out)), _strided_lse(lse))
+    lists = (
+        _lists(block_table(inputs), inputs.patterns) if "blocks" in problem.extras else _NO_LISTS
+    )
+    _run("forward", problem, inputs, lists, *map(_strided, (q, k, v, out)), _strided_lse(lse))
     return out, lse
 
 
@@ -180,6 +201,10 @@ def backward(problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: T
     results = [_result(problem, x) for x in given[:3]]
     q, k, v, o, do, dq, dk, dv = map(_strided, given + results)
     stats = _empty_stats(problem, lse)
-    _run("dq", problem, inputs, q, k, v, o, do, _strided_lse(lse), stats, dq)
-    _run("dkv", problem, inputs, q, k, v, do, stats, dk, dv)
+    by_query = by_key = _NO_LISTS
+    if "blocks" in problem.extras:
+        table = block_table(inputs)
+        by_query, by_key = _lists(table, inputs.patterns), _lists(table.mT, inputs.patterns)
+    _run("dq", problem, inputs, by_query, q, k, v, o, do, _strided_lse(lse), stats, dq)
+    _run("dkv", problem, inputs, by_key, q, k, v, do, stats, dk, dv)
     return Gradients(*results)

@@ -22,7 +22,13 @@ from transformer_engine.pytorch.backends.triton.addressing import (
     sequence,
     store_tile,
 )
-from transformer_engine.pytorch.backends.triton.arguments import Axis, Band, Strided, Work
+from transformer_engine.pytorch.backends.triton.arguments import Axis, Band, Lists, Strided, Work
+from transformer_engine.pytorch.backends.triton.sparsity import (
+    hide_by_pattern,
+    list_of,
+    locate,
+    steps,
+)
 
 
 @triton.jit
@@ -43,6 +49,7 @@ def attention_dq(
     dq: Strided,
     queries: Axis,
     keys: Axis,
+    lists: Lists,
     band: Band,
     work: Work,
     group: tl.int32,
@@ -50,6 +57,7 @@ def attention_dq(
     D: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
+    SPARSE: tl.constexpr,
 ) -> None:
     """A program keeps M queries and walks the keys. It also writes their `stats`."""
     batch, head, turn = own_tile(work)
@@ -60,6 +68,8 @@ def attention_dq(
     k_start, k_length, _ = sequence(keys, batch)
     low, high = diagonals(band, q_length, k_length)
     begin, end = reach(first, q_length, low, high, k_length, M, N)
+    own_list = list_of(lists, batch, head, first, SPARSE)
+    begin, end = steps(own_list, begin, end, SPARSE)
     dq_rows = rows_of(dq, batch, head, q_start)
     acc = tl.zeros([M, D], tl.float32)
     if begin >= end:
@@ -80,10 +90,12 @@ def attention_dq(
         rows_of(stats, batch, head, q_start)[0] + 2 * first + _pairs(M), tl.join(log_sum, delta)
     )
 
-    for start in range(begin, end, N):
+    for step in range(begin, end, N):
+        start, pattern = locate(own_list, step, SPARSE)
         k_tile = load_tile(k_rows, start, k_length, N, D)
         v_tile = load_tile(v_rows, start, k_length, N, D)
         scores = hide(tl.dot(q_tile, tl.trans(k_tile)), first, start, low, high, k_length)
+        scores = hide_by_pattern(scores, lists, pattern, first, start, 1, SPARSE)
         p = tl.exp2(scores * scale2 - log_sum[:, None])
         ds = p * (tl.dot(dout_tile, tl.trans(v_tile)) - delta[:, None])
         acc = tl.dot(ds.to(k_tile.dtype), k_tile, acc)
@@ -101,6 +113,7 @@ def attention_dkv(
     dv: Strided,
     queries: Axis,
     keys: Axis,
+    lists: Lists,
     band: Band,
     work: Work,
     group: tl.int32,
@@ -108,6 +121,7 @@ def attention_dkv(
     D: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
+    SPARSE: tl.constexpr,
 ) -> None:
     """A program keeps N keys and walks the queries of every head in their group.
 
@@ -139,11 +153,15 @@ def attention_dkv(
         q_rows = rows_of(q, batch, head, q_start)
         dout_rows = rows_of(dout, batch, head, q_start)
         head_stats = rows_of(stats, batch, head, q_start)[0]
-        for start in range(begin, end, M):
+        own_list = list_of(lists, batch, head, first, SPARSE)
+        first_step, end_step = steps(own_list, begin, end, SPARSE)
+        for step in range(first_step, end_step, M):
+            start, pattern = locate(own_list, step, SPARSE)
             q_tile = load_tile(q_rows, start, q_length, M, D)
             dout_tile = load_tile(dout_rows, start, q_length, M, D)
             log_sum, delta = tl.split(tl.load(head_stats + 2 * start + _pairs(M)))
             scores = hide(tl.dot(k_tile, tl.trans(q_tile)), first, start, -high, -low, q_length)
+            scores = hide_by_pattern(scores, lists, pattern, start, first, 0, SPARSE)
             p = tl.exp2(scores * scale2 - log_sum[None, :])
             ds = p * (tl.dot(v_tile, tl.trans(dout_tile)) - delta[None, :])
             dv_acc = tl.dot(p.to(dout_tile.dtype), dout_tile, dv_acc)

@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from transformer_engine.pytorch.backends.triton.arguments import Axis, Band, Strided, Work
+from transformer_engine.pytorch.backends.triton.arguments import Axis, Band, Lists, Strided, Work
 from transformer_engine.pytorch.backends.triton.backward import attention_dkv, attention_dq
 from transformer_engine.pytorch.backends.triton.forward import attention_forward
 from transformer_engine.pytorch.backends.triton.tiles import Tiles
@@ -25,6 +25,7 @@ _AXIS = Axis("i32", "i32", "*i32", "*i32", "i32", "i32")
 _PLAIN = {
     "queries": _AXIS,
     "keys": _AXIS,
+    "lists": Lists("*i32", "*i32", "i32", "i32", "i32"),
     "band": Band("i32", "i32", "i32"),
     "work": Work("i32", "i32", "i32", "i32"),
     "group": "i32",
@@ -33,10 +34,12 @@ _PLAIN = {
 _FP32_WIDTHS = {"lse": 1, "stats": 2}
 
 
-def build(name: str, arch: str | int, dtype: torch.dtype, head_dim: int, tiles: Tiles) -> Any:
+def build(
+    name: str, arch: str | int, dtype: torch.dtype, head_dim: int, tiles: Tiles, sparse: bool
+) -> Any:
     """Triton's compiled kernel. This needs no GPU."""
     kernel = KERNELS[name]
-    constants = {"D": head_dim, "M": tiles.m, "N": tiles.n}
+    constants = {"D": head_dim, "M": tiles.m, "N": tiles.n, "SPARSE": sparse}
     types = _PLAIN | dict.fromkeys(constants, "constexpr")
     hints = {}
     for index, argument in enumerate(kernel.arg_names):

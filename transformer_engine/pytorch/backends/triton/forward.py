@@ -19,7 +19,13 @@ from transformer_engine.pytorch.backends.triton.addressing import (
     sequence,
     store_tile,
 )
-from transformer_engine.pytorch.backends.triton.arguments import Axis, Band, Strided, Work
+from transformer_engine.pytorch.backends.triton.arguments import Axis, Band, Lists, Strided, Work
+from transformer_engine.pytorch.backends.triton.sparsity import (
+    hide_by_pattern,
+    list_of,
+    locate,
+    steps,
+)
 
 
 @triton.jit
@@ -31,6 +37,7 @@ def attention_forward(
     lse: Strided,
     queries: Axis,
     keys: Axis,
+    lists: Lists,
     band: Band,
     work: Work,
     group: tl.int32,
@@ -38,6 +45,7 @@ def attention_forward(
     D: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
+    SPARSE: tl.constexpr,
 ) -> None:
     batch, head, turn = own_tile(work)
     first = (work.tiles - 1 - turn) * M  # under a causal mask the last tile is the longest
@@ -47,6 +55,8 @@ def attention_forward(
     k_start, k_length, _ = sequence(keys, batch)
     low, high = diagonals(band, q_length, k_length)
     begin, end = reach(first, q_length, low, high, k_length, M, N)
+    own_list = list_of(lists, batch, head, first, SPARSE)
+    begin, end = steps(own_list, begin, end, SPARSE)
     rows = first + tl.arange(0, M)
     out_rows = rows_of(out, batch, head, q_start)
     lse_row = rows_of(lse, batch, head, q_start)[0]
@@ -62,9 +72,11 @@ def attention_forward(
     q_tile = load_tile(rows_of(q, batch, head, q_start), first, q_length, M, D)
     peak = tl.full([M], LOWEST, tl.float32)
     total = tl.zeros([M], tl.float32)
-    for start in range(begin, end, N):
+    for step in range(begin, end, N):
+        start, pattern = locate(own_list, step, SPARSE)
         k_tile = load_tile(k_rows, start, k_length, N, D)
         scores = hide(tl.dot(q_tile, tl.trans(k_tile)), first, start, low, high, k_length)
+        scores = hide_by_pattern(scores, lists, pattern, first, start, 1, SPARSE)
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale2)
         p = tl.exp2(scores * scale2 - new_peak[:, None])
         fade = tl.exp2(peak - new_peak)
