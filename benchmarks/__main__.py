@@ -6,7 +6,7 @@ import argparse
 
 import torch
 
-from benchmarks import attention, casts, cpu, gather, layers, linear, sparse_attention
+from benchmarks import attention, casts, cpu, gather, generation, hopper_attention, layers, linear, sparse_attention
 from transformer_engine.cli.common import name_of
 from transformer_engine.pytorch.quantization import default_device
 
@@ -20,6 +20,8 @@ ON_GPU = {
     "casts": casts.casts,
     "attention": attention.attention,
     "sparse": sparse_attention.sparse,
+    "decode": generation.decode,
+    "weight_only": generation.weight_only,
 }
 ON_CPU = {"cpu": cpu.scaling, "gather": gather.bytes_sent}
 

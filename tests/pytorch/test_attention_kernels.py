@@ -14,7 +14,7 @@ WIDTHS = {"sm90": (64, 96, 128, 160), "sm120": (64, 96, 128, 160), "triton": (64
 DTYPES = (torch.float16, torch.bfloat16)
 
 
-@pytest.fixture(params=[row.backend.NAME for row in BACKENDS if row.ours])
+@pytest.fixture(params=[row.backend.NAME for row in BACKENDS if row.backend.NAME in WIDTHS])
 def backend(request, gpu):
     with attention_backend(request.param):
         x = torch.zeros(1, 1, 1, 64, device=gpu, dtype=torch.bfloat16)

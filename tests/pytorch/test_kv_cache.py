@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import transformer_engine.pytorch as te
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*slow reference")
+PAGED = {"is_paged": True, "page_size": 3}
 
 
 class Model(torch.nn.ModuleList):
@@ -36,11 +37,11 @@ class Model(torch.nn.ModuleList):
 
 
 @pytest.mark.parametrize("layout", ["bshd", "sbhd", "thd"])
-@pytest.mark.parametrize("window", [None, (4, 0)])
-def test_sequences_that_join_leave_and_change_places(device, layout, window):
+@pytest.mark.parametrize(("window", "paging"), [(None, {}), ((4, 0), {}), (None, PAGED)])
+def test_sequences_that_join_leave_and_change_places(device, layout, window, paging):
     model, draw = Model(device, layout, window_size=window), random.Random(0)
     texts = torch.randn(20, 40, 32, device=device)
-    cache, done, waiting = te.InferenceParams(3, 40), {}, list(range(20))
+    cache, done, waiting = te.InferenceParams(3, 40, **paging), {}, list(range(20))
     for _ in range(10):
         names = [name for name in done if draw.random() < 0.8]
         names += [waiting.pop() for _ in range(draw.randint(not names, min(2, 3 - len(names))))]
@@ -69,11 +70,12 @@ def test_equal_steps_and_a_reset(device, options):
 
 
 @pytest.mark.parametrize("way", ["compiled", "captured"])
-def test_one_graph_serves_every_step(device, way):
+@pytest.mark.parametrize("paging", [{}, PAGED], ids=["plain", "paged"])
+def test_one_graph_serves_every_step(device, way, paging):
     if way == "captured" and device.type == "cpu":
         pytest.skip("needs a GPU")
     dtype, tolerance = (torch.float32, 1e-4) if device.type == "cpu" else (torch.float16, 1e-2)
-    model, cache = Model(device, params_dtype=dtype), te.InferenceParams(2, 9)
+    model, cache = Model(device, params_dtype=dtype), te.InferenceParams(2, 9, **paging)
     x = torch.randn(2, 9, 32, device=device, dtype=dtype)
     whole, token = model(x), x[:, 5:6].clone()
     cache.pre_step({0: 5, 1: 5})
@@ -137,5 +139,20 @@ def test_misuse_raises_and_leaves_the_cache_usable():
         model(x, inference_params=other)
     with pytest.raises(NotImplementedError, match="attention_mask"):
         model(x, inference_params=other, self_attn_mask_type="arbitrary")
-    with pytest.raises(NotImplementedError, match="is_paged"):
+    with pytest.raises(ValueError, match="needs page_size"):
         te.InferenceParams(1, 9, is_paged=True)
+    with pytest.raises(NotImplementedError, match="page_size"):
+        te.InferenceParams(1, 9, page_size=3)
+
+
+def test_a_small_pool_of_pages_is_reused_and_running_out_loses_nothing():
+    model, x = Model("cpu"), torch.randn(1, 8, 32)
+    cache = te.InferenceParams(2, 40, total_num_pages=3, **PAGED)
+    for name in "ab":
+        cache.pre_step({name: 7})
+        model(x[:, :7], inference_params=cache)
+        with pytest.raises(ValueError, match="4 pages, which is above total_num_pages=3"):
+            cache.pre_step({name: 1, "c": 1})
+        cache.pre_step({name: 1})
+        y = model(x[:, 7:], inference_params=cache)
+        assert_close(y, model(x)[:, 7:], rtol=1e-4, atol=1e-4)

@@ -4,18 +4,30 @@ from __future__ import annotations
 
 import argparse
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 
 from transformer_engine.cli.common import all_devices, name_of, recipes
 from transformer_engine.common.plan import ATTENTION_QUANTIZATIONS, PRECISIONS, LinearPlan, plan_for
 from transformer_engine.common.recipe import Format, MXFP8BlockScaling
-from transformer_engine.pytorch.backends.attention import UNBOUNDED, ForwardBackend, Problem
+from transformer_engine.common.spec import MXFP8_E4M3, NVFP4
+from transformer_engine.pytorch.backends.attention import (
+    FEW_QUERIES,
+    UNBOUNDED,
+    ForwardBackend,
+    Problem,
+)
 from transformer_engine.pytorch.kernels import WIDE_DTYPES, route_for
 from transformer_engine.pytorch.kernels.attention_first_use import compare_attention
 from transformer_engine.pytorch.kernels.attention_routes import BACKENDS, QUANTIZED_BACKENDS
-from transformer_engine.pytorch.kernels.comparison import compare_layer
+from transformer_engine.pytorch.kernels.comparison import (
+    Finding,
+    compare_layer,
+    compare_weight_only,
+)
+from transformer_engine.pytorch.kernels.weight_only import has_weight_only_kernel
 
 # (rows, in, out): whole tiles, ragged in every direction, and a single row.
 _SHAPES = ((256, 384, 128), (203, 100, 37), (1, 272, 130))
@@ -38,20 +50,38 @@ def _check(plan: LinearPlan, device: torch.device) -> tuple[bool, str]:
     return True, f"{route.backend.NAME}, {route.path}: casts exact, products within {worst:.1e}"
 
 
-def _check_attention(backend: ForwardBackend, problems: list[Problem]) -> tuple[bool, str]:
+def _judge(name: str, what: str, cases: Mapping[Any, Iterator[Finding]]) -> tuple[bool, str]:
     worst = 0.0
     try:
-        for problem in problems:
-            for finding in compare_attention(backend, problem):
+        for case, findings in cases.items():
+            for finding in findings:
                 if not finding.passed:
-                    return False, f"{finding.what} of {problem} is off by {finding.error:g}"
+                    return False, f"{finding.what} of {case} is off by {finding.error:g}"
                 worst = max(worst, finding.error)
     except (RuntimeError, ValueError) as error:
         return False, str(error)
-    what = (
-        "outputs and gradients" if problems[0].training else f"{problems[0].quantization} outputs"
-    )
-    return True, f"{backend.NAME}: {what} within {worst:.1e}"
+    return True, f"{name}: {what} within {worst:.1e}"
+
+
+def _check_attention(backend: ForwardBackend, problems: list[Problem]) -> tuple[bool, str]:
+    first = problems[0]
+    what = "outputs and gradients" if first.training else "outputs"
+    if first.quantization != "none":
+        what = f"{first.quantization} {what}"
+    return _judge(backend.NAME, what, {p: compare_attention(backend, p) for p in problems})
+
+
+def _weight_only_outcomes(device: torch.device) -> Iterator[tuple[bool, str]]:
+    for spec in (NVFP4, MXFP8_E4M3):
+        cases = {
+            f"{layout} weights in {dtype}": compare_weight_only(
+                spec.with_layout(layout), device, dtype
+            )
+            for layout, dtype in itertools.product(("plain", "gemm"), WIDE_DTYPES)
+            if has_weight_only_kernel(device, spec, dtype)
+        }
+        if cases:
+            yield _judge(spec.format, "products", cases)
 
 
 def _attention_outcomes(device: torch.device) -> Iterator[tuple[bool, str]]:
@@ -65,6 +95,11 @@ def _attention_outcomes(device: torch.device) -> Iterator[tuple[bool, str]]:
         (row, [problem._replace(quantization=mode, training=False) for problem in problems])
         for row, mode in itertools.product(QUANTIZED_BACKENDS, ATTENTION_QUANTIZATIONS)
     ]
+    steps = [
+        Problem(device, torch.bfloat16, 2, 8, 2, n, 1000, d, d, d**-0.5, padded=True, paged=n > 1)
+        for d, n in itertools.product((64, 128, 256), (1, 5))
+    ]
+    cases += [(row, steps) for row in BACKENDS if row.most_queries == FEW_QUERIES]
     for row, calls in cases:
         taken = [problem for problem in calls if row.backend.why_not(problem) is None]
         if taken and row.backend.NAME != "reference":
@@ -84,8 +119,12 @@ def run(options: argparse.Namespace) -> int:
                 flush=True,
             )
             outcomes.append(passed)
-        for passed, detail in _attention_outcomes(device):
-            print(f"  {'ok' if passed else 'FAILED':<6} {'attention':<23} {detail}", flush=True)
-            outcomes.append(passed)
+        for name, check in (
+            ("weight-only", _weight_only_outcomes),
+            ("attention", _attention_outcomes),
+        ):
+            for passed, detail in check(device):
+                print(f"  {'ok' if passed else 'FAILED':<6} {name:<23} {detail}", flush=True)
+                outcomes.append(passed)
     print(f"{outcomes.count(True)} passed, {outcomes.count(False)} failed")
     return 0 if all(outcomes) else 1

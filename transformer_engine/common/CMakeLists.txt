@@ -3,6 +3,7 @@
 # Plain C++.
 set(host_sources
     cast/quantize_host.cpp
+    fused_attn/decode/decode_attn.cpp
     gemm/blas.cpp
     gemm/cublaslt_api.cpp
     gemm/gemm.cpp
@@ -11,6 +12,7 @@ set(host_sources
     gemm/path.cpp
     gemm/probes.cpp
     gemm/request.cpp
+    gemm/weight_only/weight_only.cpp
     runtime/error.cpp
     runtime/platform.cpp
     runtime/tensor.cpp
@@ -27,7 +29,11 @@ set(portable_sources
     gemm/operands.cu
     norm/norm.cu
     runtime/vector.cu)
-set(gpu_sources cast/quantize_gpu.cu runtime/gpu.cu)
+set(gpu_sources
+    cast/quantize_gpu.cu
+    fused_attn/decode/launch.cu
+    gemm/weight_only/launch.cu
+    runtime/gpu.cu)
 
 add_library(transformer_engine SHARED ${host_sources} ${portable_sources})
 target_include_directories(transformer_engine PUBLIC include PRIVATE .)
@@ -64,7 +70,8 @@ if(NVTE_CUDA_ARCHS)
   endforeach()
   target_compile_options(transformer_engine PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>)
 else()
-  target_sources(transformer_engine PRIVATE runtime/no_gpu.cpp)
+  target_sources(transformer_engine PRIVATE
+      fused_attn/decode/not_built.cpp gemm/weight_only/not_built.cpp runtime/no_gpu.cpp)
   set_source_files_properties(${portable_sources} PROPERTIES LANGUAGE CXX)
 endif()
 

@@ -29,6 +29,8 @@ AttnBlocks: TypeAlias = tuple[int, int, int, int, int, int]
 AttnTensors: TypeAlias = tuple[
     AttnRows, AttnRows, AttnRows, AttnRows, int, int, int, int, int, AttnBlocks
 ]
+# The fields of NVTEDecodeCache.
+DecodeCache: TypeAlias = tuple[int, int, int, int, int, int, int, tuple[int, ...]]
 
 PROGRAM_OFFSET_BITS: int
 
@@ -105,6 +107,28 @@ def nvfp4_attn_quantize(
 ) -> list[int]: ...
 def quantized_attn_fwd(
     problem: AttnProblem, mode: int, tensors: AttnTensors, workspace: int, size: int, stream: int, /
+) -> None: ...
+def decode_attn_why_not(problem: AttnProblem, /) -> str | None: ...
+def decode_attn_workspace_size(problem: AttnProblem, /) -> int: ...
+def decode_attn(
+    problem: AttnProblem,
+    tensors: AttnTensors,
+    cache: DecodeCache,
+    workspace: int,
+    size: int,
+    stream: int,
+    /,
+) -> None: ...
+def weight_only_workspace_size(rows: int, w: TensorFields, /) -> int: ...
+def weight_only_gemm(
+    x: TensorFields,
+    w: TensorFields,
+    bias: int,
+    y: TensorFields,
+    workspace: int,
+    size: int,
+    stream: int,
+    /,
 ) -> None: ...
 def set_host_threads(count: int, /) -> None: ...
 def built_archs() -> str: ...

@@ -35,14 +35,19 @@ def mask_type_of(name: str, value: str) -> MaskType:
     return _MASK_TYPES[value]
 
 
-def check_qkv_shapes(qs: Sequence[int], ks: Sequence[int], vs: Sequence[int], packed: bool) -> None:
-    if not len(qs) == len(ks) == len(vs) == (3 if packed else 4):
+def check_qkv_shapes(
+    qs: Sequence[int], ks: Sequence[int], vs: Sequence[int], packed: bool, paged: bool = False
+) -> None:
+    rank = 3 if packed else 4
+    if paged and not (len(ks) == len(vs) == 4 and ks[0] == vs[0] and ks[0] and ks[1]):
+        fault = "paged keys and values must be [pages, page size, heads, width], and not empty"
+    elif len(qs) != rank or not (paged or len(ks) == len(vs) == rank):
         fault = (
             "with cu_seqlens each must be [tokens, heads, width]"
             if packed
             else "each must be [batch, length, heads, width], or come with cu_seqlens"
         )
-    elif ks[-2] != vs[-2] or ks[-3] != vs[-3] or not (packed or qs[0] == ks[0] == vs[0]):
+    elif ks[-2] != vs[-2] or ks[-3] != vs[-3] or not (packed or paged or qs[0] == ks[0] == vs[0]):
         fault = "they must have one batch size, and key and value the same length and heads"
     elif qs[-1] != ks[-1] or qs[-1] == 0 or vs[-1] == 0:
         fault = "query and key must have the same head size, and none may be 0"

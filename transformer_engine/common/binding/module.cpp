@@ -6,6 +6,7 @@
 
 #include "attention.h"
 #include "calls.h"
+#include "generation.h"
 #include "quantized_attention.h"
 #include "select_blocks.h"
 
@@ -112,6 +113,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("select_blocks_workspace_size", attention::selection_workspace_size);
   module.def("select_blocks", attention::select_blocks, without_gil);
   quantized_attention::define(module);
+  generation::define(module);
 
   module.def("built_archs", nvte_built_archs);
   module.def("device_count", nvte_device_count);

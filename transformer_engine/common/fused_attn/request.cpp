@@ -2,16 +2,11 @@
 
 #include <cmath>
 
-#include "gemm/workspace.h"
+#include "runtime/limits.h"
 #include "runtime/tensor.h"
 
 namespace te::attn {
 namespace {
-
-template <class... Parts>
-void support(bool condition, const Parts&... parts) {
-  if (!condition) fail(kNVTENotSupported, parts...);
-}
 
 void check_size(int64_t size, const char* name) {
   require(size > 0, name, " is ", size, "; it must be positive");
@@ -145,14 +140,6 @@ void check_gradients(const NVTEAttnProblem& problem, const NVTEAttnGradients* po
   check_tensor(gradients.dq, query_shape(problem), "dq");
   check_tensor(gradients.dk, key_shape(problem), "dk");
   check_tensor(gradients.dv, key_shape(problem), "dv");
-}
-
-void* check_workspace(NVTEWorkspace workspace, size_t needed) {
-  require(workspace.data && is_aligned(workspace.data, kWorkspaceAlignment),
-          "workspace.data is NULL or not ", kWorkspaceAlignment, "-byte aligned");
-  require(workspace.bytes >= needed, "workspace has ", workspace.bytes, " bytes but needs ",
-          needed);
-  return workspace.data;
 }
 
 }  // namespace te::attn

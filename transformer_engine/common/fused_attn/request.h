@@ -4,17 +4,11 @@
 #include <transformer_engine/fused_attn.h>
 
 #include "fused_attn/mask.h"
+#include "gemm/workspace.h"
 
 namespace te::attn {
 
 constexpr int kLargestTile = 256;
-
-inline Window window_of(const NVTEAttnProblem& problem) {
-  const auto bound = [](int64_t window) {
-    return window < 0 || window > Window::kUnbounded ? Window::kUnbounded : int(window);
-  };
-  return {bound(problem.window_left), bound(problem.window_right), problem.bottom_right != 0};
-}
 
 // These fail with kNVTEInvalidArgument for nonsense, and kNVTENotSupported past a limit.
 const NVTEAttnProblem& check_problem(const NVTEAttnProblem* problem);
@@ -23,7 +17,13 @@ void check_like_queries(const NVTEAttnProblem& problem, const NVTEAttnTensor& x,
 void check_like_keys(const NVTEAttnProblem& problem, const NVTEAttnTensor& x, const char* name);
 void check_tensors(const NVTEAttnProblem& problem, const NVTEAttnTensors* tensors);
 void check_gradients(const NVTEAttnProblem& problem, const NVTEAttnGradients* gradients);
-void* check_workspace(NVTEWorkspace workspace, size_t needed);
+
+inline Window window_of(const NVTEAttnProblem& problem) {
+  const auto bound = [](int64_t window) {
+    return window < 0 || window > Window::kUnbounded ? Window::kUnbounded : int(window);
+  };
+  return {bound(problem.window_left), bound(problem.window_right), problem.bottom_right != 0};
+}
 
 // Fails if this build has no kernels for the problem on its device.
 void require_kernels(const NVTEAttnProblem& problem);

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <transformer_engine/gemm.h>
+
 #include "formats/bits.h"
 #include "gemm/matmul.h"
+#include "runtime/error.h"
 
 namespace te {
 
@@ -23,5 +26,14 @@ class Workspace {
   uintptr_t base_;
   size_t used_ = 0;
 };
+
+// The caller's memory, if it will do.
+inline void* check_workspace(const NVTEWorkspace& workspace, size_t needed) {
+  require(needed == 0 || (workspace.data && is_aligned(workspace.data, kWorkspaceAlignment)),
+          "workspace.data is NULL or not ", kWorkspaceAlignment, "-byte aligned");
+  require(workspace.bytes >= needed, "workspace has ", workspace.bytes, " bytes but needs ",
+          needed);
+  return workspace.data;
+}
 
 }  // namespace te

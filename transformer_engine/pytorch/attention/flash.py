@@ -10,12 +10,14 @@ from torch import Tensor
 from transformer_engine.common.arguments import refuse
 from transformer_engine.pytorch.attention.options import check_range
 from transformer_engine.pytorch.attention.rope import rotate, widen
+from transformer_engine.pytorch.backends.pages import gather_pages
 from transformer_engine.pytorch.functional.attention import attention
 from transformer_engine.pytorch.functional.attention_checks import (
     check_finite,
     check_indices,
     check_qkv,
     check_size,
+    check_table,
     check_tensor,
     check_window,
 )
@@ -66,27 +68,6 @@ def flash_attn_func(
     return (out, lse, None) if return_attn_probs else out
 
 
-def _check_table(block_table: object, batch: int, k: Tensor, v: Tensor) -> Tensor:
-    table = check_tensor("block_table", block_table)
-    if table.dim() != 2 or table.shape[0] != batch:
-        raise ValueError(f"block_table is {list(table.shape)}; expected [{batch}, pages]")
-    check_indices("block_table", table.reshape(-1), table.numel(), k.device)
-    if k.dim() != 4 or k.shape[:3] != v.shape[:3]:
-        raise ValueError(
-            f"with block_table, keys and values must be [pages, page size, heads, width], not "
-            f"{list(k.shape)} and {list(v.shape)}"
-        )
-    return table.to(k.device).long()
-
-
-def _gather_pages(pages: Tensor, table: Tensor, lengths: Tensor) -> Tensor:
-    """[b, room, h, d]. The entries past a sequence's end may hold anything."""
-    first_tokens = torch.arange(table.shape[1], device=table.device) * pages.shape[1]
-    table = table.where(first_tokens < lengths.to(table.device)[:, None], 0)
-    check_range("the pages of block_table", table, pages.shape[0])
-    return pages[table].flatten(1, 2)
-
-
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -105,17 +86,16 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> _Result:
-    """[tokens, h, d] in and out. With `block_table`, k and v are pages, which are copied."""
+    """[tokens, h, d] in and out. With `block_table`, k and v are pages."""
     tail = causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     options = _options(dropout_p, softmax_scale, *tail)
     check_tensor("cu_seqlens_k", cu_seqlens_k)
     if block_table is not None:
-        k, v = check_tensor("k", k), check_tensor("v", v)
-        lengths = check_indices("cu_seqlens_k", cu_seqlens_k, None, k.device).diff()
-        table = _check_table(block_table, lengths.shape[0], k, v)
-        k, v = (_gather_pages(x, table, lengths) for x in (k, v))
-        cu_seqlens_k = torch.arange(k.shape[0] + 1, device=k.device) * k.shape[1]
-        k, v, options["lengths_kv"] = k.flatten(0, 1), v.flatten(0, 1), lengths
+        batch = (
+            check_indices("cu_seqlens_k", cu_seqlens_k, None, check_tensor("k", k).device).shape[0]
+            - 1
+        )
+        options["page_table"] = check_table("block_table", block_table, batch, k.device)
     out, lse = attention(
         q,
         k,
@@ -159,7 +139,7 @@ class _Cache:
             check_range("the rows of cache_batch_idx", rows, k.shape[0])
             table = rows[:, None]
         if table is not None:
-            self.table = _check_table(table, batch, k, v)
+            self.table = check_table("block_table", table, batch, k.device)
         elif k.shape[0] < batch:
             raise ValueError(f"k_cache is {list(k.shape)}; expected [{batch}, room, heads, width]")
         self.room = k.shape[1] * (1 if self.table is None else self.table.shape[1])
@@ -176,14 +156,19 @@ class _Cache:
             place = torch.arange(self.batch, device=k.device)[:, None], positions
         else:
             size = self.k.shape[1]
-            place = self.table.gather(1, positions // size), positions % size
+            place = self.table.to(k.device).gather(1, positions // size), positions % size
             check_range("the pages of block_table", place[0], self.k.shape[0])
         self.k[place], self.v[place] = k, v
 
-    def read(self, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        if self.table is None:
-            return self.k[: self.batch], self.v[: self.batch]
-        keys, values = (_gather_pages(x, self.table, lengths) for x in (self.k, self.v))
+    def without_first(self, skipped: Tensor) -> tuple[Tensor, Tensor]:
+        """A plain copy, in which each sequence starts after its padding."""
+        shifted = (skipped[:, None] + torch.arange(self.room, device=skipped.device)) % self.room
+        keys, values = (
+            (x[: self.batch] if self.table is None else gather_pages(x, self.table)).take_along_dim(
+                shifted[:, :, None, None], 1
+            )
+            for x in (self.k, self.v)
+        )
         return keys, values
 
 
@@ -211,7 +196,8 @@ def flash_attn_with_kvcache(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Appends k and v to the caches in place, at `cache_seqlens`, and attends. It has no backward.
 
-    `cache_batch_idx`, `cache_leftpad` and `block_table` each cost a copy of the batch's cache.
+    `cache_leftpad` costs a copy of the batch's cache. So do `cache_batch_idx` and `block_table`,
+    on any back end but `decode`.
     Rotary embeddings turn k and q; without a causal or local mask all of q stands at one position.
     """
     refuse("flash_attn_with_kvcache", num_splits=(num_splits, 0))
@@ -245,15 +231,17 @@ def flash_attn_with_kvcache(
         cache.append(k, v, positions)
         lengths = lengths + k.shape[1]
 
-    keys, values = cache.read(lengths)
     if cache_leftpad is not None:
         skipped = check_indices("cache_leftpad", cache_leftpad, batch, device).to(device)
         check_range("the counts of cache_leftpad", skipped, cache.room + 1)
         check_range("the lengths that cache_leftpad leaves", lengths - skipped, cache.room + 1)
-        shifted = (skipped[:, None] + torch.arange(cache.room, device=device)) % cache.room
-        keys, values = (x.take_along_dim(shifted[:, :, None, None], 1) for x in (keys, values))
+        keys, values = (x[:, :end] for x in cache.without_first(skipped))
         options["lengths_kv"] = lengths - skipped
-    elif end is None:
-        options["lengths_kv"] = lengths
-    out, lse = attention(q, keys[:, :end], values[:, :end], **options)
+    elif cache.table is not None:
+        keys, values = cache.k, cache.v
+        options |= {"lengths_kv": lengths, "page_table": cache.table}
+    else:
+        keys, values = cache.k[:batch, :end], cache.v[:batch, :end]
+        options["lengths_kv"] = lengths if end is None else None
+    out, lse = attention(q, keys, values, **options)
     return (out, lse) if return_softmax_lse else out

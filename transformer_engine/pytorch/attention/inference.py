@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.arguments import check_choice, check_count, refuse
+from transformer_engine.common.spec import ceil_div
 from transformer_engine.pytorch.attention.options import FORMATS
+from transformer_engine.pytorch.attention.page_table import PageTable
 from transformer_engine.pytorch.attention.rope import check_angles, positions_of, rotate_at
 from transformer_engine.pytorch.functional.attention import attention, autocast_to
 from transformer_engine.pytorch.functional.attention_checks import check_qkv
@@ -30,6 +32,8 @@ class InferenceParams:
     Args:
         max_batch_size, max_sequence_length: the room in each layer's cache.
         num_heads_kv, head_dim_k, head_dim_v, dtype: what the layers must bring; anything if None.
+        is_paged, page_size, total_num_pages: sequences take pages of `page_size` tokens as they
+            grow, from a pool of `total_num_pages`. With None the pool can never run out.
         max_ctx_len: the most tokens that one sequence adds in one step.
         qkv_format: changes nothing; each layer states its own.
     """
@@ -49,13 +53,13 @@ class InferenceParams:
         qkv_format: str = "bshd",
         custom_cache_manager: object = None,
     ) -> None:
-        refuse(
-            "InferenceParams",
-            is_paged=(is_paged, False),
-            total_num_pages=(total_num_pages, None),
-            page_size=(page_size, None),
-            custom_cache_manager=(custom_cache_manager, None),
-        )
+        refuse("InferenceParams", custom_cache_manager=(custom_cache_manager, None))
+        if not is_paged:
+            refuse(
+                "a cache without is_paged",
+                total_num_pages=(total_num_pages, None),
+                page_size=(page_size, None),
+            )
         check_choice("qkv_format", qkv_format, FORMATS)
         self.max_batch_size = check_count("max_batch_size", max_batch_size, 1)
         self.max_sequence_length = check_count("max_sequence_length", max_sequence_length, 1)
@@ -64,6 +68,8 @@ class InferenceParams:
         self.head_dim_v = _optional_count("head_dim_v", head_dim_v) or self.head_dim_k
         self.max_ctx_len = _optional_count("max_ctx_len", max_ctx_len)
         self.dtype, self.qkv_format = dtype, qkv_format
+        self.is_paged, room = bool(is_paged), (self.max_batch_size, self.max_sequence_length)
+        self._pages = PageTable(*room, page_size, total_num_pages) if is_paged else None
         self.sequences: dict[Hashable, int] = {}  # each one's length, with this step's tokens
         self._added: list[int] = []
         self._owners: dict[int, int] = {}  # the module that used each layer number in this step
@@ -103,7 +109,10 @@ class InferenceParams:
         ):
             if limit is not None and found > limit:
                 raise ValueError(f"step_dict needs {found} tokens, which is above {name}={limit}")
-        self._move_rows(list(totals))
+        if self._pages is None:
+            self._move_rows(list(totals))
+        else:
+            self._pages.assign(totals)
         self.sequences, self._added, self._owners = totals, added, {}
         with torch.inference_mode():
             for counts in self._counts.values():
@@ -164,6 +173,8 @@ class InferenceParams:
                 raise ValueError(f"inference_params has {name}={wanted}, but the layer has {found}")
         if layer not in self._caches:
             room = self.max_batch_size, self.max_sequence_length + 1  # padding goes to the last
+            if self._pages is not None:
+                room = self._pages.count + 1, self._pages.size
             self._caches[layer] = _zeros(room, k), _zeros(room, v)
         for cache, new in zip(self._caches[layer], (k, v), strict=True):
             same_kind = cache.dtype == new.dtype and cache.device == new.device
@@ -230,17 +241,26 @@ class InferenceParams:
         options: dict[str, Any],
     ) -> Tensor:
         batch, length = q.shape[:2]
-        keys, values = (cache[:batch] for cache in self._cache_for(layer, k, v))
-        end = None if _is_replayed(q) else max(self.sequences.values())
-        if end and self._added == [length] * batch and min(self.sequences.values()) == end:
-            keys[:, end - length : end], values[:, end - length : end] = k, v
-            return attention(q, keys[:, :end], values[:, :end], **options)[0]
+        keys, values = self._cache_for(layer, k, v)
+        pages, end = self._pages, None if _is_replayed(q) else max(self.sequences.values())
+        alike = end and self._added == [length] * batch and min(self.sequences.values()) == end
+        if end and alike and pages is None:
+            keys[:batch, end - length : end], values[:batch, end - length : end] = k, v
+            return attention(q, keys[:batch, :end], values[:batch, :end], **options)[0]
         steps = torch.arange(length, device=q.device)
-        places = (before[:, None] + steps).where(steps < added[:, None], self.max_sequence_length)
-        rows = torch.arange(batch, device=q.device)[:, None]
-        keys[rows, places], values[rows, places] = k, v
-        if q.is_cpu:  # a GPU's kernels skip the unused room, and some would copy a slice
-            keys, values = keys[:, :end], values[:, :end]
+        positions, real = before[:, None] + steps, steps < added[:, None]
+        if pages is None:
+            rows = torch.arange(batch, device=q.device)[:, None]
+            place = rows, positions.where(real, self.max_sequence_length)
+        else:
+            place = pages.locate(positions, real)
+        keys[place], values[place] = k, v
+        if pages is not None:
+            used = None if end is None else ceil_div(end, pages.size)
+            options = options | {"page_table": pages.on(q.device)[:batch, :used]}
+        else:
+            used = end if q.is_cpu else None  # a GPU skips the unused room, and might copy a slice
+            keys, values = keys[:batch, :used], values[:batch, :used]
         return attention(q, keys, values, lengths_q=added, lengths_kv=before + added, **options)[0]
 
 

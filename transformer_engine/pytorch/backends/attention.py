@@ -11,6 +11,10 @@ The mask. Query i of a sequence stands at p = i, or at p = i + length_kv - lengt
 sees only those of them that its block's list holds. A list may be in any order. Entries that are
 out of range are skipped, and of those that repeat a block the first counts.
 
+Pages. Only a back end with `READS_PAGES = True` gets a page table; the others get a plain copy. k
+and v are then [pages, page size, h_kv, width], even if q is packed, and key j of sequence i is in
+page page_table[i, j // page size]. Of cu_seqlens_kv only the differences count.
+
 Results. The log-sum-exp is the natural one of the scaled scores, contiguous [b, h, sq] or
 [h, tokens]. A row that sees no key has output 0 and log-sum-exp -inf. So do rows outside every
 sequence, whose inputs may hold anything, NaN included, and whose gradients are 0.
@@ -26,6 +30,7 @@ import torch
 from torch import Tensor
 
 UNBOUNDED = -1
+FEW_QUERIES = 16  # up to this many a sequence count as a step of generation
 BLOCK = 128  # the queries, and the keys, in a block of the block lists
 
 
@@ -54,6 +59,7 @@ class Problem(NamedTuple):
     softcap: float = 0.0
     dropout: float = 0.0
     quantization: str = "none"  # or one of ATTENTION_QUANTIZATIONS, in a forward pass
+    paged: bool = False  # the call has a page table, and counts as padded
 
 
 class Inputs(NamedTuple):
@@ -74,6 +80,7 @@ class Inputs(NamedTuple):
     block_indices: Tensor | None = None  # int32, the same and [width], which is not 0
     pattern_indices: Tensor | None = None  # like block_indices; -1 is a block that is seen whole
     patterns: Tensor | None = None  # int32 [n, 128, 4], aligned; key j is bit j % 32 of [j // 32]
+    page_table: Tensor | None = None  # int32 [b, pages]; see Pages above
 
 
 class Gradients(NamedTuple):

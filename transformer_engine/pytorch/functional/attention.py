@@ -10,12 +10,14 @@ from torch import Tensor
 from transformer_engine.common.arguments import check_choice
 from transformer_engine.common.plan import ATTENTION_QUANTIZATIONS
 from transformer_engine.pytorch.backends.attention import UNBOUNDED, Inputs
+from transformer_engine.pytorch.backends.pages import without_pages
 from transformer_engine.pytorch.functional.attention_checks import (
     check_extra,
     check_finite,
     check_indices,
     check_longest,
     check_qkv,
+    check_table,
     check_tensor,
     check_window,
 )
@@ -153,6 +155,7 @@ def attention(
     deterministic: bool = False,
     blocks: Blocks | None = None,
     quantization: str | None = None,
+    page_table: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the output, shaped like q, and the log-sum-exp: [b, h, sq] or [h, tokens].
 
@@ -175,12 +178,14 @@ def attention(
             say which, and TopKBlocks chooses them.
         quantization: of the forward pass: "fp8", "nvfp4_qk", "nvfp4_qk_pv" or "none". None follows
             the `fp8_dpa` of te.autocast's recipe.
+        page_table: [b, pages], each sequence's pages of k and v, which are then [all pages, page
+            size, h, d]. It needs `lengths_kv`, or `cu_seqlens_kv` for their running sum.
     """
     q, k, v = check_tensor("query", q), check_tensor("key", k), check_tensor("value", v)
     if torch._C._is_any_autocast_enabled():
         q, k, v = autocast_to(q), autocast_to(k), autocast_to(v)
     packed = cu_seqlens_q is not None or cu_seqlens_kv is not None
-    check_qkv(q, k, v, packed)
+    check_qkv(q, k, v, packed, page_table is not None)
     batch, max_q, max_kv, heads = q.shape[0], q.shape[-3], k.shape[-3], q.shape[-2]
     left, right = check_window("window", window)
     blocks = check_blocks(blocks)
@@ -195,6 +200,12 @@ def attention(
         cu_seqlens_q, cu_seqlens_kv = _check_pair(
             "cu_seqlens", cu_seqlens_q, cu_seqlens_kv, batch + 1, q
         )
+    if page_table is not None:
+        if blocks is not None or not (packed or lengths_kv is not None):
+            raise ValueError("page_table needs lengths_kv or cu_seqlens_kv, and takes no blocks")
+        page_table = check_table("page_table", page_table, batch, q.device)
+        max_kv = page_table.shape[1] * k.shape[1]
+    if packed:
         max_q = check_longest("max_seqlen_q", max_seqlen_q, max_q)
         max_kv = check_longest("max_seqlen_kv", max_seqlen_kv, max_kv)
     if lengths_q is not None or lengths_kv is not None:
@@ -253,5 +264,7 @@ def attention(
             lengths_q=lengths_q,
             lengths_kv=lengths_kv,
         )
-    lists = () if blocks is None else check_lists(blocks, q, k)
-    return _run(Inputs(q, k, v, *ragged, bias, mask, alibi_slopes, rng, *lists), sinks, options)
+    lists = (None, None, None, None) if blocks is None else check_lists(blocks, q, k)
+    inputs = Inputs(q, k, v, *ragged, bias, mask, alibi_slopes, rng, *lists, page_table)
+    # Autograd follows the copy of the pages.
+    return _run(without_pages(inputs) if options.training else inputs, sinks, options)

@@ -23,7 +23,7 @@ def check_tensor(name: str, x: object) -> Tensor:
     return x
 
 
-def check_qkv(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> None:
+def check_qkv(q: Tensor, k: Tensor, v: Tensor, packed: bool, paged: bool = False) -> None:
     if not q.dtype == k.dtype == v.dtype or q.dtype not in _DTYPES:
         raise TypeError(
             f"query, key and value have dtypes {q.dtype}, {k.dtype} and {v.dtype}; expected one "
@@ -31,7 +31,7 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> None:
         )
     if not q.device == k.device == v.device:
         raise ValueError(f"query, key and value are on {q.device}, {k.device} and {v.device}")
-    check_qkv_shapes(q.shape, k.shape, v.shape, packed)
+    check_qkv_shapes(q.shape, k.shape, v.shape, packed, paged)
 
 
 def check_integers(name: str, x: object, device: torch.device) -> Tensor:
@@ -51,6 +51,14 @@ def check_indices(name: str, x: object, count: int | None, device: torch.device)
     if x.dim() != 1 or (x.shape[0] < 1 if count is None else x.shape[0] != count):
         wanted = "batch + 1" if count is None else count
         raise ValueError(f"{name} has shape {list(x.shape)}; expected [{wanted}]")
+    return x
+
+
+def check_table(name: str, x: object, batch: int, device: torch.device) -> Tensor:
+    """Each sequence's pages."""
+    x = check_integers(name, x, device)
+    if x.dim() != 2 or x.shape[0] != batch:
+        raise ValueError(f"{name} is {list(x.shape)}; expected [{batch}, pages]")
     return x
 
 

@@ -18,6 +18,7 @@ from transformer_engine.pytorch.kernels import (
     Operand,
     dequantize,
     plain_gemm_into,
+    weight_only_gemm_into,
 )
 
 Kept = Operand | Tensor | None  # what the forward pass keeps of x or w
@@ -113,7 +114,11 @@ def wide_forward(
 ) -> Tensor | None:
     """`forward` without casts."""
     dtype = y if isinstance(y, torch.dtype) else y.dtype
-    return _multiply_wide(x.to(dtype), widen(w, dtype), y, Epilogue(bias))
+    if isinstance(w, Tensor):
+        return _multiply_wide(x.to(dtype), w.to(dtype), y, Epilogue(bias))
+    out = x.new_empty(x.shape[0], w.rows, dtype=y) if isinstance(y, torch.dtype) else y
+    weight_only_gemm_into(x.to(dtype), w, bias, out)
+    return None if out is y else out
 
 
 def wide_backward(

@@ -18,6 +18,7 @@ from transformer_engine.pytorch.kernels.operators import is_traced
 from transformer_engine.pytorch.kernels.products import gemm, gemm_into, plain_gemm_into
 from transformer_engine.pytorch.kernels.routes import place, route_for
 from transformer_engine.pytorch.kernels.sequences import Kernels, run_sequence
+from transformer_engine.pytorch.kernels.weight_only import weight_only_gemm_into
 
 __all__ = [
     "NO_FUSION",
@@ -43,4 +44,5 @@ __all__ = [
     "quantize_into",
     "route_for",
     "run_sequence",
+    "weight_only_gemm_into",
 ]

@@ -21,6 +21,7 @@ from transformer_engine.pytorch.backends.attention import (
     empty_rows,
 )
 from transformer_engine.pytorch.backends.block_table import check_entries
+from transformer_engine.pytorch.backends.pages import check_pages, readable_by
 from transformer_engine.pytorch.kernels.attention_routes import (
     choose,
     choose_backward,
@@ -30,7 +31,7 @@ from transformer_engine.pytorch.kernels.operators import define
 
 _ALIGNMENT = 16
 _INTEGERS = (
-    *("cu_seqlens_q", "cu_seqlens_kv", "lengths_q", "lengths_kv"),
+    *("cu_seqlens_q", "cu_seqlens_kv", "lengths_q", "lengths_kv", "page_table"),
     *("block_counts", "block_indices", "pattern_indices", "patterns"),
 )
 
@@ -57,7 +58,8 @@ def _describe(inputs: Inputs, options: Options) -> Problem:
     q, cu_seqlens = inputs.q, inputs.cu_seqlens_q
     max_q, max_kv, left, right, bottom_right = options[:5]
     packed = cu_seqlens is not None
-    padded = inputs.lengths_q is not None or inputs.lengths_kv is not None
+    paged = inputs.page_table is not None
+    padded = paged or inputs.lengths_q is not None or inputs.lengths_kv is not None
     if left >= (max_kv if bottom_right else max_q) - 1:
         left = UNBOUNDED
     if right >= (max_q if bottom_right else max_kv) - 1:
@@ -97,6 +99,7 @@ def _describe(inputs: Inputs, options: Options) -> Problem:
         softcap=options.softcap,
         dropout=options.dropout,
         quantization=options.quantization,
+        paged=paged,
     )
 
 
@@ -167,14 +170,18 @@ def forward(inputs: Inputs, sinks: Tensor | None, options: Options) -> tuple[Ten
     problem = _describe(inputs, options)
     if problem.packed or problem.padded:
         _check_values("q", inputs.q, problem.max_q, inputs.cu_seqlens_q, inputs.lengths_q)
-        _check_values("kv", inputs.k, problem.max_kv, inputs.cu_seqlens_kv, inputs.lengths_kv)
+        if inputs.page_table is None:
+            _check_values("kv", inputs.k, problem.max_kv, inputs.cu_seqlens_kv, inputs.lengths_kv)
+        elif _can_read(inputs.page_table):
+            check_pages(inputs, problem.max_kv)
     if inputs.block_counts is not None and _can_read(inputs.block_counts):
         check_entries(inputs)
     if _is_empty(problem):
         out = empty_rows(inputs.q, problem.head_dim_v).zero_()
         lse = empty_lse(inputs.q).fill_(-torch.inf)
     else:
-        out, lse = choose(problem, options.switches).forward(problem, prepared(problem, inputs))
+        backend = choose(problem, options.switches)
+        out, lse = backend.forward(problem, prepared(problem, readable_by(backend, inputs)))
     if sinks is not None:
         # A sink is one more key, whose value is zero. With the corrected output and log-sum-exp,
         # any back end's backward pass is right for the other keys.

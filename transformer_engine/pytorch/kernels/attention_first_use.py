@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import cast
 
@@ -10,12 +11,14 @@ from torch import Tensor
 
 from transformer_engine.pytorch.backends.attention import (
     BLOCK,
+    FEW_QUERIES,
     AttentionBackend,
     ForwardBackend,
     Inputs,
     Problem,
     count_blocks,
 )
+from transformer_engine.pytorch.backends.pages import readable_by
 from transformer_engine.pytorch.backends.reference import attention as reference
 from transformer_engine.pytorch.backends.reference import quantized_attention as quantized_reference
 from transformer_engine.pytorch.kernels.comparison import Finding, relative_error
@@ -43,7 +46,7 @@ def card_of(device: torch.device) -> str:
 
 def small_twin(problem: Problem) -> Problem:
     """A problem of the same kind, with a few tiles each way and a ragged last one."""
-    return problem._replace(
+    twin = problem._replace(
         batch=2,
         heads=4,
         kv_heads=4 if problem.kv_heads == problem.heads else 2,
@@ -54,6 +57,10 @@ def small_twin(problem: Problem) -> Problem:
         left=150 if problem.left > 0 else problem.left,
         right=20 if problem.right > 0 else problem.right,
     )
+    if problem.max_q > FEW_QUERIES or problem.training or problem.quantization != "none":
+        return twin
+    group = problem.heads // problem.kv_heads  # with the queries, it chooses the decoding kernel
+    return twin._replace(max_q=problem.max_q, heads=2 * group, kv_heads=2)
 
 
 def _with_lists(problem: Problem, inputs: Inputs, generator: torch.Generator) -> Inputs:
@@ -67,6 +74,13 @@ def _with_lists(problem: Problem, inputs: Inputs, generator: torch.Generator) ->
         pattern_indices=integers(-1, patterns, *lists, width),
         patterns=integers(-(2**31), 2**31 - 1, patterns, BLOCK, BLOCK // 32),
     )
+
+
+def _in_pages(problem: Problem, inputs: Inputs, generator: torch.Generator) -> Inputs:
+    size = math.gcd(problem.max_kv, 20)
+    k, v = (x.view(-1, size, *x.shape[-2:]) for x in (inputs.k, inputs.v))
+    table = torch.randperm(len(k), generator=generator, dtype=torch.int32)
+    return inputs._replace(k=k, v=v, page_table=table.view(problem.batch, -1))
 
 
 def _draw(problem: Problem) -> tuple[Inputs, Tensor]:
@@ -89,6 +103,11 @@ def _draw(problem: Problem) -> tuple[Inputs, Tensor]:
     (cu_q, lengths_q), (cu_kv, lengths_kv) = ragged(problem.max_q), ragged(problem.max_kv)
     dout = rows(problem.max_q, problem.heads, problem.head_dim_v)
     inputs = Inputs(q, k, v, cu_q, cu_kv, lengths_q, lengths_kv)
+    if "mask" in problem.extras:
+        shape = (problem.batch, 1, problem.max_q, problem.max_kv)
+        inputs = inputs._replace(mask=torch.rand(shape, generator=generator) < 0.3)
+    if problem.paged:
+        inputs = _in_pages(problem, inputs, generator)
     return _with_lists(problem, inputs, generator) if "blocks" in problem.extras else inputs, dout
 
 
@@ -96,6 +115,7 @@ def _results(
     backend: ForwardBackend, problem: Problem, inputs: Inputs, dout: Tensor
 ) -> dict[str, Tensor]:
     inputs = Inputs._make(x if x is None else x.to(problem.device) for x in inputs)
+    inputs = readable_by(backend, inputs)
     out, lse = backend.forward(problem, inputs)
     results = {"output": out, "log-sum-exp": lse.masked_fill(lse == -torch.inf, 0)}
     if problem.training:
@@ -106,7 +126,7 @@ def _results(
 
 
 def compare_attention(backend: ForwardBackend, problem: Problem) -> Iterator[Finding]:
-    """A problem with no extras but blocks, on its device and by the reference on the CPU."""
+    """On its device and by the reference on the CPU. Of extras it may have blocks or a mask."""
     oracle: ForwardBackend = reference
     limit = _TOLERANCE * max(torch.finfo(problem.dtype).eps, torch.finfo(torch.float16).eps)
     if problem.quantization != "none":

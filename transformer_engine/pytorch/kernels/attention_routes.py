@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import warnings
 from collections.abc import Iterator
@@ -13,7 +14,13 @@ import torch
 
 from transformer_engine.common.arguments import check_choice
 from transformer_engine.common.library import NotSupportedError, log
-from transformer_engine.pytorch.backends.attention import AttentionBackend, ForwardBackend, Problem
+from transformer_engine.pytorch.backends.attention import (
+    FEW_QUERIES,
+    AttentionBackend,
+    ForwardBackend,
+    Problem,
+)
+from transformer_engine.pytorch.backends.native import decode
 from transformer_engine.pytorch.backends.native.attention import SM90, SM120
 from transformer_engine.pytorch.backends.native.quantized_attention import FP8, NVFP4
 from transformer_engine.pytorch.backends.reference import attention as reference
@@ -36,9 +43,11 @@ class Row(NamedTuple):
     ours: bool = False  # so it is checked on first use, on a card that we have not run
     first_on: tuple[str, ...] = ()  # the cards on which it goes before all others
     fewest_queries: int = 1  # that it takes unasked
+    most_queries: float = math.inf
 
 
 BACKENDS: tuple[Row, ...] = (
+    Row(decode, _FUSED, cards=("sm",), ours=True, most_queries=FEW_QUERIES),
     # Its tiles hold up to 256 queries and it does not split the keys, so it is slow at decoding.
     Row(SM120, _FUSED, cards=("sm12",), ours=True, fewest_queries=128),
     Row(SM90, _FUSED, cards=("sm90",), ours=True, fewest_queries=64),
@@ -128,6 +137,8 @@ def _why_not(row: Row, problem: Problem, wanted: str, flags: dict[str, str]) -> 
             return f"{card} takes it only when asked to"
         if problem.max_q < row.fewest_queries:
             return f"it takes fewer than {row.fewest_queries} queries only when asked to"
+        if problem.max_q > row.most_queries:
+            return f"it takes more than {row.most_queries} queries only when asked to"
     elif wanted != row.backend.NAME:
         return f"{wanted} was asked for"
     return row.backend.why_not(problem)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,7 +13,9 @@ from transformer_engine.common.plan import LinearPlan
 from transformer_engine.common.spec import CastSpec
 from transformer_engine.pytorch.backends import reference
 from transformer_engine.pytorch.backends.interface import Epilogue, Operand, Quantized
+from transformer_engine.pytorch.backends.native import weight_only
 from transformer_engine.pytorch.backends.reference.products import decode, tensor_scale
+from transformer_engine.pytorch.kernels.operators import operand_from
 from transformer_engine.pytorch.kernels.routes import Route, route_for
 
 # Relative Frobenius error against the FP64 product of the same operands. Rounding the output to
@@ -57,19 +60,19 @@ def _cast_both_ways(
     )
 
 
+def _draw(generator: torch.Generator, dtype: torch.dtype, *size: int) -> Tensor:
+    # Heavy tails make neighbouring block scales differ, so that a misplaced one shows.
+    values = torch.randn(2, *size, generator=generator, dtype=torch.float32, device="cpu")
+    return (values[0] * values[1].exp()).to(dtype)
+
+
 def compare_layer(
     plan: LinearPlan, device: torch.device, shape: tuple[int, int, int], dtype: torch.dtype
 ) -> Iterator[Finding]:
     """Forward and backward of an (M, K, N) layer, on data that uses no global generator."""
     route = route_for(device, plan.x.format, plan.precision)
     plan = plan.with_layout(route.layout)
-    generator = torch.Generator().manual_seed(0)
-
-    def draw(*size: int) -> Tensor:
-        # Heavy tails make neighbouring block scales differ, so that a misplaced one shows.
-        values = torch.randn(2, *size, generator=generator, dtype=torch.float32, device="cpu")
-        return (values[0] * values[1].exp()).to(dtype)
-
+    draw = functools.partial(_draw, torch.Generator().manual_seed(0), dtype)
     m, k, n = shape
     ours, theirs = {}, {}
     for name, size, spec in (("x", (m, k), plan.x), ("w", (n, k), plan.w), ("dy", (m, n), plan.dy)):
@@ -93,3 +96,20 @@ def compare_layer(
         route.backend.gemm(ours[a], ours[b], out, plan.precision, epilogue)
         error = relative_error(out, exact)
         yield Finding(what, error, error <= TOLERANCE)
+
+
+def compare_weight_only(
+    spec: CastSpec, device: torch.device, dtype: torch.dtype
+) -> Iterator[Finding]:
+    """Each of the weight-only kernels, on a weight with ragged last tiles."""
+    draw = functools.partial(_draw, torch.Generator().manual_seed(0), dtype)
+    n, k = 150, 1056
+    w, bias = reference.quantize(draw(n, k), spec, True, False, None).row, draw(n)
+    assert w is not None
+    values = reference.dequantize(w, torch.float32).double()
+    there = operand_from([x.to(device) for x in w.tensors()], spec, False, n, k)
+    for m in (1, 13, 32, 50):
+        x, out = draw(m, k), torch.full((m, n), torch.nan, dtype=dtype, device=device)
+        weight_only.multiply(x.to(device), there, bias.to(device), out)
+        error = relative_error(out, x.double() @ values.T + bias)
+        yield Finding(f"{m} rows", error, error <= TOLERANCE)

@@ -21,7 +21,7 @@ from transformer_engine.common.spec import CastSpec
 from transformer_engine.pytorch.backends import native
 from transformer_engine.pytorch.backends.interface import Backend
 from transformer_engine.pytorch.backends.native.fields import index_of
-from transformer_engine.pytorch.kernels.comparison import compare_layer
+from transformer_engine.pytorch.kernels.comparison import compare_layer, compare_weight_only
 from transformer_engine.pytorch.kernels.routes import Route, route_for
 from transformer_engine.pytorch.state import situation
 
@@ -33,21 +33,27 @@ _RECIPES: dict[str, list[Recipe]] = {
 }
 # More than one scale tile each way, straight into the output; and ragged, through scratch memory.
 _LAYERS = (((200, 160, 288), torch.bfloat16), ((75, 100, 37), torch.float32))
+_REPORT = "please report the output of `python -m transformer_engine info --json`."
+
+
+def _unrun_card(device: torch.device, what: str) -> str | None:
+    """The card's name if it needs the check, which can then run."""
+    capability = facts_of(index_of(device)).compute_capability
+    if capability in RUN_BY_US:
+        return None
+    if situation.is_capturing(device):
+        raise RuntimeError(
+            f"the first {what} product on SM{capability} checks itself against the reference, "
+            "which cannot be captured; run one step before capturing a CUDA graph"
+        )
+    return f"SM{capability}"
 
 
 @functools.cache
 def _check(device: torch.device, format: str, precision: str) -> Route:
     route = route_for(device, format, precision)
-    if route.backend.NAME != native.NAME:
+    if route.backend.NAME != native.NAME or not (card := _unrun_card(device, format)):
         return route
-    capability = facts_of(index_of(device)).compute_capability
-    if capability in RUN_BY_US:
-        return route
-    if situation.is_capturing(device):
-        raise RuntimeError(
-            f"the first {format} product on SM{capability} checks itself against the reference, "
-            "which cannot be captured; run one step before capturing a CUDA graph"
-        )
 
     failed = []
     with torch.device("cpu"):
@@ -62,9 +68,9 @@ def _check(device: torch.device, format: str, precision: str) -> Route:
         switch = "MATMUL_PRECISION=exact" if format == "fp8" else "DISABLE_NATIVE_BLOCK_SCALING=1"
         way_out = f"NVTE_{switch} for the decoded product"
     raise RuntimeError(
-        f"the {route.path} {format} path on SM{capability} disagrees with the reference in: "
+        f"the {route.path} {format} path on {card} disagrees with the reference in: "
         f"{', '.join(dict.fromkeys(failed))}. Set {way_out}, which has the same "
-        "numerics, and please report the output of `python -m transformer_engine info --json`."
+        f"numerics, and {_REPORT}"
     )
 
 
@@ -74,7 +80,22 @@ def checked_backend(device: torch.device, spec: CastSpec, precision: str) -> Bac
     return _check(device, spec.format, precision).backend
 
 
+@functools.cache
+def check_weight_only(device: torch.device, spec: CastSpec, dtype: torch.dtype) -> None:
+    """Raises for as long as the weight-only kernels are wrong on this card."""
+    if not (card := _unrun_card(device, "weight-only")):
+        return
+    with torch.device("cpu"):
+        failed = [f.what for f in compare_weight_only(spec, device, dtype) if not f.passed]
+    if failed:
+        raise RuntimeError(
+            f"the weight-only {spec.format} product on {card} disagrees with the reference for "
+            f"{', '.join(failed)}. Set NVTE_BACKEND=reference for plain PyTorch, and {_REPORT}"
+        )
+
+
 def forget_checks() -> None:
     """Makes the next product check again."""
     _check.cache_clear()
     checked_backend.cache_clear()
+    check_weight_only.cache_clear()

@@ -95,10 +95,10 @@ def tensors_fields(inputs: Inputs, out: Tensor, lse: Tensor) -> AttnTensors:
     )
 
 
-def why_not_any_kernel(problem: Problem) -> str | None:
+def why_not_any_kernel(problem: Problem, extra: str = "blocks") -> str | None:
     if problem.device.type != "cuda":
         return "it needs a GPU"
-    if reason := why_not_extras(problem, "blocks"):
+    if reason := why_not_extras(problem, extra):
         return reason
     if problem.dtype not in _DTYPES:
         return f"it takes FP16 and BF16, not {problem.dtype}"

@@ -1,0 +1,78 @@
+// The two kernels of generation for Python: decoding attention and the weight-only product.
+#pragma once
+
+#include <transformer_engine/decode_attn.h>
+#include <transformer_engine/weight_only.h>
+
+#include <array>
+
+#include "attention.h"
+
+namespace te::binding::generation {
+
+using attention::ProblemFields;
+using attention::to_problem;
+using CacheFields = std::tuple<int64_t, int64_t, Address, int64_t, int64_t, int64_t, Address,
+                               std::array<int64_t, 4>>;
+
+inline NVTEDecodeCache to_cache(const CacheFields& fields) {
+  const auto& [tokens_q, tokens_kv, table, pages, page_size, table_width, mask, strides] = fields;
+  return {tokens_q,
+          tokens_kv,
+          attention::to_integers(table),
+          pages,
+          page_size,
+          table_width,
+          Memory{}.pointer<uint8_t>(mask),
+          {strides[0], strides[1], strides[2], strides[3]}};
+}
+
+inline std::optional<std::string> decode_why_not(const ProblemFields& fields) {
+  const NVTEAttnProblem problem = to_problem(fields);
+  const char* reason = nvte_decode_attn_why_not(&problem);
+  return reason ? std::optional<std::string>(reason) : std::nullopt;
+}
+
+inline size_t decode_workspace_size(const ProblemFields& fields) {
+  const NVTEAttnProblem problem = to_problem(fields);
+  size_t bytes = 0;
+  check(nvte_decode_attn_workspace_size(&problem, &bytes));
+  return bytes;
+}
+
+inline void decode(const ProblemFields& problem_fields,
+                   const attention::TensorsFields& tensors_fields, const CacheFields& cache_fields,
+                   Address workspace, size_t bytes, Address stream) {
+  const NVTEAttnProblem problem = to_problem(problem_fields);
+  const NVTEAttnTensors tensors = attention::to_tensors(tensors_fields);
+  const NVTEDecodeCache cache = to_cache(cache_fields);
+  check(nvte_decode_attn(&problem, &tensors, &cache, {Memory{}.pointer(workspace), bytes},
+                         to_stream(stream)));
+}
+
+inline size_t product_workspace_size(int64_t rows, const TensorFields& w_fields) {
+  const NVTETensor w = Memory{}.tensor(w_fields);
+  size_t bytes = 0;
+  check(nvte_weight_only_workspace_size(rows, &w, &bytes));
+  return bytes;
+}
+
+inline void product(const TensorFields& x_fields, const TensorFields& w_fields, Address bias,
+                    const TensorFields& y_fields, Address workspace, size_t bytes, Address stream) {
+  const Memory memory;
+  const NVTETensor x = memory.tensor(x_fields), w = memory.tensor(w_fields);
+  const NVTETensor y = memory.tensor(y_fields);
+  check(nvte_weight_only_gemm(&x, &w, memory.pointer(bias), &y, {memory.pointer(workspace), bytes},
+                              to_stream(stream)));
+}
+
+inline void define(pybind11::module_& module) {
+  const pybind11::call_guard<pybind11::gil_scoped_release> without_gil;
+  module.def("decode_attn_why_not", decode_why_not);
+  module.def("decode_attn_workspace_size", decode_workspace_size);
+  module.def("decode_attn", decode, without_gil);
+  module.def("weight_only_workspace_size", product_workspace_size);
+  module.def("weight_only_gemm", product, without_gil);
+}
+
+}  // namespace te::binding::generation

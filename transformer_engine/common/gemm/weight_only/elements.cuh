@@ -1,0 +1,118 @@
+// Turns 16 bytes of a weight's row into pairs of FP16 or BF16, with their block scales applied.
+//
+// No conversion instruction is needed. A code whose sign is moved to the top of a 16-bit float, and
+// whose other bits straddle the end of its exponent, is the element times a power of two,
+// subnormals included. The product with the block scale takes that power out again.
+#pragma once
+
+#include "cast/nvfp4.h"
+#include "formats/e8m0.h"
+#include "ptx/pairs.cuh"
+
+namespace te::weight_only {
+
+using Words = Pack<uint32_t, 4>;
+
+template <class T>
+constexpr bool kIsBrain = std::is_same_v<T, BF16>;
+
+template <class T>
+__device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  return kIsBrain<T> ? ptx::multiply_bf16x2(a, b) : ptx::multiply_f16x2(a, b);
+}
+
+// Each format holds a lane's 16 bytes of one row, and `run(i)` gives eight of their values.
+
+template <class T>
+struct Nvfp4Elements {
+  using Type = T;
+  static constexpr int kValues = 32, kBlock = 16;
+  // The largest that keeps a scale of 448 finite. Every product is then exact.
+  static constexpr float kBoost = kIsBrain<T> ? 0x1p118f : 0x1p7f;
+
+  // What the sums must be multiplied by.
+  __device__ static float tensor_scale(const Copy& w) {
+    return *w.amax * ((kIsBrain<T> ? 0x1p126f : 0x1p14f) / kBoost / kNvfp4Max);
+  }
+
+  // Pair j of a run is its values j and j + 4.
+  __device__ static Words in_order_of_run(const Words& x) {
+    const auto [a, b, c, d] = x.at;
+    return {{ptx::pick_bytes(a, c, 0x5410), ptx::pick_bytes(a, c, 0x7632),
+             ptx::pick_bytes(b, d, 0x5410), ptx::pick_bytes(b, d, 0x7632)}};
+  }
+
+  __device__ void load(const Words& from, const uint8_t* block_scales) {
+    codes = from;
+    const uint16_t both = Pack<uint16_t, 1>::load(block_scales).at[0];
+#if TE_HAS_FP8_CVT
+    const auto [first, second] = bit_cast<Pack<F16, 2>>(ptx::e4m3x2_to_f16x2(both)).at;
+#else
+    const auto [first, second] = bit_cast<Pack<E4M3, 2>>(both).at;
+#endif
+    scales = narrow_words<T>({widen(first) * kBoost, widen(second) * kBoost}).at[0];
+  }
+
+  // Logic operations run at half rate and set the pace, while left shifts can run as products. One
+  // blend therefore parts sign from magnitude for two pairs, whose bits do not meet.
+  __device__ Words run(int i) const {
+    const uint32_t word = codes.at[i], scale = ptx::repeat_half(scales, i / 2);
+    Words pairs;
+    if constexpr (kIsBrain<T>) {
+      const uint32_t low = ptx::blend(0x88008800u, word << 8, word << 2);
+      const uint32_t high = ptx::blend(0x88008800u, word, word >> 6);
+      pairs = {{low << 4, low, high << 4, high}};
+    } else {
+      const uint32_t even = ptx::blend(0x80808080u, word << 4, word << 1);
+      const uint32_t odd = ptx::blend(0x80808080u, word, word >> 3);
+      pairs = {{even << 8, odd << 8, even, odd}};
+    }
+    TE_UNROLL
+    for (uint32_t& pair : pairs.at) {
+      pair = multiply_pairs<T>(pair & (kIsBrain<T> ? 0x81C081C0u : 0x8E008E00u), scale);
+    }
+    return pairs;
+  }
+
+  Words codes;
+  uint32_t scales;
+};
+
+// In FP16 the values are rounded as a dequantized weight's are. In BF16 they are exact.
+template <class T>
+struct Mxfp8Elements {
+  using Type = T;
+  static constexpr int kValues = 16, kBlock = 32;
+
+  __device__ static float tensor_scale(const Copy&) { return 1; }
+  __device__ static Words in_order_of_run(const Words& x) { return x; }
+
+  __device__ void load(const Words& from, const uint8_t* block_scale) {
+    codes = from;
+    // Moving its bits would make a NaN finite, so it goes into the scale.
+    uint32_t carries = 0;
+    TE_UNROLL
+    for (int i = 0; i < 4; ++i) carries |= (codes.at[i] & 0x7F7F7F7Fu) + 0x01010101u;
+    const uint8_t code = carries & 0x80808080u ? kE8M0Nan : *block_scale;
+    const float boosted = decode_e8m0(code) * (kIsBrain<T> ? 1.f : 0x1p8f);
+    scale = narrow_words<T>({boosted, boosted}).at[0];
+  }
+
+  __device__ Words run(int i) const {
+    constexpr uint32_t kTwoTo120 = 0x7B807B80u;  // in BF16; more than a scale has room for
+    Words pairs;
+    TE_UNROLL
+    for (int j = 0; j < 4; ++j) {
+      const uint32_t two = ptx::pick_bytes(codes.at[2 * i + j / 2], 0, 0x9180 + 0x2222 * (j % 2));
+      const uint32_t moved = kIsBrain<T> ? multiply_pairs<T>(two << 4 & 0x87F087F0u, kTwoTo120)
+                                         : two << 7 & 0xBF80BF80u;
+      pairs.at[j] = multiply_pairs<T>(moved, scale);
+    }
+    return pairs;
+  }
+
+  Words codes;
+  uint32_t scale;
+};
+
+}  // namespace te::weight_only

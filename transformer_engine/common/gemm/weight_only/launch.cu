@@ -1,0 +1,79 @@
+// Chooses the weight-only kernel for a product, and how many ways to split K.
+#include <algorithm>
+
+#include "gemm/weight_only/kernel.cuh"
+#include "runtime/limits.h"
+
+namespace te::weight_only {
+namespace {
+
+struct Kernel {
+  int tokens, rows, depth;
+  void (*launch)(const Arguments&, const Queue&);
+};
+
+// Of those that hold the tokens, the tall one if its blocks fill the card, or else the short one.
+template <class Elements, class... Shapes>
+const Kernel& choose_among(int64_t tokens, int64_t rows, int card_size) {
+  static constexpr Kernel kTable[] = {{Shapes::kTokens, Shapes::kRows,
+                                       Block<Elements, Shapes>::kDepth,
+                                       launch<Elements, Shapes>}...};
+  const Kernel* const tall = std::find_if(
+      kTable, std::end(kTable), [&](const Kernel& kernel) { return kernel.tokens >= tokens; });
+  const bool has_short = tall + 1 < std::end(kTable) && tall[1].tokens == tall->tokens;
+  return tall[has_short && rows < 0.7 * card_size * tall->rows];
+}
+
+// Tokens, warps across and down, tiles and stages, as tuned on an H100. There, rows of 256 bytes a
+// step read 10% faster than rows of 128, and seven tiles share each load of x.
+template <class T>
+const Kernel& choose(int64_t tokens, const Copy& w, int card_size) {
+  if (w.is_fp4()) {
+    return choose_among<Nvfp4Elements<T>, Shape<8, 4, 1, 7, 2>, Shape<8, 8, 1, 2, 2>,
+                        Shape<16, 4, 1, 7, 2>, Shape<16, 4, 1, 4, 2>, Shape<32, 2, 2, 4, 2>,
+                        Shape<64, 2, 2, 3, 2>>(tokens, w.lines, card_size);
+  }
+  return choose_among<Mxfp8Elements<T>, Shape<16, 4, 1, 7, 2>, Shape<16, 8, 1, 2, 3>,
+                      Shape<32, 4, 1, 7, 2>, Shape<64, 2, 2, 4, 3>>(tokens, w.lines, card_size);
+}
+
+struct Plan {
+  const Kernel& kernel;
+  int splits, steps;
+};
+
+// Takes the splits that leave the busiest multiprocessor the least work, counted in steps.
+Plan plan(int64_t tokens, const Copy& w, NVTEDType dtype, int device) {
+  constexpr int kMostSplits = 16, kCostOfSum = 2;
+  constexpr float kAlone = 1.15f;  // a block with no other beside it also waits for the memory
+  const int card_size = count_multiprocessors(device);
+  const Kernel& kernel = (dtype == kNVTEFloat16 ? choose<F16> : choose<BF16>)(tokens, w, card_size);
+  const int64_t blocks = ceil_div(w.lines, kernel.rows), ends = ceil_div(kernel.tokens, 16);
+  const int steps = std::max(int(ceil_div(w.length, kernel.depth)), 1);
+  const auto cost = [&](int splits) {
+    const float waves = std::max<float>(ceil_div(blocks * splits, card_size), kAlone);
+    return waves * (ceil_div(steps, splits) + ends) + (splits > 1) * kCostOfSum;
+  };
+  int best = 1;
+  for (int splits = 2; splits <= kMostSplits; ++splits) {
+    if (cost(splits) < cost(best)) best = splits;
+  }
+  return {kernel, best, int(ceil_div(steps, best))};  // a split with no steps would only cost more
+}
+
+}  // namespace
+
+size_t workspace_size(int64_t tokens, const Copy& w, int device) {
+  require_kernels_for(device);
+  const int splits = plan(tokens, w, kNVTEBFloat16, device).splits;
+  return splits == 1 ? 0 : splits * tokens * w.lines * sizeof(float);
+}
+
+void multiply(const Request& request, void* workspace, const Queue& queue) {
+  const DeviceScope scope(queue.device);
+  const auto [kernel, splits, steps] =
+      plan(request.x.rows, request.w, request.x.dtype, queue.device);
+  kernel.launch({request, splits, steps, static_cast<float*>(workspace)}, queue);
+}
+
+}  // namespace te::weight_only
