@@ -22,6 +22,9 @@ endif()
 find_package(Threads REQUIRED)
 
 add_subdirectory(transformer_engine/common)
+if(NVTE_BUILD_PYTHON)
+  add_subdirectory(transformer_engine/jax/csrc)
+endif()
 
 if(NVTE_BUILD_TESTS)
   enable_language(C)

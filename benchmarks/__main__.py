@@ -19,6 +19,7 @@ ON_GPU = {
     "memory": linear.memory,
     "casts": casts.casts,
     "attention": attention.attention,
+    "hopper_attention": hopper_attention.hopper_attention,
     "sparse": sparse_attention.sparse,
     "decode": generation.decode,
     "weight_only": generation.weight_only,

@@ -1,11 +1,8 @@
 import ctypes
-import os
-import shutil
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
+from folders import VECTORS
 from safetensors.torch import load_file
 
 import transformer_engine.pytorch as te
@@ -16,8 +13,6 @@ from transformer_engine.pytorch.kernels.first_use import forget_checks
 from transformer_engine.pytorch.kernels.routes import forget_routes
 from transformer_engine.pytorch.kernels.sequences import forget_recordings
 
-ROOT = Path(__file__).resolve().parents[2]
-VECTORS = Path(os.environ.get("NVTE_TEST_VECTORS") or ROOT.parent / "shared" / "vectors")
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CUDA = pytest.param("cuda", marks=NEEDS_GPU)
 
@@ -71,19 +66,6 @@ def vectors():
     if not VECTORS.is_dir():
         pytest.skip("no golden vectors; set NVTE_TEST_VECTORS to their folder")
     return {path.stem: load_file(path) for path in VECTORS.glob("*.safetensors")}
-
-
-@pytest.fixture(scope="session")
-def double_path(tmp_path_factory):
-    compiler = shutil.which(os.environ.get("CXX", "c++"))
-    if compiler is None:
-        pytest.skip("needs a C++ compiler for the cuBLASLt double")
-    library = tmp_path_factory.mktemp("double") / "libcublaslt_double.so"
-    sources = sorted((ROOT / "tests/cpp/cublaslt_double").glob("*.cpp"))
-    subprocess.run(
-        [compiler, "-std=c++17", "-O1", "-shared", "-fPIC", *sources, "-o", library], check=True
-    )
-    return library
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pickle
 
 import pytest
 import torch
-from conftest import VECTORS
+from folders import VECTORS
 from helpers import (
     FIVE_RECIPES,
     assert_same,

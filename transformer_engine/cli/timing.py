@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import random
-import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import partial
 
 import torch
 
-Step = Callable[[], object]
+from transformer_engine.cli.measuring import Step as Step
+from transformer_engine.cli.measuring import interleaved_medians
 
 
 def _seconds_per_call(step: Step, calls: int, device: torch.device) -> float:
@@ -32,18 +32,5 @@ def _seconds_per_call(step: Step, calls: int, device: torch.device) -> float:
 def median_seconds(
     steps: Mapping[str, Step], device: torch.device, rounds: int = 9, burst: float = 0.02
 ) -> dict[str, float]:
-    """The median time of each step, from bursts of about `burst` seconds.
-
-    The steps take turns in shuffled order, since a GPU at its power limit changes its clock with
-    what ran before. Time that the GPU spends waiting for the host counts.
-    """
-    calls = {
-        name: max(1, round(burst / _seconds_per_call(step, 2, device)))
-        for name, step in steps.items()
-    }
-    samples: dict[str, list[float]] = {name: [] for name in steps}
-    shuffler = random.Random(0)
-    for _ in range(rounds):
-        for name in shuffler.sample(list(steps), len(steps)):
-            samples[name].append(_seconds_per_call(steps[name], calls[name], device))
-    return {name: statistics.median(values) for name, values in samples.items()}
+    """`interleaved_medians` on the device. Time that a GPU spends waiting for the host counts."""
+    return interleaved_medians(steps, partial(_seconds_per_call, device=device), rounds, burst)

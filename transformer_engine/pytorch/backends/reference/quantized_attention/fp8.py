@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from transformer_engine.common.spec import LARGEST
 from transformer_engine.pytorch.backends.attention import Inputs, Problem
 from transformer_engine.pytorch.backends.reference import elements
 from transformer_engine.pytorch.backends.reference.attention import Scores
@@ -33,7 +34,7 @@ def _scales(x: Tensor, rows: int) -> Tensor:
     """For each row of [heads, rows, width], amax / 448 of its block of `rows`."""
     amax = torch.nn.functional.pad(x.abs().amax(-1), (0, -x.shape[1] % rows))
     amax = amax.view(len(x), -1, rows).amax(-1).repeat_interleave(rows, 1)[:, : x.shape[1], None]
-    return (amax * (1 / elements.LARGEST["e4m3"])).clamp(min=torch.finfo(torch.float32).tiny)
+    return (amax * (1 / LARGEST["e4m3"])).clamp(min=torch.finfo(torch.float32).tiny)
 
 
 def _round_values(v: Tensor) -> Tensor:

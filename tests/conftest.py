@@ -1,0 +1,19 @@
+import os
+import shutil
+import subprocess
+
+import pytest
+from folders import ROOT
+
+
+@pytest.fixture(scope="session")
+def double_path(tmp_path_factory):
+    compiler = shutil.which(os.environ.get("CXX", "c++"))
+    if compiler is None:
+        pytest.skip("needs a C++ compiler for the cuBLASLt double")
+    library = tmp_path_factory.mktemp("double") / "libcublaslt_double.so"
+    sources = sorted((ROOT / "tests/cpp/cublaslt_double").glob("*.cpp"))
+    subprocess.run(
+        [compiler, "-std=c++17", "-O1", "-shared", "-fPIC", *sources, "-o", library], check=True
+    )
+    return library

@@ -1,0 +1,63 @@
+"""The tests run on JAX's default device, which is the GPU if there is one."""
+
+import contextlib
+import ctypes
+import os
+from importlib.util import find_spec
+
+import pytest
+from folders import VECTORS
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card
+if find_spec("flax") is None:
+    collect_ignore_glob = ["*.py"]
+else:
+    import jax
+
+    from transformer_engine.common.library import core
+    from transformer_engine.jax.functional.first_use import forget_checks
+
+    jax.config.update("jax_num_cpu_devices", 4)
+    jax.config.update("jax_default_matmul_precision", "highest")  # of the expected values
+
+
+@pytest.fixture(autouse=True)
+def native_only(monkeypatch):
+    """Forbids the fall back to the reference."""
+    monkeypatch.setenv("NVTE_BACKEND", "native")
+
+
+@pytest.fixture
+def cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture(scope="session")
+def vectors():
+    if not VECTORS.is_dir():
+        pytest.skip("no golden vectors; set NVTE_TEST_VECTORS to their folder")
+    from safetensors.numpy import load_file
+
+    return {path.stem: load_file(path) for path in VECTORS.glob("*.safetensors")}
+
+
+@pytest.fixture
+def emulate(double_path, cpu):
+    """`with emulate(120)` sends the CPU's products through the GPU's calling code."""
+    double = ctypes.CDLL(str(double_path))
+    double.double_matmul_calls.restype = ctypes.c_int64
+
+    @contextlib.contextmanager
+    def card(capability, version=130100):
+        double.double_reset(capability, ctypes.c_size_t(version))
+        core.testing_emulate_gpu(str(double_path), capability)
+        jax.clear_caches()
+        try:
+            yield double
+        finally:
+            core.testing_emulate_gpu(None, 0)
+            jax.clear_caches()
+            forget_checks()
+
+    return card

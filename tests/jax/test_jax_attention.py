@@ -1,0 +1,207 @@
+"""Attention against FP64, one sequence at a time."""
+
+import itertools
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax_helpers import assert_close, draw, error, step_of
+
+from transformer_engine.jax import SequenceDescriptor, dot_product_attention
+from transformer_engine.jax.flax import DotProductAttention
+from transformer_engine.jax.kernels.routes import use_backend
+
+# A result is rounded once, and so are the weights and the scores' gradient before their products.
+TOLERANCES = {jnp.bfloat16: 2**-7, jnp.float16: 2**-10, jnp.float32: 2e-6}
+BATCH, QUERIES, KEYS = 2, 70, 150
+
+
+def arrays_of(dtype, queries=QUERIES, keys=KEYS, width=32, width_v=32):
+    """q, k, v and dout, with four heads in two groups."""
+    shapes = (queries, 4, width), (keys, 2, width), (keys, 2, width_v), (queries, 4, width_v)
+    return draw(*((BATCH, *shape) for shape in shapes), dtype=dtype)
+
+
+def exact_step(
+    q, k, v, dout, spans=None, window=(-1, -1), bottom_right=True, bias=0.0, sink=-np.inf
+):
+    """`spans` lists each sequence's (row, queries, keys), of which the last two are slices."""
+    q, k, v, dout = (np.asarray(x, np.float64) for x in (q, k, v, dout))
+    results = out, dq, dk, dv = [np.zeros_like(x) for x in (dout, q, k, v)]
+    spans = spans or [(row, slice(None), slice(None)) for row in range(len(q))]
+    scale, (left, right) = q.shape[3] ** -0.5, (np.inf if side < 0 else side for side in window)
+    for (row, queries, keys), head in itertools.product(spans, range(q.shape[2])):
+        i, j = (row, queries, head), (row, keys, head // (q.shape[2] // k.shape[2]))
+        scores = scale * q[i] @ k[j].T + bias
+        rows, cols = np.indices(scores.shape)
+        ahead = cols - rows - bottom_right * (len(k[j]) - len(q[i]))
+        weights = np.exp(scores) * ((-left <= ahead) & (ahead <= right))
+        weights /= (weights.sum(1, keepdims=True) + np.exp(sink)).clip(min=1e-300)
+        out[i] = weights @ v[j]
+        dscores = scale * weights * (dout[i] @ v[j].T - (dout[i] * out[i]).sum(1, keepdims=True))
+        dq[i] = dscores @ k[j]
+        dk[j] += dscores.T @ q[i]
+        dv[j] += weights.T @ dout[i]
+    return results
+
+
+def check(arrays, expected, *arguments, **options):
+    step = jax.jit(step_of(lambda q, k, v: dot_product_attention(q, k, v, *arguments, **options)))
+    results = step(*arrays)
+    assert_close(results, expected, TOLERANCES[getattr(jnp, arrays[0].dtype.name)])
+    assert not np.asarray(results[0])[expected[0] == 0].any()
+    return step
+
+
+@pytest.fixture(params=["native", "reference"])
+def backend(request):
+    with use_backend(request.param):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("mask_type", "window", "band", "sizes", "dtype"),
+    [
+        ("no_mask", None, (-1, -1), (70, 150, 40, 24), jnp.float16),
+        ("no_mask", (9, 20), (9, 20), (70, 150, 64, 64), jnp.bfloat16),
+        ("causal", (33, 0), (33, 0), (150, 70, 128, 128), jnp.bfloat16),
+        ("causal_bottom_right", None, (-1, 0), (8, 3, 8, 8), jnp.float16),
+    ],
+)
+def test_masks_and_windows(backend, mask_type, window, band, sizes, dtype):
+    arrays = arrays_of(dtype, *sizes)
+    expected = exact_step(*arrays, window=band, bottom_right=mask_type != "causal")
+    check(arrays, expected, attn_mask_type=mask_type, window_size=window)
+
+
+def with_nan_outside(arrays, spans):
+    poisoned = [np.full_like(x, np.nan) for x in arrays[:3]]
+    for row, queries, keys in spans:
+        for to, x, rows in zip(poisoned, arrays, (queries, keys, keys), strict=False):
+            to[row, rows] = x[row, rows]
+    return *poisoned, arrays[3]
+
+
+def test_padding_may_hold_anything_and_lengths_are_clamped(backend):
+    spans = [(0, slice(33), slice(KEYS)), (1, slice(QUERIES), slice(17))]
+    arrays = with_nan_outside(arrays_of(jnp.bfloat16), spans)
+    lengths = SequenceDescriptor.from_seqlens((np.array([33, 999]), np.array([2**30, 17])))
+    expected = exact_step(*arrays, spans, (-1, 0))
+    check(arrays, expected, lengths, attn_mask_type="padding_causal_bottom_right")
+
+
+PACKED = [(0, slice(3, 20)), (0, slice(20, 21)), (0, slice(30, 70)), (1, slice(5, 60))]
+
+
+def segment_ids():
+    ids = np.zeros((BATCH, QUERIES), np.int32)
+    for number, span in enumerate(PACKED):
+        ids[span] = 9 - number
+    return SequenceDescriptor.from_segment_ids_and_pos(ids)
+
+
+@pytest.mark.parametrize("by_ids", [False, True])
+def test_packed_sequences_see_only_themselves(backend, by_ids):
+    spans = [(row, rows, rows) for row, rows in PACKED]
+    arrays = with_nan_outside(arrays_of(jnp.float16, keys=QUERIES), spans)
+    lengths, offsets = [[17, 1, 99], [55, -1, -1]], [[3, 20, 30, -1], [5, -1, -1, -1]]
+    descriptor = SequenceDescriptor.from_seqlens_and_offsets(np.array(lengths), np.array(offsets))
+    expected = exact_step(*arrays, spans, (-1, 0))
+    check(arrays, expected, segment_ids() if by_ids else descriptor, max_segments_per_seq=3)
+
+
+def test_segments_beyond_the_limit_give_nan():
+    q, k, v, _ = arrays_of(jnp.float16, keys=QUERIES)
+    attend = partial(dot_product_attention, max_segments_per_seq=2)
+    lost = np.isnan(jax.jit(attend)(q, k, v, segment_ids())).all((2, 3))
+    assert lost[PACKED[2]].all() and lost.sum() == 40
+
+
+def test_the_deterministic_pass_repeats_its_bits(monkeypatch):
+    monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")
+    arrays = arrays_of(jnp.bfloat16, 300, 300)
+    step = check(arrays, exact_step(*arrays, window=(-1, 0)))
+    first, *again = (step(*arrays) for _ in range(3))
+    for results in again:
+        jax.tree.map(np.testing.assert_array_equal, results, first)
+
+
+def test_a_bias_a_mask_and_an_offset():
+    arrays, (bias, mask) = arrays_of(jnp.float32), draw((QUERIES, KEYS), (QUERIES, KEYS))
+    mask[5] = 1
+    expected = exact_step(*arrays, bias=np.where(mask > 0, -np.inf, bias), sink=0.5)
+    options = {"attn_mask_type": "arbitrary", "softmax_offset": np.full(4, 0.5)}
+    check(arrays, expected, mask > 0, bias, **options)
+
+
+def test_what_the_core_refuses_is_computed_with_a_warning():
+    arrays = arrays_of(jnp.bfloat16, 8, 8, width=12)
+    with pytest.warns(RuntimeWarning, match="multiples of 8"):
+        check(arrays, exact_step(*arrays, window=(-1, 0)))
+
+
+def test_memory_is_linear_in_the_length():
+    x = jax.ShapeDtypeStruct((1, 2**15, 1, 64), jnp.bfloat16)
+    compiled = jax.jit(step_of(dot_product_attention)).lower(x, x, x, x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * 2 * x.size
+
+
+def test_vmap_scan_and_remat():
+    arrays = arrays_of(jnp.bfloat16)
+    expected = exact_step(*arrays, window=(-1, 0), bottom_right=False)
+
+    def one(q, k, v):
+        return jax.checkpoint(dot_product_attention)(q[None], k[None], v[None])[0]
+
+    for function in (jax.vmap(one), lambda *qkv: jax.lax.map(lambda own: one(*own), qkv)):
+        assert_close(jax.jit(step_of(function))(*arrays), expected, TOLERANCES[jnp.bfloat16])
+
+
+def test_the_modules_layouts_biases_and_softmax_types():
+    q, k, v, dout = arrays_of(jnp.float32)
+    (bias,) = draw((QUERIES, KEYS))
+    module = DotProductAttention(
+        32,
+        4,
+        2,
+        attn_mask_type="no_mask",
+        attn_bias_type="pre_scale_bias",
+        qkv_layout="bshd_bs2hd",
+        transpose_batch_sequence=True,
+        softmax_type="learnable",
+    )
+    inputs = q.swapaxes(0, 1), np.stack([k, v], 2).swapaxes(0, 1), None, None, bias
+    out, variables = jax.jit(module.init_with_output)(jax.random.key(0), *inputs)
+    assert variables["params"]["softmax_offset"].value.shape == (1, 4, 1, 1)
+    assert (
+        error(out.swapaxes(0, 1), exact_step(q, k, v, dout, bias=bias / 32**0.5, sink=0)[0]) < 2e-6
+    )
+
+
+def test_dropout_keeps_the_mean():
+    module = DotProductAttention(
+        8, 1, attention_dropout=0.25, attn_mask_type="no_mask", qkv_layout="bs3hd"
+    )
+    qkv, rngs = np.ones((1, 300, 3, 1, 8), np.float32), {"dropout": jax.random.key(0)}
+    out = np.asarray(jax.jit(lambda: module.apply({}, qkv, None, None, rngs=rngs))())
+    assert out.mean() == pytest.approx(1, abs=0.01) and out.std() == pytest.approx(1 / 30, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("words", "arguments"),
+    [
+        ("dtypes", {"key": np.zeros((1, 4, 2, 8), np.float16)}),
+        ("multiple of the key's", {"query": np.zeros((1, 4, 3, 8))}),
+        ("attn_mask_type", {"attn_mask_type": "triangular"}),
+        ("window_size", {"window_size": (-2, 0)}),
+        ("scale_factor", {"scale_factor": np.inf}),
+        ("bias has the shape", {"bias": np.zeros((3, 4))}),
+        ("seqlens has the shape", {"mask": SequenceDescriptor.from_seqlens(np.arange(2))}),
+    ],
+)
+def test_refusals_name_the_argument(words, arguments):
+    good = dict.fromkeys(("query", "key", "value"), np.zeros((1, 4, 2, 8)))
+    with pytest.raises((ValueError, TypeError), match=words):
+        dot_product_attention(**good | arguments)

@@ -1,0 +1,152 @@
+"""The casts against the golden vectors, and the jax.numpy reference against the core."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax_helpers import draw, error
+
+from transformer_engine.common.spec import FP8, FP8_BLOCK, MXFP8_E4M3, MXFP8_E5M2, NVFP4
+from transformer_engine.jax.kernels.routes import use_backend
+from transformer_engine.jax.quantize import QuantizeLayout, Quantizer, QuantizerFactory, ScalingMode
+
+BOTH = QuantizeLayout.ROWWISE_COLWISE
+VARIANTS = {
+    "mxfp8.e4m3": MXFP8_E4M3,
+    "mxfp8.e5m2": MXFP8_E5M2,
+    "mxfp8.e4m3_2d": MXFP8_E4M3._replace(square=True),
+    "mxfp8.e4m3_floor": MXFP8_E4M3._replace(floor=True),
+    "mxfp8.e5m2_floor": MXFP8_E5M2._replace(floor=True),
+    "nvfp4.1d": NVFP4,
+    "nvfp4.2d": NVFP4._replace(square=True),
+    "nvfp4.rht": NVFP4._replace(hadamard=True),
+    "fp8.current_e4m3": FP8,
+    "fp8.current_e5m2": FP8._replace(element="e5m2"),
+    "fp8.current_e4m3_pow2": FP8._replace(power_of_two=True),
+    "fp8.block1d": FP8_BLOCK,
+    "fp8.block2d": FP8_BLOCK._replace(square=True),
+    "fp8.block1d_f32": FP8_BLOCK._replace(power_of_two=False),
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_golden_vectors(vectors, name):
+    file, variant = name.split(".")
+    inputs = {
+        case: x
+        for case, x in vectors["inputs"].items()
+        if any(key.startswith(f"{case}.{variant}.") for key in vectors[file])
+    }
+    assert len(inputs) >= 3
+    quantizer = Quantizer(VARIANTS[name], BOTH)
+    for case, both in jax.jit(lambda xs: jax.tree.map(quantizer.quantize, xs))(inputs).items():
+        checked = 0
+        for side, copy in (
+            ("", both.rowwise_tensor),
+            ("row.", both.rowwise_tensor),
+            ("col.", both.colwise_tensor),
+        ):
+            fields = {
+                "data": copy.data,
+                "scale": copy.scale_inv,
+                "scale_inv": copy.scale_inv,
+                "amax": copy.amax,
+            }
+            for field, got in fields.items():
+                if (expected := vectors[file].get(f"{case}.{variant}.{side}{field}")) is not None:
+                    padding = np.subtract(got.shape, expected.shape)
+                    expected = np.pad(expected, [(0, size) for size in padding])
+                    np.testing.assert_array_equal(got, expected, f"{case} {side}{field}")
+                    checked += 1
+        assert checked >= 2
+
+
+def hard_inputs(dtype):
+    """Ragged and heavy-tailed with a zero block; then also with a NaN and an infinity."""
+    values, exponents = draw((150, 135), (150, 135))
+    clean = values * np.exp(2 * exponents).clip(max=1e3)
+    clean[:40, :40], clean[41, 3] = 0, -0.0
+    dirty = clean.copy()
+    dirty[50, 7], dirty[90, 100] = np.nan, -np.inf
+    return clean.astype(dtype), dirty.astype(dtype)
+
+
+@pytest.mark.parametrize(
+    ("spec", "dtype"),
+    [
+        (MXFP8_E4M3, jnp.bfloat16),
+        (MXFP8_E5M2._replace(layout="gemm", square=True, floor=True), jnp.float32),
+        (MXFP8_E4M3._replace(layout="folded", keep_nonfinite=True), jnp.float16),
+        (NVFP4._replace(square=True), jnp.float32),
+        (
+            NVFP4._replace(layout="gemm", hadamard=True, stochastic=True, keep_nonfinite=True),
+            jnp.bfloat16,
+        ),
+        (FP8._replace(element="e5m2", keep_nonfinite=True), jnp.float32),
+        (FP8_BLOCK._replace(layout="gemm"), jnp.bfloat16),
+        (FP8_BLOCK._replace(square=True, power_of_two=False, epsilon=0.5), jnp.float16),
+    ],
+    ids=lambda value: getattr(value, "format", ""),
+)
+def test_the_reference_has_the_cores_bytes(spec, dtype):
+    @jax.jit
+    def round_trip(x):
+        both = Quantizer(spec, BOTH, jax.random.key(1)).quantize(x, dq_dtype=jnp.float32)
+        return both, both.dequantize(), both.colwise_tensor.dequantize()
+
+    for x in hard_inputs(dtype):
+        ours = round_trip(x)
+        with use_backend("reference"), jax.default_device(jax.devices("cpu")[0]):
+            theirs = round_trip(x)
+        jax.tree.map(np.testing.assert_array_equal, ours, theirs)
+
+
+def test_a_quantizer_describes_its_format_and_keeps_the_shape():
+    quantizer = QuantizerFactory.create(scaling_mode=ScalingMode.NVFP4_1D_SCALING)
+    assert (quantizer.block_length, quantizer.scale_dtype) == (16, jnp.float8_e4m3fn)
+    assert quantizer.q_dtype == jnp.float4_e2m1fn
+    mode = ScalingMode.MXFP8_1D_SCALING
+    assert (mode.block_length, mode.get_scale_dtype()) == (32, jnp.float8_e8m0fnu)
+
+    (x,) = draw((4, 50, 6, 16), dtype=jnp.bfloat16)
+    tensor = quantizer.quantize(x, flatten_axis=-2)
+    assert tensor.data.shape == (200, 48) and tensor.scaling_mode is ScalingMode.NVFP4_1D_SCALING
+    assert tensor.dequantize().dtype == x.dtype and 0.09 < error(tensor.dequantize(), x) < 0.1
+    assert quantizer.quantize(x[:0], is_colwise=True).dequantize().shape == (0, 50, 6, 16)
+
+
+def test_stochastic_rounding_follows_its_key_and_averages_out():
+    (x,) = draw((64, 64))
+
+    def round_trip(key):
+        mode = ScalingMode.NVFP4_1D_SCALING
+        return QuantizerFactory.create(scaling_mode=mode, key=key).quantize(x).dequantize()
+
+    draws = np.asarray(jax.vmap(lambda seed: round_trip(jax.random.key(seed)))(np.arange(64)))
+    np.testing.assert_array_equal(round_trip(jax.random.PRNGKey(5)), draws[5])
+    assert 0.12 < error(draws[0], x) < 0.15 and error(draws.mean(0), x) < 0.025
+
+
+@pytest.mark.parametrize(
+    ("words", "arguments"),
+    [
+        ("scaling_mode", {"scaling_mode": "mxfp8"}),
+        ("DELAYED_TENSOR_SCALING", {"scaling_mode": ScalingMode.DELAYED_TENSOR_SCALING}),
+        ("q_dtype", {"q_dtype": jnp.float16}),
+        ("element format", {"q_dtype": jnp.float4_e2m1fn}),
+        ("hadamard", {"use_rht": True}),
+    ],
+)
+def test_bad_quantizers_are_refused(words, arguments):
+    with pytest.raises((ValueError, TypeError, NotImplementedError), match=words):
+        QuantizerFactory.create(**{"scaling_mode": ScalingMode.MXFP8_1D_SCALING} | arguments)
+
+
+def test_bad_inputs_are_refused():
+    quantize = Quantizer(MXFP8_E4M3).quantize
+    with pytest.raises(TypeError, match="dtype of x is int32"):
+        quantize(np.zeros((2, 2), np.int32))
+    with pytest.raises(ValueError, match="flatten_axis"):
+        quantize(np.zeros((2, 2), np.float32), flatten_axis=2)
+    with pytest.raises(ValueError, match=r"2\^40"):
+        jax.eval_shape(quantize, jax.ShapeDtypeStruct((2**21, 2**20), jnp.bfloat16))

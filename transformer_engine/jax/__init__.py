@@ -1,0 +1,31 @@
+"""The JAX front end."""
+
+from transformer_engine.jax import flax, quantize
+from transformer_engine.jax.attention import SequenceDescriptor, dot_product_attention
+from transformer_engine.jax.dense import dense
+from transformer_engine.jax.quantize import (
+    autocast,
+    check_mxfp8_support,
+    check_nvfp4_support,
+    fp8_autocast,
+    is_fp8_available,
+    is_fp8_gemm_with_all_layouts_supported,
+    update_collections,
+)
+from transformer_engine.jax.sharding import MeshResource
+
+__all__ = [
+    "MeshResource",
+    "SequenceDescriptor",
+    "autocast",
+    "check_mxfp8_support",
+    "check_nvfp4_support",
+    "dense",
+    "dot_product_attention",
+    "flax",
+    "fp8_autocast",
+    "is_fp8_available",
+    "is_fp8_gemm_with_all_layouts_supported",
+    "quantize",
+    "update_collections",
+]

@@ -1,0 +1,1 @@
+"""Implementations on one device: the core, and jax.numpy."""

@@ -1,0 +1,97 @@
+"""What every back end takes and gives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from transformer_engine.common.spec import CastSpec
+
+HALF_DTYPES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
+WIDE_DTYPES = (jnp.dtype(jnp.float32), *HALF_DTYPES)
+
+
+class Operand(NamedTuple):
+    """One copy of a quantized [rows, cols] matrix, in the shapes of `copy_shapes`.
+
+    Its lines are the rows, or the columns if `columnwise`. A product sums along them.
+    """
+
+    spec: CastSpec
+    columnwise: bool
+    rows: int
+    cols: int
+    data: Array
+    scale: Array
+    amax: Array | None = None
+
+    @property
+    def lines(self) -> int:
+        return self.cols if self.columnwise else self.rows
+
+    @property
+    def length(self) -> int:
+        return self.rows if self.columnwise else self.cols
+
+    def arrays(self) -> list[Array]:
+        return [self.data, self.scale] + ([] if self.amax is None else [self.amax])
+
+
+# For a cast of one part of a matrix. share(maxima, dims) gives the FP32 magnitudes that are largest
+# among all the parts that lie along these dimensions.
+Share = Callable[[Array, tuple[int, ...]], Array]
+
+
+class Band(NamedTuple):
+    """Query i stands at key i, or as far from the last key as from the last query if
+    `bottom_right`. It sees `left` keys before that and `right` after; -1 is all."""
+
+    left: int
+    right: int
+    bottom_right: bool
+
+
+class Sequences(NamedTuple):
+    """The sequences in each row of a batch, as int32 [batch, sequences].
+
+    Without starts there is one from position 0, and without lengths it fills the row. Starts rise,
+    and a sequence ends before the next starts.
+    """
+
+    lengths_q: Array | None = None
+    lengths_kv: Array | None = None
+    starts_q: Array | None = None
+    starts_kv: Array | None = None
+
+    def arrays(self) -> list[Array]:
+        return [array for array in self if array is not None]
+
+
+class Attention(NamedTuple):
+    """softmax(scale q k^T) v, on arrays [batch, length, heads, width]."""
+
+    q: Array
+    k: Array
+    v: Array
+    sequences: Sequences
+    scale: float
+    band: Band
+    deterministic: bool = False
+
+
+class Backend(NamedTuple):
+    """backends/reference has these functions with their arguments named."""
+
+    quantize: Callable[
+        [Array, CastSpec, tuple[bool, ...], Array | None, bool, Share | None],
+        tuple[list[Operand], Array | None],
+    ]
+    dequantize: Callable[[Operand, DTypeLike], Array]
+    gemm: Callable[[Operand, Operand, Array | None, DTypeLike, str], Array]
+    why_not_attention: Callable[[Attention], str | None]
+    attention_forward: Callable[[Attention], list[Array]]
+    attention_backward: Callable[[Attention, Array, Array, Array], list[Array]]

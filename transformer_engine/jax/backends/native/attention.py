@@ -1,0 +1,109 @@
+"""The core's attention. If rows hold several sequences, it sees the batch as one packed row."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import jax.numpy as jnp
+from jax import Array
+
+from transformer_engine.common.library import core
+from transformer_engine.jax.backends.interface import Attention
+from transformer_engine.jax.backends.native.call import CORE_DTYPES, Call
+
+if TYPE_CHECKING:
+    from transformer_engine.common._core import AttnProblem, AttnRows, AttnTensors
+
+_FASTEST = 0  # of NVTEAttnKernels
+
+
+def _is_packed(problem: Attention) -> bool:
+    return problem.sequences.starts_q is not None
+
+
+def _problem_fields(index: int, problem: Attention) -> AttnProblem:
+    (batch, rows_q, heads, width), (_, rows_kv, kv_heads, width_v) = (
+        problem.q.shape,
+        problem.v.shape,
+    )
+    if (starts := problem.sequences.starts_q) is not None:
+        batch, rows_q, rows_kv = starts.size, batch * rows_q, batch * rows_kv
+    return (
+        index,
+        CORE_DTYPES[problem.q.dtype],
+        batch,
+        heads,
+        kv_heads,
+        rows_q,
+        rows_kv,
+        width,
+        width_v,
+        problem.scale,
+        *problem.band,
+        _is_packed(problem),
+        problem.deterministic,
+        _FASTEST,
+        0,
+        0,
+    )
+
+
+def _rows(address: int, shape: tuple[int, ...]) -> AttnRows:
+    _, length, heads, width = shape
+    return address, length * heads * width, heads * width, width
+
+
+def _reads(call: Call, x: Array) -> AttnRows:
+    return _rows(call.reads(x), x.shape)
+
+
+def _cu_seqlens(starts: Array | None, length: int) -> Array | None:
+    if starts is None:
+        return None
+    edges = length * jnp.arange(len(starts) + 1, dtype=jnp.int32)
+    return jnp.concatenate([(starts + edges[:-1, None]).ravel(), edges[-1:]])
+
+
+def _tensors_fields(call: Call, problem: Attention, out: AttnRows, lse: int) -> AttnTensors:
+    q, k, v, (lengths_q, lengths_kv, starts_q, starts_kv), *_ = problem
+    return (
+        _reads(call, q),
+        _reads(call, k),
+        _reads(call, v),
+        out,
+        lse,
+        call.reads(_cu_seqlens(starts_q, q.shape[1])),
+        call.reads(_cu_seqlens(starts_kv, k.shape[1])),
+        call.reads(lengths_q),
+        call.reads(lengths_kv),
+        (0, 0, 0, 0, 0, 0),
+    )
+
+
+def why_not(index: int, problem: Attention) -> str | None:
+    return core.fused_attn_why_not(_problem_fields(index, problem))
+
+
+def forward(index: int, problem: Attention) -> list[Array]:
+    call, (batch, length, heads, _) = Call(index), problem.q.shape
+    shape, packed = (batch, length, heads, problem.v.shape[3]), _is_packed(problem)
+    tensors = _tensors_fields(
+        call,
+        problem,
+        _rows(call.writes(shape, problem.q.dtype), shape),
+        call.writes((heads, batch, length) if packed else (batch, heads, length), jnp.float32),
+    )
+    fields = _problem_fields(call.device, problem)
+    size = core.fused_attn_workspace_size(fields, False)
+    out, lse, _ = call.run("fused_attn_fwd", fields, tensors, call.workspace(size), size)
+    return [out, lse.swapaxes(0, 1) if packed else lse]
+
+
+def backward(index: int, problem: Attention, out: Array, lse: Array, dout: Array) -> list[Array]:
+    call, lse = Call(index), lse.swapaxes(0, 1) if _is_packed(problem) else lse
+    tensors = _tensors_fields(call, problem, _reads(call, out), call.reads(lse))
+    written = (_rows(call.writes(x.shape, x.dtype), x.shape) for x in problem[:3])
+    gradients = (_reads(call, dout), *written)
+    fields = _problem_fields(call.device, problem)
+    size = core.fused_attn_workspace_size(fields, True)
+    return call.run("fused_attn_bwd", fields, tensors, gradients, call.workspace(size), size)[:3]

@@ -1,0 +1,115 @@
+"""The core's casts."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from transformer_engine.common.fields import (
+    BOTH_PASSES,
+    FIRST_PASS,
+    ROWS_PER_PARTIAL_SUM,
+    SECOND_PASS,
+    config_fields,
+    tensor_fields,
+)
+from transformer_engine.common.library import DType
+from transformer_engine.common.spec import (
+    GEMM_PADDING,
+    CastSpec,
+    ceil_div,
+    copy_shapes,
+    has_float_scales,
+    has_maxima,
+    round_up,
+)
+from transformer_engine.jax.backends.interface import Operand, Share
+from transformer_engine.jax.backends.native.call import Call
+
+if TYPE_CHECKING:
+    from transformer_engine.common._core import TensorFields
+
+
+def reads_operand(call: Call, operand: Operand) -> TensorFields:
+    copy = call.reads(operand.data), call.reads(operand.scale), call.reads(operand.amax)
+    row, col = (None, copy) if operand.columnwise else (copy, None)
+    return tensor_fields(operand.spec, operand.rows, operand.cols, row, col, call.device)
+
+
+def _cast(
+    index: int,
+    x: Array,
+    spec: CastSpec,
+    copies: tuple[bool, ...],
+    seed: Array | None,
+    sums: bool,
+    passes: int,
+    maxima: dict[bool, Array],
+) -> tuple[list[Operand], Array, Array | None]:
+    """The copies, the amax of per-tensor FP8 and the sums. A second pass takes copies' maxima."""
+    call, (rows, cols) = Call(index), x.shape
+    fields = {}
+    for columnwise in copies:
+        data_shape, scale_shape = copy_shapes(spec, rows, cols, columnwise)
+        scale_dtype = jnp.float32 if has_float_scales(spec) else jnp.uint8
+        known = maxima.get(columnwise)
+        fields[columnwise] = (
+            call.writes(data_shape, jnp.uint8),
+            call.writes(scale_shape, scale_dtype, known if spec.layout == "folded" else None),
+            call.writes((1,), jnp.float32, known) if spec.format == "nvfp4" else 0,
+        )
+    output = tensor_fields(spec, rows, cols, fields.get(False), fields.get(True), call.device)
+    per_tensor = spec.format == "fp8"
+    amax = call.writes((1,), jnp.float32, maxima.get(copies[0]) if per_tensor else None)
+    config = config_fields(spec, call.reads(seed), 0, amax if per_tensor else 0, 0, passes)
+    fusion = None
+    if sums:
+        vector = call.writes((cols,), jnp.float32), DType.kFloat32.value
+        scratch = call.writes((ceil_div(rows, ROWS_PER_PARTIAL_SUM), cols), jnp.float32)
+        fusion = None, None, None, vector, scratch
+
+    results = iter(call.run("quantize", (call.reads_matrix(x), output, config, fusion)))
+    count = 3 if spec.format == "nvfp4" else 2
+    made = [
+        Operand(spec, columnwise, rows, cols, *(next(results) for _ in range(count)))
+        for columnwise in copies
+    ]
+    return made, next(results), next(results, None)
+
+
+def quantize(
+    index: int,
+    x: Array,
+    spec: CastSpec,
+    copies: tuple[bool, ...],
+    seed: Array | None,
+    sums: bool,
+    share: Share | None,
+) -> tuple[list[Operand], Array | None]:
+    maxima = {}
+    if share is not None and has_maxima(spec):
+        parts, amax, _ = _cast(index, x, spec, copies, seed, False, FIRST_PASS, {})
+        for part in parts:
+            if spec.layout == "folded":
+                maxima[part.columnwise] = share(part.scale, (0,) if part.columnwise else (1,))
+            else:
+                maxima[part.columnwise] = share(amax if part.amax is None else part.amax, (0, 1))
+    passes = SECOND_PASS if maxima else BOTH_PASSES
+    made, _, column_sums = _cast(index, x, spec, copies, seed, sums, passes, maxima)
+    return made, column_sums
+
+
+def dequantize(index: int, operand: Operand, dtype: DTypeLike) -> Array:
+    call = Call(index)
+    out = call.writes_matrix(operand.rows, operand.cols, dtype)
+    return call.run("dequantize", reads_operand(call, operand), out)[0]
+
+
+def decode(index: int, operand: Operand) -> Array:
+    """Element times block scale: [lines, length padded to 32] in FP32."""
+    call = Call(index)
+    out = call.writes_matrix(operand.lines, round_up(operand.length, GEMM_PADDING), jnp.float32)
+    return call.run("decode", reads_operand(call, operand), operand.columnwise, out)[0]

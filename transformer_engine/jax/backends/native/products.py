@@ -1,0 +1,40 @@
+"""The core's products."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from jax import Array
+from jax.typing import DTypeLike
+
+from transformer_engine.common.library import core, facts_of
+from transformer_engine.common.plan import PRECISIONS
+from transformer_engine.jax.backends.interface import Operand
+from transformer_engine.jax.backends.native.call import Call
+from transformer_engine.jax.backends.native.casts import decode, reads_operand
+from transformer_engine.jax.backends.reference.products import multiply, tensor_scale
+
+if TYPE_CHECKING:
+    from transformer_engine.common._core import GemmCall
+
+
+def gemm(
+    index: int, a: Operand, b: Operand, bias: Array | None, dtype: DTypeLike, precision: str
+) -> Array:
+    if facts_of(index).compute_capability == 0:  # the core has no BLAS for the host, but XLA has
+        return multiply(decode(index, a), decode(index, b), tensor_scale(a, b), bias, dtype)
+    call = Call(index)
+    # cuBLAS sees every matrix transposed, so its A is our b.
+    fields: GemmCall = (
+        not b.columnwise,
+        a.columnwise,
+        reads_operand(call, b),
+        reads_operand(call, a),
+        call.writes_matrix(a.lines, b.lines, dtype),
+        call.reads(bias),
+        1.0,
+        0.0,
+        PRECISIONS.index(precision),
+    )
+    size = core.gemm_workspace_size(fields)
+    return call.run("gemm", fields, call.workspace(size), size)[0]

@@ -1,0 +1,17 @@
+"""Plain jax.numpy, for devices that the core does not serve.
+
+Its bytes are the core's wherever XLA's arithmetic is IEEE's. XLA's CPUs and TPUs flush subnormal
+numbers to zero, and its GPUs may divide to within a last place.
+"""
+
+from transformer_engine.jax.backends.interface import Backend
+from transformer_engine.jax.backends.reference import attention, casts, products
+
+REFERENCE = Backend(
+    casts.quantize,
+    casts.dequantize,
+    products.gemm,
+    lambda problem: None,
+    attention.forward,
+    attention.backward,
+)

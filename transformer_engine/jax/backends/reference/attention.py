@@ -1,0 +1,89 @@
+"""Attention that holds all its scores. JAX differentiates it, and it takes every option."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from transformer_engine.jax.backends.interface import Attention
+
+
+class Extras(NamedTuple):
+    """What the core's attention lacks. The first two broadcast to [batch, heads, queries, keys]."""
+
+    bias: Array | None = None  # is added to the scaled scores
+    hidden: Array | None = None
+    sink: Array | None = None  # [heads]: a score for a key whose value is zero
+    dropout: Callable[[Array], Array] | None = None  # of the weights
+
+
+class _Places(NamedTuple):
+    """Of each token, [1 or batch, tokens]."""
+
+    sequence: Array
+    offset: Array
+    length: Array  # of its sequence
+    counts: Array
+
+
+def _places(tokens: int, lengths: Array | None, starts: Array | None) -> _Places:
+    index = jnp.arange(tokens, dtype=jnp.int32)[None]
+    lengths = jnp.full((1, 1), tokens, jnp.int32) if lengths is None else lengths
+    starts = jnp.zeros_like(lengths) if starts is None else starts
+    sequence = jnp.maximum((index[..., None] >= starts[:, None]).sum(-1) - 1, 0)
+    offset = index - jnp.take_along_axis(starts, sequence, axis=1)
+    length = jnp.take_along_axis(lengths, sequence, axis=1)
+    return _Places(sequence, offset, length, (offset >= 0) & (offset < length))
+
+
+def _visible(problem: Attention, queries: _Places, keys: _Places) -> Array:
+    """[1 or batch, 1, queries, keys]."""
+    q = _Places(*(x[:, None, :, None] for x in queries))
+    k = _Places(*(x[:, None, None, :] for x in keys))
+    left, right, bottom_right = problem.band
+    ahead = k.offset - q.offset - (k.length - q.length if bottom_right else 0)
+    seen = q.counts & k.counts & (q.sequence == k.sequence)
+    return seen & ((left < 0) | (ahead >= -left)) & ((right < 0) | (ahead <= right))
+
+
+def forward(problem: Attention, extras: Extras | None = None) -> list[Array]:
+    """The output, and the log-sum-exp [batch, heads, queries]."""
+    q, k, v, (lengths_q, lengths_kv, starts_q, starts_kv), scale, *_ = problem
+    bias, hidden, sink, dropout = extras or Extras()
+    queries = _places(q.shape[1], lengths_q, starts_q)
+    keys = _places(k.shape[1], lengths_kv, starts_kv)
+    # Padding may hold anything.
+    q = jnp.where(queries.counts[..., None, None], q, 0)
+    k, v = (jnp.where(keys.counts[..., None, None], x, 0) for x in (k, v))
+    k, v = (x.repeat(q.shape[2] // x.shape[2], axis=2) for x in (k, v))
+
+    wide = jnp.promote_types(q.dtype, jnp.float32)
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=wide) * scale
+    if bias is not None:
+        scores += bias.astype(wide)
+    seen = _visible(problem, queries, keys)
+    scores = jnp.where(seen if hidden is None else seen & ~hidden, scores, -jnp.inf)
+    sink = jnp.array(-jnp.inf, wide) if sink is None else sink.astype(wide)[None, :, None, None]
+
+    top = jnp.maximum(scores.max(-1, keepdims=True, initial=-jnp.inf), sink)
+    top = jax.lax.stop_gradient(jnp.where(top == -jnp.inf, 0, top))
+    weights = jnp.exp(scores - top)
+    total = weights.sum(-1, keepdims=True) + jnp.exp(sink - top)
+    weights /= jnp.where(total == 0, 1, total)  # a row that sees no key gives 0
+    if dropout is not None:
+        weights = dropout(weights)
+    out = jnp.einsum("bhqk,bkhd->bqhd", weights.astype(v.dtype), v, preferred_element_type=wide)
+    return [out.astype(q.dtype), (top + jnp.log(total))[..., 0]]
+
+
+def backward(problem: Attention, out: Array, lse: Array, dout: Array) -> list[Array]:
+    """dq, dk and dv."""
+
+    def output(q: Array, k: Array, v: Array) -> Array:
+        return forward(problem._replace(q=q, k=k, v=v))[0]
+
+    return list(jax.vjp(output, *problem[:3])[1](dout))

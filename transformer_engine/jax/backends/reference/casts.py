@@ -1,0 +1,157 @@
+"""The casts. Every product and quotient is one FP32 operation, in the order written."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from transformer_engine.common.spec import (
+    GEMM_PADDING,
+    LARGEST,
+    LARGEST_EXPONENT,
+    NVFP4_RANGE,
+    CastSpec,
+    round_up,
+)
+from transformer_engine.jax.backends.interface import Operand, Share
+from transformer_engine.jax.backends.reference import elements, hadamard, layouts
+from transformer_engine.jax.backends.reference.philox import rounding_bytes
+
+_FLOAT_MAX = np.finfo(np.float32).max
+
+
+def _divide(numerator: float, denominator: Array) -> Array:
+    # XLA would merge this with the quotients and products around it, which rounds differently.
+    quotient: Array = lax.optimization_barrier(numerator / lax.optimization_barrier(denominator))
+    return quotient
+
+
+def _magnitudes(values: Array) -> Array:
+    return jnp.where(jnp.isnan(values), 0, jnp.abs(values))
+
+
+def _largest(magnitudes: Array, share: Share) -> Array:
+    """[1]. As integers, NaN is above infinity on every device."""
+    return share(magnitudes.view(jnp.int32).max(initial=0)[None].view(jnp.float32), (0, 1))
+
+
+def _block_amax(lines: Array, spec: CastSpec) -> Array:
+    count, blocks = len(lines), lines.shape[1] // spec.block
+    amax = _magnitudes(lines).reshape(count, blocks, spec.block).max(-1)
+    if not spec.square:
+        return amax
+    return amax.reshape(count // spec.block, spec.block, blocks).max(1).repeat(spec.block, axis=0)
+
+
+def _spread(scales: Array, spec: CastSpec) -> Array:
+    """Block scales, repeated for each element."""
+    if spec.layout == "folded" or spec.block == 0:
+        return scales
+    return scales.repeat(spec.block, axis=1)
+
+
+def _mxfp8(lines: Array, spec: CastSpec, columnwise: bool, share: Share) -> list[Array]:
+    amax = _block_amax(lines, spec)
+    if spec.floor:
+        exponent = jnp.maximum((amax.view(jnp.int32) >> 23) - LARGEST_EXPONENT[spec.element], 0)
+        exponent = jnp.where(jnp.isinf(amax), 254, exponent)
+    else:
+        exponent = elements.exponent_above(amax * (1 / LARGEST[spec.element]))
+    if spec.layout == "folded":
+        exponent = exponent.max(1, keepdims=True, initial=1).astype(jnp.float32)
+        exponent = share(exponent, (0,) if columnwise else (1,)).astype(jnp.int32)
+    infinite = exponent == 254
+    # In two steps, since 2^-127 is subnormal.
+    scaled = lines * _spread(elements.power_of_two(254 - exponent + infinite), spec)
+    codes = elements.encode(jnp.where(_spread(infinite, spec), scaled / 2, scaled), spec.element)
+
+    if spec.layout == "folded":
+        return [codes, jnp.where(infinite, jnp.inf, elements.power_of_two(exponent))]
+    return [codes, jnp.where(infinite & spec.keep_nonfinite, 255, exponent).astype(jnp.uint8)]
+
+
+def _nvfp4(
+    lines: Array, spec: CastSpec, columnwise: bool, seed: Array | None, share: Share
+) -> list[Array]:
+    if columnwise and spec.hadamard:
+        lines = hadamard.transform(lines)
+    amax = _largest(jnp.abs(lines) if spec.keep_nonfinite else _magnitudes(lines), share)
+    usable = (amax > 0) & jnp.isfinite(amax)
+    global_scale = jnp.where(usable, jnp.minimum(_divide(NVFP4_RANGE, amax), _FLOAT_MAX), 1)
+
+    sixth = lax.optimization_barrier(global_scale * (1 / 6))
+    scales = elements.encode(_block_amax(lines, spec) * sixth, "e4m3")
+    step = elements.decode(scales, "e4m3") * _divide(1, global_scale)
+    scaled = lines * _spread(jnp.minimum(_divide(1, step), _FLOAT_MAX), spec)
+    random = None if seed is None else rounding_bytes(seed, len(lines), lines.shape[1], columnwise)
+    return [elements.encode(scaled, "e2m1", random), scales, amax]
+
+
+def _fp8(lines: Array, spec: CastSpec, dtype: DTypeLike, share: Share) -> list[Array]:
+    if spec.block > 0:
+        amax, cap = _block_amax(lines, spec), np.float32(jnp.finfo(dtype).max)
+    else:
+        amax, cap = _largest(_magnitudes(lines), share), _FLOAT_MAX
+    amax = jnp.maximum(amax, spec.epsilon)
+    scales = jnp.nan_to_num(_divide(LARGEST[spec.element], amax), posinf=cap)
+    scales = jnp.where((amax > 0) & jnp.isfinite(amax), scales, 1)
+    if spec.power_of_two:
+        scales = elements.power_of_two(scales.view(jnp.int32) >> 23)
+    scaled = lines * _spread(scales, spec)
+    if spec.keep_nonfinite:
+        scaled = jnp.where(jnp.isinf(lines), jnp.nan, scaled)
+    return [elements.encode(scaled, spec.element), _divide(1, scales)]
+
+
+def quantize(
+    x: Array,
+    spec: CastSpec,
+    copies: tuple[bool, ...],
+    seed: Array | None,
+    sums: bool,
+    share: Share | None,
+) -> tuple[list[Operand], Array | None]:
+    """A copy for each entry of `copies`, which says whether it is columnwise; and column sums.
+
+    The sums are FP32. The seed of stochastic rounding is two uint32.
+    """
+    share = share or (lambda maxima, dims: maxima)
+    rows, cols = x.shape
+    padding = max(GEMM_PADDING, spec.block)
+    # Without the barrier, XLA may skip the rounding of x to its own type.
+    wide = lax.optimization_barrier(x).astype(jnp.float32)
+    padded = layouts.fit(wide, round_up(rows, padding), round_up(cols, padding))
+    made = []
+    for columnwise in copies:
+        lines = padded.T if columnwise else padded
+        if spec.format == "nvfp4":
+            codes, scales, *amax = _nvfp4(lines, spec, columnwise, seed, share)
+        elif spec.format == "mxfp8":
+            codes, scales, *amax = _mxfp8(lines, spec, columnwise, share)
+        else:
+            codes, scales, *amax = _fp8(lines, spec, x.dtype, share)
+        stored = layouts.store(codes, scales, spec, columnwise, rows, cols)
+        made.append(Operand(spec, columnwise, rows, cols, *stored, *amax))
+    return made, wide.sum(0) if sums else None
+
+
+def read(operand: Operand) -> tuple[Array, Array]:
+    """The elements, [lines, length padded to 32], and the block scale of each, in FP32."""
+    spec = operand.spec
+    codes, scales = layouts.load(operand)
+    if scales.dtype == jnp.uint8:
+        scales = elements.decode(scales, spec.scale)
+    return elements.decode(codes, spec.element), _spread(scales, spec)[:, : codes.shape[1]]
+
+
+def dequantize(operand: Operand, dtype: DTypeLike) -> Array:
+    values, scales = read(operand)
+    if operand.amax is not None:
+        scales = lax.optimization_barrier(scales * operand.amax) * (1 / NVFP4_RANGE)
+    lines = values * (operand.scale if operand.spec.block == 0 else scales)
+    if operand.columnwise and operand.spec.hadamard:
+        lines = hadamard.inverse(lines)
+    lines = lines[:, : operand.length].astype(dtype)
+    return lines.T if operand.columnwise else lines

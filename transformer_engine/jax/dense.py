@@ -1,0 +1,100 @@
+"""dense: a product with a kernel, quantized or not."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from transformer_engine.common.arguments import refuse
+from transformer_engine.jax.array_arguments import (
+    check_axes,
+    check_dtype,
+    check_floats,
+)
+from transformer_engine.jax.functional.first_use import check_products
+from transformer_engine.jax.functional.product import Product, product
+from transformer_engine.jax.kernels import place, shape_of, side_of, tile_of
+from transformer_engine.jax.quantize import QuantizerSet, noop_quantizer_set
+from transformer_engine.jax.sharding import LogicalAxes, constrain, partitioned
+
+
+def _multiply(
+    x: Array, w: Array, bias: Array | None, summed: int, quantizers: QuantizerSet
+) -> Array:
+    """Sums over the last axes of x and the first of w."""
+    plan, rows, cols = quantizers.plan(), x.shape[: x.ndim - summed], w.shape[summed:]
+    if plan is None or x.size == 0 or w.size == 0:
+        y = jnp.tensordot(x, w.astype(x.dtype), summed)
+        return y if bias is None else y + jnp.broadcast_to(bias.astype(y.dtype), y.shape)
+
+    for name, array in (("x", x), ("kernel", w)):
+        check_dtype(f"the dtype of a quantized {name}", array.dtype)
+    plan = place(plan)
+    check_products(plan)
+    tile = max(tile_of(spec) for spec in (plan.x, plan.w, plan.dy))
+    m, k, n = (
+        side_of("m", rows, tile),
+        side_of("k", w.shape[:summed], tile),
+        side_of("n", cols, tile),
+    )
+    y = product(
+        Product(plan, m, k, n, quantizers.checkpoint_name),
+        x.reshape(shape_of(m + k)),
+        w.reshape(shape_of(k + n)),
+        None if bias is None else bias.reshape(shape_of(n)),
+        tuple(quantizer.seed() for quantizer in quantizers.quantizers()),
+    )
+    return y.reshape(rows + cols)
+
+
+def dense(
+    x: Array,
+    kernel: Array,
+    bias: Array | None = None,
+    contracting_dims: tuple[Sequence[int], Sequence[int]] = ((1,), (0,)),
+    transpose_batch_sequence: bool = False,
+    input_axes: LogicalAxes | None = None,
+    kernel_axes: LogicalAxes | None = None,
+    output_axes: LogicalAxes | None = None,
+    collective_op_set: object = None,
+    quantizer_set: QuantizerSet = noop_quantizer_set,
+) -> Array:
+    """x times kernel plus bias, in x's dtype, with the other axes of x and then those of kernel.
+
+    Args:
+        bias: has the shape of the kernel's other axes.
+        contracting_dims: the axes of x and of kernel to sum over.
+        transpose_batch_sequence: changes nothing, since all rows are alike to a product.
+        input_axes, kernel_axes, output_axes: logical axes by which to shard the three.
+        quantizer_set: from `QuantizerFactory.create_set`. An autocast alone does not quantize.
+    """
+    refuse("dense", collective_op_set=(collective_op_set, None))
+    if not isinstance(quantizer_set, QuantizerSet):
+        raise TypeError(f"quantizer_set must be a QuantizerSet, not {quantizer_set!r}")
+    x = constrain("input_axes", check_floats("x", x), input_axes)
+    kernel = constrain("kernel_axes", check_floats("kernel", kernel), kernel_axes)
+    if not isinstance(contracting_dims, Sequence) or len(contracting_dims) != 2:
+        raise TypeError(f"contracting_dims must be a pair of axes, not {contracting_dims!r}")
+    x_summed = check_axes("contracting_dims[0]", contracting_dims[0], x.ndim)
+    w_summed = check_axes("contracting_dims[1]", contracting_dims[1], kernel.ndim)
+    if [x.shape[axis] for axis in x_summed] != [kernel.shape[axis] for axis in w_summed]:
+        raise ValueError(
+            f"x {x.shape} and kernel {kernel.shape} differ along contracting_dims, "
+            f"{contracting_dims}"
+        )
+    x_kept = [axis for axis in range(x.ndim) if axis not in x_summed]
+    w_kept = [axis for axis in range(kernel.ndim) if axis not in w_summed]
+    features = tuple(kernel.shape[axis] for axis in w_kept)
+    if bias is not None and (bias := check_floats("bias", bias)).shape != features:
+        raise ValueError(f"bias has the shape {bias.shape}; expected {features}")
+
+    def multiply(x: Array, w: Array, bias: Any, quantizers: QuantizerSet) -> Array:
+        x, w = x.transpose(*x_kept, *x_summed), w.transpose(*w_summed, *w_kept)
+        return _multiply(x, w, bias, len(x_summed), quantizers)
+
+    like = (x, x_kept), (kernel, w_kept)
+    y = partitioned(multiply, x, kernel, bias, quantizer_set, like=like)
+    return constrain("output_axes", y, output_axes)

@@ -1,0 +1,23 @@
+"""Flax Linen modules, which quantize their products under `autocast`."""
+
+from transformer_engine.jax.flax.dense import DenseGeneral, LayerNormDenseGeneral
+from transformer_engine.jax.flax.dot_product_attention import DotProductAttention
+from transformer_engine.jax.flax.mlp import LayerNormMLP
+from transformer_engine.jax.flax.multi_head_attention import MultiHeadAttention
+from transformer_engine.jax.flax.norm import LayerNorm
+from transformer_engine.jax.flax.positions import RelativePositionBiases
+from transformer_engine.jax.flax.transformer import TransformerLayer, TransformerLayerType
+from transformer_engine.jax.sharding import extend_logical_axis_rules
+
+__all__ = [
+    "DenseGeneral",
+    "DotProductAttention",
+    "LayerNorm",
+    "LayerNormDenseGeneral",
+    "LayerNormMLP",
+    "MultiHeadAttention",
+    "RelativePositionBiases",
+    "TransformerLayer",
+    "TransformerLayerType",
+    "extend_logical_axis_rules",
+]

@@ -1,0 +1,109 @@
+"""Checks a card that this project has never run on before a user relies on it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from transformer_engine.common.library import RUN_BY_US, facts_of
+from transformer_engine.common.plan import LinearPlan
+from transformer_engine.jax.backends.interface import Attention, Band, Sequences
+from transformer_engine.jax.functional.attention import attend
+from transformer_engine.jax.functional.product import Product, product
+from transformer_engine.jax.kernels import side_of, tile_of
+from transformer_engine.jax.kernels.routes import (
+    core_index,
+    default_device,
+    platform_of,
+    use_backend,
+    wanted_backend,
+)
+
+# Relative Frobenius error between two results in BF16, which round by 2e-3 each. A misplaced scale
+# gives above 2e-2.
+_TOLERANCE = 1e-2
+
+
+def _results(function: Callable[..., Array], shapes: Sequence[Any], dtype: Any) -> list[Any]:
+    """The output and the gradients. The last shape is the output's."""
+    generator = np.random.default_rng(0)
+    # Heavy tails make neighbouring block scales differ, so that a misplaced one shows.
+    values = [generator.normal(size=s) * generator.lognormal(sigma=0.5, size=s) for s in shapes]
+
+    def step(*arrays: Array) -> list[Array]:
+        out, pullback = jax.vjp(function, *arrays[:-1])
+        return [out, *pullback(arrays[-1])]
+
+    return [np.asarray(x, np.float32) for x in jax.jit(step)(*(v.astype(dtype) for v in values))]
+
+
+def _compare(
+    what: str, device: jax.Device, function: Callable[..., Array], shapes: Sequence[Any], dtype: Any
+) -> None:
+    def run(backend: str) -> list[Any]:
+        with jax.default_device(device), use_backend(backend):
+            return _results(function, shapes, dtype)
+
+    # Another thread is outside whatever trace and mesh this one is in.
+    with ThreadPoolExecutor(1) as thread:
+        pairs = zip(*thread.map(run, ("native", "reference")), strict=True)
+    if not all(np.linalg.norm(a - b) <= _TOLERANCE * np.linalg.norm(b) for a, b in pairs):
+        raise RuntimeError(
+            f"{what} on {device.device_kind} disagrees with the reference. Set "
+            "NVTE_MATMUL_PRECISION=exact for decoded products, or NVTE_BACKEND=reference for plain "
+            "JAX, and please report this."
+        )
+
+
+@functools.cache
+def _check_products(device: jax.Device, plan: LinearPlan) -> None:
+    m, k, n = 200, 160, 288  # more than one scale tile each way
+    sides = (
+        side_of(name, [size], tile_of(plan.w)) for name, size in (("m", m), ("k", k), ("n", n))
+    )
+    of, specs = Product(plan, *sides), (plan.x, plan.w, plan.dy)
+
+    def layer(x: Array, w: Array, bias: Array) -> Array:
+        seeds = tuple(jnp.ones(2, jnp.uint32) if spec.stochastic else None for spec in specs)
+        y: Array = product(of, x, w, bias, seeds)
+        return y
+
+    shapes = (m, k), (k, n), (n,), (m, n)
+    _compare(f"the {plan.x.format} product", device, layer, shapes, jnp.bfloat16)
+
+
+@functools.cache
+def _check_attention(device: jax.Device, dtype: Any, width: int, width_v: int) -> None:
+    def layer(q: Array, k: Array, v: Array) -> Array:
+        return attend(Attention(q, k, v, Sequences(), 0.3 / width**0.5, Band(-1, 0, True)), "")
+
+    shapes = (1, 200, 2, width), (1, 300, 1, width), (1, 300, 1, width_v), (1, 200, 2, width_v)
+    _compare("fused attention", device, layer, shapes, dtype)
+
+
+def _is_unrun(device: jax.Device) -> bool:
+    index = core_index(platform_of(device), wanted_backend())
+    return index is not None and facts_of(index).compute_capability not in RUN_BY_US
+
+
+def check_products(plan: LinearPlan) -> None:
+    """Raises for as long as this plan's results on the default device are wrong."""
+    if _is_unrun(device := default_device()):
+        _check_products(device, plan)
+
+
+def check_attention(problem: Attention) -> None:
+    if _is_unrun(device := default_device()):
+        _check_attention(device, problem.q.dtype, problem.q.shape[3], problem.v.shape[3])
+
+
+def forget_checks() -> None:
+    _check_products.cache_clear()
+    _check_attention.cache_clear()

@@ -1,0 +1,97 @@
+"""quantize and dequantize."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from transformer_engine.common.spec import CastSpec, check_extents
+from transformer_engine.jax.backends.interface import Backend
+from transformer_engine.jax.kernels.copies import Copy, Form, Side, shape_of
+from transformer_engine.jax.kernels.partitioning import Dims, Shard
+from transformer_engine.jax.kernels.primitive import run
+
+
+class Quantized(NamedTuple):
+    """What a cast was asked for."""
+
+    row: Copy | None
+    col: Copy | None
+    sums: Array | None  # of each column, in FP32
+
+
+@dataclass(frozen=True)
+class _Quantize:
+    forms: tuple[Form, ...]
+    sums: bool
+
+    def dims(self) -> tuple[list[Dims], list[Dims]]:
+        _, _, rows, cols = self.forms[0]
+        outputs = [dims for form in self.forms for dims in form.dims()]
+        return [rows + cols, (None,)], outputs + [cols] * self.sums
+
+    def compute(
+        self, backend: Backend, shard: Shard, /, x: Array, seed: Array | None = None
+    ) -> list[Array]:
+        spec, _, rows, cols = self.forms[0]
+        axes = shard.axes(rows + cols)
+        if seed is not None and axes:
+            seed = seed.at[0].add(lax.axis_index(axes).astype(jnp.uint32))
+
+        def share(maxima: Array, along: tuple[int, ...]) -> Array:
+            return shard.largest(maxima, [dim for side in along for dim in (rows, cols)[side]])
+
+        matrix = x.reshape(math.prod(x.shape[: len(rows)]), math.prod(x.shape[len(rows) :]))
+        copies = tuple(form.columnwise for form in self.forms)
+        made, sums = backend.quantize(
+            matrix, spec, copies, seed, self.sums, share if axes else None
+        )
+        arrays = [x for f, copy in zip(self.forms, made, strict=True) for x in f.split(copy, shard)]
+        if sums is not None:
+            arrays.append(shard.sum(sums, rows).reshape(shard.shape(cols)))
+        return arrays
+
+
+def quantize(
+    x: Array,
+    sides: tuple[Side, Side],
+    spec: CastSpec,
+    row: bool,
+    col: bool,
+    seed: Array | None = None,
+    sums: bool = False,
+) -> Quantized:
+    """The row copy, the column copy or both of x, which has the shape of `sides`, from one read."""
+    check_extents(*(math.prod(shape_of(side)) for side in sides))
+    if spec.stochastic and seed is None:
+        raise ValueError(
+            "stochastic rounding needs a key: give Flax rngs={'sr_rng': key}, give the quantizer "
+            "key=, or use NVFP4BlockScaling(disable_stochastic_rounding=True)"
+        )
+    forms = tuple(Form(spec, side, *sides) for side, on in ((False, row), (True, col)) if on)
+    arrays = iter(run(_Quantize(forms, sums), x, seed))
+    made = {form.columnwise: Copy([next(arrays) for _ in form.dims()], form) for form in forms}
+    return Quantized(made.get(False), made.get(True), next(arrays, None))
+
+
+@dataclass(frozen=True)
+class _Dequantize:
+    form: Form
+    dtype: DTypeLike
+
+    def dims(self) -> tuple[list[Dims], list[Dims]]:
+        return self.form.dims(), [self.form.rows + self.form.cols]
+
+    def compute(self, backend: Backend, shard: Shard, /, *arrays: Array) -> list[Array]:
+        matrix = backend.dequantize(self.form.merge(arrays, shard), self.dtype)
+        return [matrix.reshape(shard.shape(self.form.rows + self.form.cols))]
+
+
+def dequantize(copy: Copy, dtype: DTypeLike) -> Array:
+    """The values that a copy stands for, in the shape of its sides."""
+    return run(_Dequantize(copy.form, dtype), *copy.arrays)[0]

@@ -1,0 +1,133 @@
+"""Runs a kernel on the shards that XLA has given its arrays."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from transformer_engine.jax.backends.interface import Backend
+from transformer_engine.jax.kernels.routes import backend_for, platform_of
+
+
+class Dim(NamedTuple):
+    """A dimension that several arrays of a kernel have, each perhaps padded or in blocks."""
+
+    name: str
+    size: int
+    pieces: int  # it can be shared among any number of devices that divides this
+
+
+Dims = tuple[Dim | None, ...]  # of an array; None is never cut
+
+
+class Shard:
+    """One device's part of a kernel's work. By default that is all of it."""
+
+    def __init__(self, mesh_axes: dict[Dim, tuple[str, ...]] | None = None) -> None:
+        self._mesh_axes = mesh_axes or {}
+
+    def axes(self, dims: Sequence[Dim]) -> tuple[str, ...]:
+        return tuple(axis for dim in dims for axis in self._mesh_axes.get(dim, ()))
+
+    def shape(self, dims: Sequence[Dim]) -> tuple[int, ...]:
+        return tuple(dim.size // math.prod(map(lax.axis_size, self.axes([dim]))) for dim in dims)
+
+    def sum(self, x: Array, dims: Sequence[Dim]) -> Array:
+        total: Array = lax.psum(x, self.axes(dims)) if self.axes(dims) else x
+        return total
+
+    def largest(self, magnitudes: Array, dims: Sequence[Dim]) -> Array:
+        """As integers, NaN is above infinity on every device."""
+        if not self.axes(dims):
+            return magnitudes
+        bits: Array = lax.pmax(magnitudes.view(jnp.int32) & 0x7FFFFFFF, self.axes(dims))
+        return bits.view(jnp.float32)
+
+
+class Kernel(Protocol):
+    """A hashable description of some work on arrays."""
+
+    def dims(self) -> tuple[list[Dims], list[Dims]]:
+        """Of its inputs, of which the last may be optional, and of its outputs."""
+
+    def compute(self, backend: Backend, shard: Shard, *arrays: Any) -> list[Array]: ...
+
+
+def sharding_rule(
+    kernel: Kernel, wanted: str, mesh: Mesh, inputs: Sequence[Any], outputs: Sequence[Any]
+) -> SdyShardingRule:
+    """Tells XLA along which dimensions shardings pass through the kernel."""
+    unshared = (f"whole{number}" for number in itertools.count())
+
+    def mapping(dims: Dims) -> ArrayMapping:
+        return ArrayMapping(*(d.name if d and d.pieces > 1 else next(unshared) for d in dims))
+
+    input_dims, output_dims = kernel.dims()
+    return SdyShardingRule(
+        tuple(map(mapping, input_dims[: len(inputs)])), tuple(map(mapping, output_dims))
+    )
+
+
+def _offers(dims: list[Dims], arrays: Sequence[Any]) -> list[tuple[Dim, tuple[str, ...]]]:
+    """The mesh axes of each dimension of each array."""
+    return [
+        (dim, (axes,) if isinstance(axes, str) else tuple(axes or ()))
+        for own, array in zip(dims, arrays, strict=False)
+        for dim, axes in zip(own, array.sharding.spec, strict=False)
+        if dim is not None
+    ]
+
+
+def _choose_axes(
+    kernel: Kernel, mesh: Mesh, inputs: Sequence[Any], outputs: Sequence[Any]
+) -> dict[Dim, tuple[str, ...]]:
+    """Gives each mesh axis to at most one dimension. XLA moves the arrays that then do not fit."""
+    given, asked = map(_offers, kernel.dims(), (inputs, outputs))
+    kept = {dim for dim, _ in asked}
+    # A sum is split only if all its operands already are. Otherwise gathering one is cheaper.
+    split_sums = [
+        (dim, axes)
+        for dim, axes in given
+        if dim not in kept and all(other == axes for same, other in given if same == dim)
+    ]
+    chosen: dict[Dim, tuple[str, ...]] = {}
+    for dim, axes in split_sums + asked + [offer for offer in given if offer[0] in kept]:
+        if not axes or dim in chosen or set(axes) & set(itertools.chain(*chosen.values())):
+            continue
+        devices = math.prod(mesh.shape[axis] for axis in axes)
+        if dim.pieces % devices == 0:
+            chosen[dim] = axes
+        else:
+            message = (
+                f"a dimension of {dim.size} does not split into whole tiles or heads on {devices} "
+                "devices, so each of them computes all of it"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return chosen
+
+
+def partition(
+    kernel: Kernel, wanted: str, mesh: Mesh, inputs: Sequence[Any], outputs: Sequence[Any]
+) -> tuple[Mesh, Any, list[jax.sharding.Sharding], tuple[jax.sharding.Sharding, ...]]:
+    """What `custom_partitioning` asks: the function of a shard, and the arrays' shardings."""
+    chosen = _choose_axes(kernel, mesh, inputs, outputs)
+    backend = backend_for(platform_of(mesh.devices.flat[0]), wanted)
+
+    def on_shard(*arrays: Array) -> list[Array]:
+        return kernel.compute(backend, Shard(chosen), *arrays)
+
+    def sharding(dims: Dims) -> jax.sharding.Sharding:
+        return NamedSharding(mesh, PartitionSpec(*(dim and chosen.get(dim) for dim in dims)))
+
+    input_dims, output_dims = kernel.dims()
+    input_shardings = tuple(map(sharding, input_dims[: len(inputs)]))
+    return mesh, on_shard, list(map(sharding, output_dims)), input_shardings

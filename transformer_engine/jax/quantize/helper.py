@@ -1,0 +1,88 @@
+"""autocast, which turns a recipe into the plan of the layers traced inside."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+from flax.core import FrozenDict
+
+from transformer_engine.common.arguments import check_bool, check_choice, either, env_choice, refuse
+from transformer_engine.common.plan import PRECISIONS, LinearPlan, plan_for
+from transformer_engine.common.recipe import MXFP8BlockScaling, Recipe
+from transformer_engine.jax.sharding import MeshResource, global_mesh_resource, global_shard_guard
+
+# JAX's caches are keyed on this, so a jitted function is traced again under another recipe.
+_PLAN = jax.make_user_context(None)
+
+
+def current_plan() -> LinearPlan | None:
+    plan: LinearPlan | None = _PLAN.value
+    return plan
+
+
+def checked_plan(recipe: Recipe, precision: str | None) -> LinearPlan:
+    plan = plan_for(recipe)
+    if recipe.delayed():
+        raise NotImplementedError(
+            "the JAX front end does not support DelayedScaling; Float8CurrentScaling has the same "
+            "formats and needs no state"
+        )
+    refuse(
+        "the JAX front end",
+        backward_override=(recipe.backward_override, None),
+        fp8_dpa=(recipe.fp8_dpa, False),
+        fp8_mha=(recipe.fp8_mha, False),
+    )
+    if precision is None:
+        precision = env_choice("NVTE_MATMUL_PRECISION", PRECISIONS, "default")
+    check_choice("precision", precision, PRECISIONS)
+    return plan.with_precision(precision)
+
+
+@contextlib.contextmanager
+def autocast(
+    enabled: bool = False,
+    recipe: Recipe | None = None,
+    mesh_resource: MeshResource | None = None,
+    *,
+    precision: str | None = None,
+) -> Iterator[None]:
+    """Quantizes the Flax layers that this thread calls inside, if `enabled`.
+
+    Works inside or outside `jax.jit`. Gradients follow their forward pass, wherever they are taken.
+
+    Args:
+        recipe: MXFP8 if None.
+        mesh_resource: that of an enclosing autocast if None.
+        precision: "exact", "default" or "fast" products; NVTE_MATMUL_PRECISION if None.
+    """
+    check_bool("enabled", enabled)
+    recipe = MXFP8BlockScaling() if recipe is None else recipe
+    resource = global_mesh_resource() if mesh_resource is None else mesh_resource
+    with global_shard_guard(resource), _PLAN(checked_plan(recipe, precision) if enabled else None):
+        yield
+
+
+def fp8_autocast(
+    enabled: bool = False,
+    fp8_recipe: Recipe | None = None,
+    mesh_resource: MeshResource | None = None,
+    *,
+    recipe: Recipe | None = None,
+    precision: str | None = None,
+) -> contextlib.AbstractContextManager[None]:
+    """`autocast` under its older name and argument name."""
+    recipe = either("recipe", recipe, "fp8_recipe", fp8_recipe)
+    return autocast(enabled, recipe, mesh_resource, precision=precision)
+
+
+def update_collections(new: Mapping[str, Any], original: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Flax's variables with the collections of `new` in place of their own; frozen if they were."""
+    for name, collections in (("new", new), ("original", original)):
+        if not isinstance(collections, Mapping):
+            raise TypeError(f"{name} must be a dict of collections, not {collections!r}")
+    merged = {**original, **new}
+    return FrozenDict(merged) if isinstance(original, FrozenDict) else merged

@@ -1,0 +1,176 @@
+"""Quantizers: a cast spec and, for stochastic rounding, a key. They are pytrees."""
+
+from __future__ import annotations
+
+import enum
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from transformer_engine.common.arguments import check_choice, refuse
+from transformer_engine.common.plan import PRECISIONS, LinearPlan
+from transformer_engine.common.recipe import Recipe
+from transformer_engine.common.spec import CastSpec
+from transformer_engine.jax import kernels
+from transformer_engine.jax.array_arguments import check_array, check_dtype
+from transformer_engine.jax.quantize.helper import checked_plan, current_plan
+from transformer_engine.jax.quantize.scaling_modes import NARROW_DTYPES, ScalingMode
+from transformer_engine.jax.quantize.tensor import ScaledTensor1x, ScaledTensor2x
+from transformer_engine.jax.sharding import partitioned
+
+
+class QuantizeLayout(enum.Enum):
+    """Which copies a quantizer makes: (rowwise, columnwise)."""
+
+    ROWWISE = (True, False)
+    COLWISE = (False, True)
+    ROWWISE_COLWISE = (True, True)
+
+
+class Quantizer(struct.PyTreeNode):
+    """Casts arrays. With the same key, stochastic rounding gives the same bytes."""
+
+    spec: CastSpec = struct.field(pytree_node=False)
+    q_layout: QuantizeLayout = struct.field(pytree_node=False, default=QuantizeLayout.ROWWISE)
+    key: Array | None = None
+
+    @property
+    def scaling_mode(self) -> ScalingMode:
+        return ScalingMode.of(self.spec)
+
+    @property
+    def q_dtype(self) -> Any:
+        return NARROW_DTYPES[self.spec.element]
+
+    @property
+    def block_length(self) -> int:
+        return self.spec.block
+
+    @property
+    def scale_dtype(self) -> Any:
+        return NARROW_DTYPES[self.spec.scale]
+
+    def seed(self) -> Array | None:
+        """What the core's generator starts from, if the cast is stochastic and has a key."""
+        if self.key is None or not self.spec.stochastic:
+            return None
+        return jax.random.bits(self.key, (2,), jnp.uint32)
+
+    def quantize(
+        self,
+        x: Array,
+        is_rowwise: bool | None = None,
+        is_colwise: bool | None = None,
+        dq_dtype: Any = None,
+        flatten_axis: int = -1,
+    ) -> ScaledTensor1x | ScaledTensor2x:
+        """Casts the matrix whose columns are the axes from `flatten_axis` on. It has no gradient.
+
+        If neither `is_rowwise` nor `is_colwise` is given, `q_layout` names the copies.
+        """
+        x = check_array("x", x)
+        check_dtype("the dtype of x", x.dtype)
+        dq_dtype = check_dtype("dq_dtype", x.dtype if dq_dtype is None else dq_dtype)
+        check_choice("flatten_axis", flatten_axis, range(-x.ndim, x.ndim))
+        self.spec.validate()
+        row, col = bool(is_rowwise), bool(is_colwise)
+        if is_rowwise is None and is_colwise is None:
+            row, col = self.q_layout.value
+        if not (row or col):
+            raise ValueError("at least one of is_rowwise and is_colwise must be True")
+
+        rows, cols = math.prod(x.shape[:flatten_axis]), math.prod(x.shape[flatten_axis:])
+        tile = kernels.tile_of(self.spec)
+        sides = kernels.side_of("m", [rows], tile), kernels.side_of("n", [cols], tile)
+
+        def cast(x: Array, seed: Array | None) -> Any:
+            return kernels.quantize(x.reshape(rows, cols), sides, self.spec, row, col, seed)
+
+        made = partitioned(cast, jax.lax.stop_gradient(x), self.seed())
+        tensors = [ScaledTensor1x(copy, x.shape, dq_dtype) for copy in made if copy is not None]
+        return ScaledTensor2x(*tensors) if row and col else tensors[0]
+
+
+class QuantizerSet(struct.PyTreeNode):
+    """The quantizers of a dense layer's input, kernel and output gradient: all three, or none.
+
+    `checkpoint_name` names the copies that are kept for the gradients, for a remat policy.
+    """
+
+    x: Quantizer | None
+    kernel: Quantizer | None
+    dgrad: Quantizer | None
+    precision: str = struct.field(pytree_node=False, default="default")
+    checkpoint_name: str | None = struct.field(pytree_node=False, default=None)
+
+    def quantizers(self) -> list[Quantizer]:
+        return [each for each in (self.x, self.kernel, self.dgrad) if each is not None]
+
+    def plan(self) -> LinearPlan | None:
+        """None without quantizers. Raises unless their copies can be multiplied."""
+        specs = [quantizer.spec for quantizer in self.quantizers()]
+        if not specs:
+            return None
+        if len(specs) < 3 or len({spec.format for spec in specs}) > 1:
+            raise ValueError("quantizer_set must have three quantizers of one format, or none")
+        x, w, dy = specs
+        if w.hadamard or x.hadamard != dy.hadamard:
+            raise ValueError(
+                "in quantizer_set, the Hadamard transform cancels only if x and dgrad have it and "
+                "kernel does not"
+            )
+        check_choice("precision", self.precision, PRECISIONS)
+        return LinearPlan(x, w, dy, self.precision)
+
+
+noop_quantizer_set = QuantizerSet(None, None, None)
+
+
+class QuantizerFactory:
+    @staticmethod
+    def create(
+        n_quantizers: int = 1,
+        scaling_mode: ScalingMode | None = None,
+        q_dtype: Any = None,
+        q_layout: QuantizeLayout = QuantizeLayout.ROWWISE,
+        *,
+        use_rht: bool = False,
+        key: Array | None = None,
+    ) -> Quantizer | None:
+        """None for NO_SCALING. With a key, NVFP4 rounds stochastically."""
+        refuse("QuantizerFactory.create", n_quantizers=(n_quantizers, 1))
+        check_choice("scaling_mode", scaling_mode, list(ScalingMode))
+        check_choice("q_layout", q_layout, list(QuantizeLayout))
+        if scaling_mode is None or scaling_mode is ScalingMode.NO_SCALING:
+            return None
+        spec = scaling_mode.spec._replace(hadamard=use_rht, stochastic=key is not None)
+        if q_dtype is not None:
+            elements = {NARROW_DTYPES[name]: name for name in ("e4m3", "e5m2", "e2m1")}
+            spec = spec._replace(element=elements[check_dtype("q_dtype", q_dtype, elements)])
+        spec.validate()
+        return Quantizer(spec, q_layout, key)
+
+    @staticmethod
+    def create_set(
+        fp8_recipe: Recipe | None = None,
+        *,
+        key: Array | None = None,
+        precision: str | None = None,
+        checkpoint_name: str | None = None,
+    ) -> QuantizerSet:
+        """The quantizers of a recipe or, without one, of the current autocast.
+
+        Give each layer and step a new key if the recipe rounds stochastically.
+        """
+        plan = current_plan() if fp8_recipe is None else checked_plan(fp8_recipe, precision)
+        if plan is None:
+            return noop_quantizer_set
+        x, kernel, dgrad = (
+            Quantizer(spec, QuantizeLayout.ROWWISE_COLWISE, key if spec.stochastic else None)
+            for spec in (plan.x, plan.w, plan.dy)
+        )
+        return QuantizerSet(x, kernel, dgrad, precision or plan.precision, checkpoint_name)
