@@ -6,7 +6,17 @@ import argparse
 
 import torch
 
-from benchmarks import attention, casts, cpu, gather, generation, hopper_attention, layers, linear, sparse_attention
+from benchmarks import (
+    attention,
+    casts,
+    cpu,
+    gather,
+    generation,
+    hopper_attention,
+    layers,
+    linear,
+    sparse_attention,
+)
 from transformer_engine.cli.common import name_of
 from transformer_engine.pytorch.quantization import default_device
 

@@ -14,7 +14,12 @@ import torch
 
 from transformer_engine.cli.common import table
 from transformer_engine.cli.timing import Step, median_seconds
-from transformer_engine.pytorch.backends.attention import UNBOUNDED, AttentionBackend, Inputs, Problem
+from transformer_engine.pytorch.backends.attention import (
+    UNBOUNDED,
+    AttentionBackend,
+    Inputs,
+    Problem,
+)
 from transformer_engine.pytorch.kernels.attention_routes import BACKENDS
 
 BASELINE = "sdpa_flash"

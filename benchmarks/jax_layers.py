@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jax import Array
 
 import transformer_engine.jax as te
-from transformer_engine.cli.measuring import Step, interleaved_medians, table
+from transformer_engine.cli.measuring import Step, interleaved_medians
 from transformer_engine.common import recipe
+from transformer_engine.common.tables import table
 from transformer_engine.jax.quantize import QuantizerFactory
 
 Steps = dict[str, Step]  # the first is the baseline

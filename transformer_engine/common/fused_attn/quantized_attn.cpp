@@ -1,9 +1,9 @@
 // The C API of quantized attention.
 #include <transformer_engine/quantized_attn.h>
 
+#include "fused_attn/fp8/fp8.h"
 #include "fused_attn/nvfp4/nvfp4.h"
 #include "fused_attn/request.h"
-#include "fused_attn/fp8/fp8.h"
 #include "runtime/error.h"
 
 using namespace te;

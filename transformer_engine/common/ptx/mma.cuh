@@ -35,6 +35,13 @@ __device__ __forceinline__ void mma_f16(float (&d)[4], const Matrices& a, uint32
       : "r"(a.r[0]), "r"(a.r[1]), "r"(a.r[2]), "r"(a.r[3]), "r"(b0), "r"(b1));
 }
 
+// A pair for a left operand, with negative values as 0. `low` is in the low bits.
+__device__ __forceinline__ uint32_t to_positive_f16x2(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.relu.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
 // In these, lane 8i + j gives the shared address of row j of matrix i.
 
 __device__ __forceinline__ Matrices load_matrices(uint32_t row) {

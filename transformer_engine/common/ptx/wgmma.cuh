@@ -99,12 +99,26 @@ __device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(va
     }                                                                                    \
   }
 
+// d and `more`, its eight further columns, += a b in E4M3.
+#define TE_WIDER_WGMMA(n, wider, i0, i1, i2, i3, i4, i5)                                 \
+  __device__ __forceinline__ void wgmma(float (&d)[n / 8][4], float (&more)[4],          \
+                                        const Matrices& a, SharedOperand<false> b) {     \
+    constexpr bool add = true;                                                           \
+    TE_INSTRUCTION(wider, "k32.f32.e4m3.e4m3", i0, TE_A_NAMES(i1, i2, i3, i4, i5), TE_A); \
+  }
+#define TE_MORE "+f"(more[0]), "+f"(more[1]), "+f"(more[2]), "+f"(more[3])
+#define TE_SUMS_72 TE_SUMS_64, TE_MORE
+#define TE_SUMS_136 TE_SUMS_128, TE_MORE
+#define TE_NAMES_72 TE_NAMES_64 ",%32,%33,%34,%35"
+#define TE_NAMES_136 TE_NAMES_128 ",%64,%65,%66,%67"
+
+TE_WIDER_WGMMA(64, 72, 36, 37, 38, 39, 40, 41)
+TE_WIDER_WGMMA(128, 136, 68, 69, 70, 71, 72, 73)
 TE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 TE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 TE_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
 TE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
 TE_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
-TE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
 TE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 

@@ -9,18 +9,39 @@ namespace te::attn::fp8 {
 
 using namespace sm90;
 
+// P V, and eight more columns that each hold the sums of the latest weights.
+template <int kWidth>
+struct Output : Sums<kWarpRows, kWidth> {
+  float sums[4];
+};
+
+template <int kWidth>
+__device__ __forceinline__ void pin(Output<kWidth>& out) {
+  sm90::pin(out);
+  TE_UNROLL
+  for (float& sum : out.sums) ptx::pin(sum);
+}
+
 template <class T, int kWidth, bool kTakesTurns = true>
 struct ForwardBlock {
   static constexpr int kSlots = 3, kQuerySlots = 2;
   // Hopper keeps about 14 bits of an FP8 product's sums, so a long sum would stop growing. After
   // this many tiles it moves to an FP32 total in shared memory.
-  static constexpr unsigned kStepsPerSum = 16;
+  static constexpr unsigned kStepsPerSum = 8;
 
   using Scores = fp8::Scores;
 
+  // Eight more channels of V, all ones, give the sums of the weights.
+  struct Values {
+    struct Storage {
+      typename ValueTile<kWidth>::Storage codes;
+      uint32_t ones[8 * kTokens / 4];
+    };
+  };
+
   struct Shared {
     typename RowTile<kWidth>::Storage q[kQuerySlots], k[kSlots];
-    typename ValueTile<kWidth>::Storage v[kSlots];
+    typename Values::Storage v[kSlots];
     float4 totals[kWidth / 8][kConsumers];
     QueryScales query_scales[kQuerySlots];
     KeyScales key_scales[kSlots];
@@ -34,14 +55,24 @@ struct ForwardBlock {
   Shared& shared = shared_memory<Shared>();
   Ring<RowTile<kWidth>, kQuerySlots> queries{shared.q, shared.control.resident};
   Ring<RowTile<kWidth>, kSlots> keys{shared.k, shared.control.streamed};
-  Ring<ValueTile<kWidth>, kSlots> values{shared.v, shared.values};
+  Ring<Values, kSlots> values{shared.v, shared.values};
   const int warp = uniform(threadIdx.x / 32) - kGroupThreads / 32;
   const Turns<kTakesTurns> turns{warp / 4};
 
-  // The tiles of keys that a tile of queries visits. If it sees none it still takes one step, on
-  // whatever its slots hold; its results are dropped.
-  __device__ static Range visited(const Work& work) {
-    return {work.seen.begin & -kTokens, most(work.seen.end, 1)};
+  // The tiles of keys that a tile of queries visits, from the last: the first key often has by far
+  // the largest score, and would leave the others little of E4M3's range. If it sees none it still
+  // takes one step, on whatever its slots hold; those results are dropped.
+  __device__ static int last_key(const Work& work) { return most(work.seen.end - 1, 0) & -kTokens; }
+  __device__ static int count_steps(const Work& work) {
+    return unsigned(last_key(work) - (work.seen.begin & -kTokens)) / kTokens + 1;
+  }
+
+  __device__ __forceinline__ void write_ones() {
+    constexpr int kWords = sizeof(shared.v[0].ones) / 4;
+    if (threadIdx.x >= kWords) return;
+    TE_UNROLL
+    for (auto& slot : shared.v) slot.ones[threadIdx.x] = 0x38383838;
+    ptx::fence_before_copies();
   }
 
   __device__ __forceinline__ void produce() {
@@ -52,19 +83,19 @@ struct ForwardBlock {
         return {ptx::shared_address(&to), bytes, work.seen.empty() ? 0 : int{sizeof(to)}};
       };
       const int q = queries.latest();
-      const int64_t own = tile_index<kTokens>(batch.queries, work.sequence, batch.heads, work.head, work.row);
+      const int64_t own =
+          tile_index<kTokens>(batch.queries, work.sequence, batch.heads, work.head, work.row);
       Producer::copy(queries.full(q), piece(shared.q[q], from.q, own),
                      piece(shared.query_scales[q], from.query_scales, own));
-      const Range steps = visited(work);
       int64_t tile = tile_index<kTokens>(batch.keys, work.sequence, batch.kv_heads(),
-                                         unsigned(work.head) / batch.group, steps.begin);
+                                         unsigned(work.head) / batch.group, last_key(work));
 #pragma unroll 1
-      for (int key = steps.begin; key < steps.end; key += kTokens, ++tile) {
+      for (int left = count_steps(work); left > 0; --left, --tile) {
         const int k = keys.wait_empty();
         Producer::copy(keys.full(k), piece(shared.k[k], from.k, tile),
                        piece(shared.key_scales[k], from.key_scales, tile));
         const int v = values.wait_empty();
-        Producer::copy(values.full(v), piece(shared.v[v], from.v, tile));
+        Producer::copy(values.full(v), piece(shared.v[v].codes, from.v, tile));
       }
     });
   }
@@ -75,7 +106,8 @@ struct ForwardBlock {
   Range unmasked{};
   Operand<kWarpRows, kWidth / 2> q{};
   Operand<kWarpRows, kTokens / 2> weights{};
-  Sums<kWarpRows, kWidth> out{};
+  Output<kWidth> out{};
+  WideCodes codes{};
   ScaledSoftmax softmax{};
   unsigned steps_taken = 0;
   float total_factors[2]{};  // what the total must be multiplied by
@@ -83,12 +115,11 @@ struct ForwardBlock {
   __device__ __forceinline__ bool take_queries() {
     work = shared.control.next(queries, description);
     if (!work) return false;
-    const Range range = uniform(visited(*work));
-    key = range.begin;
-    steps = unsigned(range.end - range.begin + kTokens - 1) / kTokens;
+    key = uniform(last_key(*work));
+    steps = uniform(count_steps(*work));
     unmasked = uniform(work->mask.seen_by_all(first_row(*work), kWarpRows));
     q = Operand<kWarpRows, kWidth / 2>(queries[queries.latest()].from(warp * kWarpRows).left());
-    pin(q);
+    sm90::pin(q);
     return true;
   }
 
@@ -99,24 +130,30 @@ struct ForwardBlock {
   }
 
   __device__ __forceinline__ void start_output(int v) {
-    start_product<E4M3, kTokens / 2>(kAdding, out, along(weights), along(values[v]));
+    const auto left = along(weights);
+    const auto right = along(ValueTile<kWidth>(shared.v[v].codes));
+    TE_UNROLL
+    for (int k = 0; k < kTokens / 2; k += 16)
+      ptx::wgmma(out.blocks[0], out.sums, left(k), right(k));
+    ptx::wgmma_commit();
   }
 
   __device__ __forceinline__ void weigh(Scores& scores, int k, KeyScales scales) {
     keys.release(k);
     if (!unmasked.covers(key, kTokens)) apply_mask(scores, work->mask, first_row(*work), key);
-    key += kTokens;
-    softmax.weigh(scores, scales);
+    key -= kTokens;
+    codes = softmax.weigh(scores, scales);
+    TE_UNROLL
+    for (int j = 0; j < Scores::kLaneCols; ++j) ptx::pin(codes.pairs[j % 2][j / 2]);
   }
 
   __device__ __forceinline__ void weigh_first(Scores& scores, int k) {
     softmax.restart(shared.query_scales[queries.latest()], warp * kWarpRows, batch.scale_log2);
     queries.release(queries.latest());
     weigh(scores, k, shared.key_scales[k]);
-    if (work->seen.empty()) softmax = {};
   }
 
-  __device__ __forceinline__ void round(Scores& scores) { weights = encode(scores); }
+  __device__ __forceinline__ void round(const Scores&) { weights = codes.narrowed(); }
 
   __device__ __forceinline__ void continue_tile() {
     Scores scores;
@@ -126,16 +163,20 @@ struct ForwardBlock {
     finish_products<1>(scores);
     weigh(scores, k, scales);
     const bool moves = ++steps_taken % kStepsPerSum == 0;
-    pin(scores);
-    if (__any_sync(kWholeWarp, moves || softmax.factors[0] != 1 || softmax.factors[1] != 1)) {
+    if (__any_sync(kWholeWarp, moves || softmax.factor(0) != 1 || softmax.factor(1) != 1)) {
       finish_products<0>(weights, out);
       if (moves) move_to_total();
-      out.for_each([&](float& value, int i, int) { value *= softmax.factors[i]; });
+      out.for_each([&](float& value, int i, int) { value *= softmax.factor(i); });
       TE_UNROLL
-      for (int i = 0; i < 2; ++i) total_factors[i] *= softmax.factors[i];
+      for (int i = 0; i < 2; ++i) total_factors[i] *= softmax.factor(i);
     }
     finish_products<0>(weights, out);
     values.release(v);
+    TE_UNROLL
+    for (int i = 0; i < 2; ++i) softmax.add_earlier(i, out.sums[2 * i]);
+    // Given a constant here, ptxas runs the products one by one.
+    TE_UNROLL
+    for (float& sum : out.sums) sum -= sum;
     round(scores);
   }
 
@@ -161,14 +202,19 @@ struct ForwardBlock {
       const float (&block)[4] = out.blocks[0][n];
       total(n) = {block[0], block[1], block[2], block[3]};
     }
-    out = {};
+    out.for_each([](float& value, int, int) { value = 0; });
     total_factors[0] = total_factors[1] = 1;
   }
 
-  __device__ __forceinline__ void write(const Work& done, const ScaledSoftmax& finished) {
+  __device__ void write_early(const Work&, const ScaledSoftmax&) {}
+
+  __device__ __forceinline__ void write(const Work& done, ScaledSoftmax& finished) {
+    TE_UNROLL
+    for (int i = 0; i < 2; ++i) finished.add_last(i, out.sums[2 * i]);
     if (steps_taken >= kStepsPerSum) add_total();
     steps_taken = 0;
-    if (uniform(done.seen.empty())) out = {};
+    if (uniform(done.seen.empty())) out = {}, finished = {};
+    write_lse(arguments, done, first_row(done), finished);
     write_output<T>(arguments, done, first_row(done), out, finished);
   }
 };
@@ -177,6 +223,7 @@ template <class T, int kWidth, bool kTakesTurns = true>
 __global__ void __launch_bounds__(kThreads, 1)
     forward_kernel(const __grid_constant__ Arguments arguments) {
   ForwardBlock<T, kWidth, kTakesTurns> block{arguments};
+  block.write_ones();
   run_forward(block);
 }
 

@@ -9,8 +9,8 @@ namespace {
 
 const Kernels& choose_kernels(const NVTEAttnProblem& problem) {
   static const Kernels table[] = {
-built_kernels<kNVTEFloat16, 64>(), built_kernels<kNVTEFloat16, 128>(),
-built_kernels<kNVTEBFloat16, 64>(), built_kernels<kNVTEBFloat16, 128>()  };
+      built_kernels<kNVTEFloat16, 64>(), built_kernels<kNVTEFloat16, 128>(),
+      built_kernels<kNVTEBFloat16, 64>(), built_kernels<kNVTEBFloat16, 128>()};
   return narrowest(table, problem);
 }
 
@@ -69,7 +69,8 @@ void forward(const NVTEAttnProblem& problem, const NVTEAttnTensors& tensors, voi
   Arguments arguments = describe(problem, tensors, workspace);
   Batch& batch = arguments.batch;
   const int64_t row_bytes = ceil_div(2 * kernels.width, batch.group);
-  batch.order = order_tiles(batch, batch.queries, kTokens, batch.heads, batch.keys, row_bytes, true);
+  batch.order =
+      order_tiles(batch, batch.queries, kTokens, batch.heads, batch.keys, row_bytes, true);
   prepare(batch, tensors, stream);
   run_pre_pass(kernels, arguments, stream);
   launch(kernels.forward, arguments, problem.device, stream);

@@ -124,7 +124,8 @@ struct QuantizeBlock {
                                           tile.row + line(i / 2), part * kStrip + i % 2 * 8);
     }
     TE_UNROLL
-    for (int i = 0; i < 2 * kEach; ++i) widen_words<T>(words[i / 2][i % 2], strips[i / 2] + i % 2 * 8);
+    for (int i = 0; i < 2 * kEach; ++i)
+      widen_words<T>(words[i / 2][i % 2], strips[i / 2] + i % 2 * 8);
   }
 
   __device__ __forceinline__ void load_mean(int head, Strip& mean) const {

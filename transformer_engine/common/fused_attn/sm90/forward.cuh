@@ -1,5 +1,5 @@
-// The 16-bit forward kernel: one persistent block for each multiprocessor. The producer warp streams
-// tiles of Q, K and V, and the consumers take their steps as steps.cuh says.
+// The 16-bit forward kernel: one persistent block for each multiprocessor. The producer warp
+// streams tiles of Q, K and V, and the consumers take their steps as steps.cuh says.
 #pragma once
 
 #include "fused_attn/sm90/steps.cuh"
@@ -122,6 +122,7 @@ struct ForwardBlock {
     keys.release(k);
     softmax.restart(scores);
     softmax.weigh(scores);
+    pin(scores);
   }
 
   // Later tiles of keys keep the base of the first, and so need no maximum. Where that gives a
@@ -152,6 +153,12 @@ struct ForwardBlock {
   }
 
   __device__ __forceinline__ void round(const Scores& scores) { weights = rounded<T>(scores); }
+
+  // This has a branch, without which ptxas waits for P V before it takes the exponentials.
+  __device__ __forceinline__ void write_early(const Work& done, Softmax& finished) {
+    finished.finish();
+    write_lse(arguments, done, first_row(done), finished);
+  }
 
   __device__ __forceinline__ void write(const Work& done, const Softmax& finished) {
     write_output<T>(arguments, done, first_row(done), out, finished);

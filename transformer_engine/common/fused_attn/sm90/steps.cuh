@@ -11,7 +11,7 @@
 //   weigh_first(scores, k)     restarts the softmax, and releases k
 //   round(scores)              makes the weights
 //   continue_tile()            a whole step that is not the first of its work
-//   write(work, softmax)       stores `out`
+//   write_early(work, softmax) whatever needs no `out`; write(work, softmax) does the rest
 #pragma once
 
 #include "fused_attn/results.cuh"
@@ -47,12 +47,9 @@ __device__ __forceinline__ void change_tile(Block& block, const Work& done) {
   const int v = block.values.wait_full(), k = block.keys.wait_full();
   start_both(block, scores, k, v);
   auto finished = block.softmax;
-  finished.finish();
   finish_products<1>(scores);
   block.weigh_first(scores, k);
-  // A branch, without which ptxas waits for the product before it takes the exponentials.
-  pin(scores);
-  write_lse(block.arguments, done, block.first_row(done), finished);
+  block.write_early(done, finished);
   finish_products<0>(block.weights, block.out);
   block.values.release(v);
   block.round(scores);
@@ -65,8 +62,7 @@ __device__ __forceinline__ void finish_last_tile(Block& block, const Work& done)
   const int v = block.values.wait_full();
   before_products(block.weights, block.out);
   block.start_output(v);
-  block.softmax.finish();
-  write_lse(block.arguments, done, block.first_row(done), block.softmax);
+  block.write_early(done, block.softmax);
   finish_products<0>(block.weights, block.out);
   block.write(done, block.softmax);
 }

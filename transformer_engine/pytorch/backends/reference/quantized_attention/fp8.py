@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -23,7 +25,7 @@ from transformer_engine.pytorch.backends.reference.quantized_attention.common im
 from transformer_engine.pytorch.backends.visibility import Block
 
 _BLOCK = 128  # keys that share a scale, and a running maximum
-_WEIGHT_SCALE = 256.0
+_TOP_CODE, _CODES_PER_OCTAVE = 126, 8
 
 
 def _round(x: Tensor, scale: Tensor | float) -> Tensor:
@@ -41,6 +43,13 @@ def _round_values(v: Tensor) -> Tensor:
     scales = _scales(v, _BLOCK)
     powers = elements.decode(elements.encode_e8m0_up(scales), "e8m0")
     return _round(v, powers.where(scales.isfinite(), torch.nan))
+
+
+def _weights(below_maximum: Tensor) -> Tensor:
+    """In the place of exp: an E4M3 code is nearly a logarithm, so the score itself is the code."""
+    codes = (below_maximum * (_CODES_PER_OCTAVE / math.log(2)) + _TOP_CODE).round_().clamp_(min=0)
+    weights = elements.decode(codes.nan_to_num_(_TOP_CODE + 1).to(torch.uint8), "e4m3")
+    return weights.to(below_maximum.dtype).div_(LARGEST["e4m3"])
 
 
 class Fp8Scores(Scores):
@@ -63,8 +72,10 @@ class Fp8Scores(Scores):
 
     def softmax(self, s: Tensor, block: Block) -> tuple[Tensor, Tensor]:
         groups = KeyGroups(s, key_offsets(self, block) % _BLOCK)
-        running = groups.spread(groups.maxima.cummax(-1).values)
-        weights = (s - running).exp_()
-        p, lse = super().softmax(s, block)
-        rounded = _round(weights, 1 / _WEIGHT_SCALE)
-        return p.mul_((rounded / weights).where(weights > 0, 1)), lse
+        # The keys are visited from the last.
+        running = groups.spread(groups.maxima.flip(-1).cummax(-1).values.flip(-1))
+        running.masked_fill_(running == -torch.inf, 0)
+        peak = s.amax(-1, keepdim=True).nan_to_num_(torch.nan, torch.inf, 0)
+        p = _weights(s.sub_(running)).mul_(running.sub_(peak).clamp_(max=0).exp_())
+        total = p.sum(-1, keepdim=True)  # at least 1, unless the row sees nothing
+        return p.div_(total.clamp(min=1)), (peak + total.log()).squeeze(-1)
