@@ -20,6 +20,11 @@
 #define ASSERT_OK(call) ASSERT_EQ(call, kNVTESuccess) << nvte_last_error()
 #define EXPECT_OK(call) EXPECT_EQ(call, kNVTESuccess) << nvte_last_error()
 
+inline void expect_failure(NVTEStatus status, const std::string& words) {
+  ASSERT_NE(status, kNVTESuccess) << words;
+  EXPECT_NE(std::string(nvte_last_error()).find(words), std::string::npos) << nvte_last_error();
+}
+
 // Starts as 0xFF, which is NaN in every float format. A GPU buffer is its own allocation, of the
 // exact size, so that compute-sanitizer sees any access past it.
 class Buffer {

@@ -15,11 +15,6 @@ std::vector<float> widened(const Buffer& buffer) {
   return values;
 }
 
-void expect_failure(NVTEStatus status, const std::string& words) {
-  ASSERT_NE(status, kNVTESuccess) << words;
-  EXPECT_NE(std::string(nvte_last_error()).find(words), std::string::npos) << nvte_last_error();
-}
-
 constexpr Kind kNvfp4{kNVTENVFP4, kNVTEFloat4E2M1, kNVTELayoutPlain};
 
 TEST(WeightOnly, RefusalsNameTheArgument) {

@@ -1,9 +1,14 @@
+import random
+
 import pytest
 import torch
 from torch.testing import assert_close
 
+import transformer_engine.pytorch as te
 from transformer_engine.pytorch.attention import RotaryPositionEmbedding
 from transformer_engine.pytorch.attention.rope import apply_rotary_pos_emb
+from transformer_engine.pytorch.functional import rotary
+from transformer_engine.pytorch.functional.rotary import Part, split_and_rotate
 
 
 def by_complex_numbers(x, start, width, interleaved):
@@ -77,3 +82,73 @@ def test_a_bad_call_is_named(name, options):
     arguments = {"t": torch.zeros(5, 2, 3, 8), "freqs": torch.zeros(5, 1, 1, 8)}
     with pytest.raises((TypeError, ValueError, NotImplementedError), match=name):
         apply_rotary_pos_emb(**arguments | options)
+
+
+def random_parts(x, width, generator):
+    """Tables that are no true rotation, so that a swapped sine or a wrong transpose shows."""
+    tokens = [size if torch.rand((), generator=generator) < 0.7 else 1 for size in x.shape[:-3]]
+    cos, sin = torch.randn(2, *tokens, 1, width, generator=generator).to(x.device)
+    return [Part(2, (cos, sin)), Part(1, (sin, cos)), Part(1)]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_the_core_gives_the_formulas_bits_both_ways(device, seed):
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    features, width = rng.choice([(128, 128), (80, 32), (6, 4), (32, 8), (16, 16)])
+    tokens = rng.choice([(5,), (3, 37), (1, 1), (0, 2)])
+    dtype, interleaved = rng.choice([torch.float32, torch.bfloat16, torch.float16]), seed % 2 == 1
+    padding = rng.choice([0, 1, 8])
+    x = torch.randn(*tokens, 3, 4, features + padding, generator=generator).to(device, dtype)
+    x = x[..., padding:].requires_grad_()
+    parts = random_parts(x, width, generator)
+    wide = x.detach().float().requires_grad_()
+    got = split_and_rotate(x, parts, interleaved)
+    expected = rotary._by_formula(wide, parts, interleaved)
+    assert "SplitAndRotate" in got[0].grad_fn.name()
+    assert all(torch.equal(a, b.to(dtype)) for a, b in zip(got, expected, strict=True))
+
+    gradients = [torch.randn_like(got[0]), torch.randn_like(got[1].mT.contiguous()).mT]
+    torch.autograd.backward(got[:2], gradients)
+    torch.autograd.backward(expected[:2], [gradient.float() for gradient in gradients])
+    assert torch.equal(x.grad, wide.grad.to(dtype))
+
+
+def test_second_derivatives_learned_angles_and_transforms_work(device):
+    x, freqs = torch.randn(5, 2, 3, 8, device=device), torch.randn(5, 1, 1, 8, device=device)
+
+    def derivatives(x, freqs):
+        x, learned = x.clone().requires_grad_(), freqs.clone().requires_grad_()
+        cubes = apply_rotary_pos_emb(x, freqs).pow(3).sum()
+        (first,) = torch.autograd.grad(cubes, x, create_graph=True)
+        return (
+            torch.autograd.grad(first.square().sum(), x)[0],
+            torch.autograd.grad(apply_rotary_pos_emb(x, learned).sum(), learned)[0],
+            torch.func.grad(lambda x: apply_rotary_pos_emb(x, freqs).square().sum())(x),
+        )
+
+    for got, exact in zip(
+        derivatives(x, freqs), derivatives(x.double(), freqs.double()), strict=True
+    ):
+        assert_close(got, exact.float(), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("interleaved_weights", [False, True])
+def test_attention_keeps_its_heads_but_not_their_projection(device, interleaved_weights):
+    layer = te.MultiheadAttention(
+        *(64, 4, None, 0.0),
+        num_gqa_groups=2,
+        fuse_qkv_params=True,
+        qkv_weight_interleaved=interleaved_weights,
+        device=device,
+    )
+    sizes = []
+
+    def note(x):
+        sizes.append(x.untyped_storage().nbytes() // x.element_size())
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        layer(
+            torch.randn(7, 1, 64, device=device), rotary_pos_emb=torch.randn(7, 1, 1, 16).to(device)
+        )
+    assert sizes.count(7 * 32) >= 2 and 7 * (64 + 2 * 32) not in sizes

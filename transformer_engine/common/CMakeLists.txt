@@ -28,6 +28,7 @@ set(portable_sources
     gemm/finish.cu
     gemm/operands.cu
     norm/norm.cu
+    rotary/rotate.cu
     runtime/vector.cu)
 set(gpu_sources
     cast/quantize_gpu.cu

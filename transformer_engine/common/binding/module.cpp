@@ -8,6 +8,7 @@
 #include "calls.h"
 #include "generation.h"
 #include "quantized_attention.h"
+#include "rotary.h"
 #include "select_blocks.h"
 
 namespace py = pybind11;
@@ -97,6 +98,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("norm_statistics", norm_statistics, without_gil);
   module.def("norm_bwd", norm_bwd, without_gil);
   module.def("norm_bwd_scratch_floats", nvte_norm_bwd_scratch_floats);
+  module.def("rotate", rotate_heads, without_gil);
   module.def("gemm", gemm, without_gil);
   module.def("gemm_workspace_size",
              [](const GemmCall& call) { return Gemm(call, {}).workspace_size(); });

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from transformer_engine.common.arguments import refuse
 from transformer_engine.pytorch.attention.options import check_range
-from transformer_engine.pytorch.attention.rope import rotate, widen
+from transformer_engine.pytorch.attention.rope import widen
 from transformer_engine.pytorch.backends.pages import gather_pages
 from transformer_engine.pytorch.functional.attention import attention
 from transformer_engine.pytorch.functional.attention_checks import (
@@ -21,6 +21,7 @@ from transformer_engine.pytorch.functional.attention_checks import (
     check_tensor,
     check_window,
 )
+from transformer_engine.pytorch.functional.rotary import rotate
 
 _Result = Tensor | tuple[Tensor, Tensor, None]
 
@@ -118,7 +119,7 @@ def _rotated(x: Tensor, cos: Any, sin: Any, positions: Tensor, interleaved: bool
         )
     check_range("the positions to look up in rotary_cos", positions, cos.shape[0])
     cos, sin = (widen(table[positions], interleaved)[:, :, None] for table in (cos, sin))
-    return rotate(x, cos, sin, interleaved)
+    return rotate(x, (cos, sin), interleaved)
 
 
 class _Cache:

@@ -13,7 +13,7 @@ from transformer_engine.common.arguments import check_choice, check_count, refus
 from transformer_engine.common.spec import ceil_div
 from transformer_engine.pytorch.attention.options import FORMATS
 from transformer_engine.pytorch.attention.page_table import PageTable
-from transformer_engine.pytorch.attention.rope import check_angles, positions_of, rotate_at
+from transformer_engine.pytorch.attention.rope import angles_at, check_angles, positions_of
 from transformer_engine.pytorch.functional.attention import attention, autocast_to
 from transformer_engine.pytorch.functional.attention_checks import check_qkv
 from transformer_engine.pytorch.module.base import resolve_device
@@ -198,8 +198,8 @@ class InferenceParams:
             )
         return layer_number
 
-    def rotate(self, x: Tensor, freqs: Tensor, qkv_format: str, interleaved: bool) -> Tensor:
-        """Turns this step's tokens by the angles of their places in their sequences."""
+    def angles_for(self, x: Tensor, freqs: Tensor, qkv_format: str) -> Tensor:
+        """The angles of this step's tokens, by their places in their sequences."""
         check_angles("rotary_pos_emb", freqs, x)
         before, added = self._counts_for(x, qkv_format)
         if not _is_replayed(x) and (needed := max(self.sequences.values())) > freqs.shape[0]:
@@ -207,7 +207,7 @@ class InferenceParams:
                 f"rotary_pos_emb has {freqs.shape[0]} positions, but a sequence has {needed} tokens"
             )
         edges = torch.nn.functional.pad(added.cumsum(0), (1, 0)) if qkv_format == "thd" else None
-        return rotate_at(x, freqs, positions_of(x, qkv_format, before, edges), interleaved)
+        return angles_at(freqs, positions_of(x, qkv_format, before, edges))
 
     @torch.no_grad()
     def attend(

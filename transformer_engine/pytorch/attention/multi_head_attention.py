@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,10 +11,17 @@ from torch import Tensor
 from transformer_engine.common.arguments import check_choice, check_count, refuse
 from transformer_engine.pytorch.attention.dot_product_attention import DotProductAttention
 from transformer_engine.pytorch.attention.inference import InferenceParams, check_cache
-from transformer_engine.pytorch.attention.rope import apply_rotary_pos_emb
+from transformer_engine.pytorch.attention.rope import angles_for
 from transformer_engine.pytorch.functional.attention_checks import check_finite, check_tensor
 from transformer_engine.pytorch.functional.norm import normalize
 from transformer_engine.pytorch.functional.parallel import share
+from transformer_engine.pytorch.functional.rotary import (
+    Part,
+    Tables,
+    rotate,
+    split_and_rotate,
+    tables_of,
+)
 from transformer_engine.pytorch.module import LayerNorm, LayerNormLinear, Linear, RMSNorm
 from transformer_engine.pytorch.module.base import autocast_dtype, resolve_device
 from transformer_engine.pytorch.module.dense import DenseModule
@@ -229,14 +236,13 @@ class MultiheadAttention(TensorParallelModule):
             axes = ", ".join(self.qkv_format[:-2])
             raise ValueError(f"{name} is {list(shape)}; expected [{axes}, {self.hidden_size}]")
 
-    def _heads(self, x: Tensor, *per_group: int) -> list[Tensor]:
-        """Splits a projection into parts with so many heads for each KV head."""
-        groups, width = self.num_gqa_groups // self.tp_size, self.kv_channels
-        if self.qkv_weight_interleaved:
-            parts = x.unflatten(-1, (groups, sum(per_group), width)).split(list(per_group), -2)
-            return [part.flatten(-3, -2) for part in parts]
-        heads = [groups * count for count in per_group]
-        return list(x.unflatten(-1, (sum(heads), width)).split(heads, -2))
+    def _heads(self, x: Tensor, *parts: Part) -> Sequence[Tensor]:
+        """Splits a projection into parts with so many heads for each KV head, and turns them."""
+        groups = self.num_gqa_groups // self.tp_size
+        if not self.qkv_weight_interleaved:
+            groups, parts = 1, tuple(Part(groups * heads, tables) for heads, tables in parts)
+        shape = groups, sum([part.heads for part in parts]), self.kv_channels
+        return split_and_rotate(x.unflatten(-1, shape), parts, self.rotary_pos_interleaved)
 
     def _normalize(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         if self.q_norm is None or self.k_norm is None:
@@ -256,22 +262,34 @@ class MultiheadAttention(TensorParallelModule):
         norm = norm._replace(gamma=share(norm.gamma, self.tp_group), beta=beta)
         return normalize(x, norm, autocast_dtype(x) or x.dtype)
 
-    def _rotate(
+    def _tables(
         self, x: Tensor, freqs: Tensor, cu_seqlens: Tensor | None, cache: InferenceParams | None
-    ) -> Tensor:
-        interleaved = self.rotary_pos_interleaved
+    ) -> Tables:
+        """For the tokens of a projection."""
+        head = x[..., None, : self.kv_channels]
         if cache is not None:
-            return cache.rotate(x, freqs, self.qkv_format, interleaved)
+            return tables_of(cache.angles_for(head, freqs, self.qkv_format), x.dtype)
         _, size, rank = self.core_attention.context_ranks
-        return apply_rotary_pos_emb(
-            x,
-            freqs,
-            self.qkv_format,
-            interleaved=interleaved,
-            cu_seqlens=cu_seqlens,
-            cp_size=size,
-            cp_rank=rank,
-        )
+        angles = angles_for(head, freqs, self.qkv_format, None, cu_seqlens, size, rank)
+        return tables_of(angles, x.dtype)
+
+    def _queries_keys_values(
+        self, projected: Tensor, memory: Tensor, of_q: Tables | None, of_k: Tables | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Normalized and turned. In cross-attention, `memory` is the projection of the encoder."""
+        turns_last = self.qk_norm_before_rope and self.q_norm is not None
+        group = self.num_attention_heads // self.num_gqa_groups
+        queries = Part(group, None if turns_last else of_q)
+        keys, values = Part(1, None if turns_last else of_k), Part(1)
+        if self.attention_type == "self":
+            q, k, v = self._heads(projected, queries, keys, values)
+        else:
+            (q,), (k, v) = self._heads(projected, queries), self._heads(memory, keys, values)
+        q, k = self._normalize(q, k)
+        if turns_last and of_q is not None and of_k is not None:
+            interleaved = self.rotary_pos_interleaved
+            q, k = rotate(q, of_q, interleaved), rotate(k, of_k, interleaved)
+        return q, k, v
 
     def forward(
         self,
@@ -305,28 +323,25 @@ class MultiheadAttention(TensorParallelModule):
         check_cache(inference_params)
         projected = getattr(self, self._input_name)(hidden_states, is_first_microbatch)
         projected, *normalized = projected if self.return_layernorm_output else (projected,)
-        group = self.num_attention_heads // self.num_gqa_groups
         if self.attention_type == "self":
             refuse("self-attention", encoder_output=(encoder_output, None))
-            q, k, v = self._heads(projected, group, 1, 1)
+            memory = projected
         else:
             refuse("cross-attention", inference_params=(inference_params, None))
             self._check_tokens("encoder_output", encoder_output)
-            (q,) = self._heads(projected, group)
-            k, v = self._heads(self.key_value(encoder_output, is_first_microbatch), 1, 1)
+            memory = self.key_value(encoder_output, is_first_microbatch)
 
-        if self.qk_norm_before_rope:
-            q, k = self._normalize(q, k)
+        of_q = of_k = None
         if rotary_pos_emb is not None:
             if not isinstance(rotary_pos_emb, (tuple, list)):
                 rotary_pos_emb = rotary_pos_emb, rotary_pos_emb
             for_q, for_k = rotary_pos_emb
             starts_q = cu_seqlens_q if cu_seqlens_q_padded is None else cu_seqlens_q_padded
             starts_kv = cu_seqlens_kv if cu_seqlens_kv_padded is None else cu_seqlens_kv_padded
-            q = self._rotate(q, for_q, starts_q, inference_params)
-            k = self._rotate(k, for_k, starts_kv, inference_params)
-        if not self.qk_norm_before_rope:
-            q, k = self._normalize(q, k)
+            of_q = of_k = self._tables(projected, for_q, starts_q, inference_params)
+            if memory is not projected or for_k is not for_q or starts_kv is not starts_q:
+                of_k = self._tables(memory, for_k, starts_kv, inference_params)
+        q, k, v = self._queries_keys_values(projected, memory, of_q, of_k)
 
         context = self.core_attention(
             *(q, k, v, attention_mask),

@@ -17,6 +17,7 @@ from transformer_engine.pytorch.functional.attention_checks import (
     check_size,
     check_tensor,
 )
+from transformer_engine.pytorch.functional.rotary import rotate, tables_of
 from transformer_engine.pytorch.module.base import resolve_device
 
 
@@ -89,18 +90,6 @@ def widen(per_pair: Tensor, interleaved: bool) -> Tensor:
     return per_pair.repeat_interleave(2, -1) if interleaved else torch.cat([per_pair] * 2, -1)
 
 
-def rotate(t: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """Turns as many of t's features as `cos` has, in FP32 or better, and rounds once."""
-    width, dtype = cos.shape[-1], torch.promote_types(t.dtype, torch.float32)
-    x = t[..., :width]
-    if interleaved:
-        quarter_turn = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
-    else:
-        quarter_turn = torch.cat([-x[..., width // 2 :], x[..., : width // 2]], -1)
-    turned = torch.addcmul(x * cos.to(dtype), quarter_turn, sin.to(dtype)).to(t.dtype)
-    return turned if width == t.shape[-1] else torch.cat([turned, t[..., width:]], -1)
-
-
 def positions_of(
     t: Tensor, tensor_format: str, starts: Tensor | None, cu_seqlens: Tensor | None
 ) -> Tensor:
@@ -153,16 +142,35 @@ def check_angles(name: str, freqs: Tensor, t: Tensor) -> None:
         raise ValueError(f"{name} is on {freqs.device} but the tensor to turn on {t.device}")
 
 
-def rotate_at(t: Tensor, freqs: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
+def angles_at(freqs: Tensor, positions: Tensor) -> Tensor:
     """Positions that `freqs` lacks give NaN, since a GPU cannot raise without a wait."""
     known = positions.clamp(0, freqs.shape[0] - 1)
-    angles = freqs[:, 0][known].where((known == positions)[..., None, None], torch.nan)
-    return _rotate_by(t, angles, interleaved)
+    return freqs[:, 0][known].where((known == positions)[..., None, None], torch.nan)
 
 
-def _rotate_by(t: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
-    angles = angles.to(torch.promote_types(t.dtype, torch.float32))
-    return rotate(t, angles.cos(), angles.sin(), interleaved)
+def angles_for(
+    t: Tensor,
+    freqs: Tensor,
+    tensor_format: str,
+    starts: Tensor | None,
+    cu_seqlens: Tensor | None,
+    cp_size: int,
+    cp_rank: int,
+) -> Tensor:
+    """The angles of t's tokens, which broadcast against its heads."""
+    check_angles("freqs", freqs, t)
+    if tensor_format == "thd" or starts is not None or cp_size > 1:
+        layout = t, tensor_format, starts, cu_seqlens
+        on_one = cp_size == 1
+        positions = (
+            positions_of(*layout) if on_one else _positions_on_rank(*layout, cp_size, cp_rank)
+        )
+        check_range("the positions to look up in freqs", positions, freqs.shape[0])
+        return angles_at(freqs, positions)
+    length = t.shape[tensor_format.index("s")]
+    if length > freqs.shape[0]:
+        raise ValueError(f"freqs has {freqs.shape[0]} positions, but the sequence has {length}")
+    return freqs[:length] if tensor_format == "sbhd" else freqs[:length].transpose(0, 1)
 
 
 def apply_rotary_pos_emb(
@@ -176,7 +184,7 @@ def apply_rotary_pos_emb(
     cp_size: int = 1,
     cp_rank: int = 0,
 ) -> Tensor:
-    """Turns `t` by the angles of RotaryPositionEmbedding. `fused` changes nothing.
+    """Turns `t` by the angles of RotaryPositionEmbedding. It is one kernel, whatever `fused` says.
 
     Sequence i starts at position `start_positions[i]`, or 0. "thd" needs `cu_seqlens`. With
     `cp_size`, t holds chunks `cp_rank` and 2 * cp_size - 1 - cp_rank of each sequence, while
@@ -189,17 +197,5 @@ def apply_rotary_pos_emb(
     check_choice("tensor_format", tensor_format, FORMATS)
     if check_tensor("t", t).dim() != len(tensor_format) or not t.is_floating_point():
         raise ValueError(f"t is {t.dtype} {list(t.shape)}; expected floats as {tensor_format}")
-    check_angles("freqs", freqs, t)
-    if tensor_format == "thd" or start_positions is not None or cp_size > 1:
-        layout = t, tensor_format, start_positions, cu_seqlens
-        on_one = cp_size == 1
-        positions = (
-            positions_of(*layout) if on_one else _positions_on_rank(*layout, cp_size, cp_rank)
-        )
-        check_range("the positions to look up in freqs", positions, freqs.shape[0])
-        return rotate_at(t, freqs, positions, interleaved)
-    length = t.shape[tensor_format.index("s")]
-    if length > freqs.shape[0]:
-        raise ValueError(f"freqs has {freqs.shape[0]} positions, but the sequence has {length}")
-    angles = freqs[:length]
-    return _rotate_by(t, angles if tensor_format == "sbhd" else angles.transpose(0, 1), interleaved)
+    angles = angles_for(t, freqs, tensor_format, start_positions, cu_seqlens, cp_size, cp_rank)
+    return rotate(t, tables_of(angles, t.dtype), interleaved)

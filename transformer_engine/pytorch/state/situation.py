@@ -36,13 +36,17 @@ def unseen_by_checkpoints() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
-def refuse_transforms(what: str, way_out: str) -> None:
+def is_transforming() -> bool:
     """These would pass over the kernels, and some without a word."""
-    if (
+    return (
         torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
         or torch._C._is_tracing()
-    ):
+    )
+
+
+def refuse_transforms(what: str, way_out: str) -> None:
+    if is_transforming():
         raise NotImplementedError(
             f"{what} does not support torch.func, forward-mode gradients or torch.jit.trace; "
             f"{way_out}"

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
         VectorFields,
     )
 
-_WIDE_DTYPES = {
+DTYPE_CODES = {
     torch.float32: DType.kFloat32.value,
     torch.float16: DType.kFloat16.value,
     torch.bfloat16: DType.kBFloat16.value,
@@ -56,7 +56,7 @@ def enter(index: int) -> int:
 def matrix_fields(x: Tensor, index: int) -> TensorFields:
     rows, cols = x.shape
     row_stride, col_stride = x.stride()
-    dtype, values = _WIDE_DTYPES[x.dtype], (x.data_ptr(), 0, 0)
+    dtype, values = DTYPE_CODES[x.dtype], (x.data_ptr(), 0, 0)
     return index, dtype, 0, 0, False, rows, cols, row_stride, col_stride, values, None, False
 
 
@@ -65,7 +65,7 @@ def _address(tensor: Tensor | None) -> int:
 
 
 def vector_fields(vector: Tensor | None) -> VectorFields:
-    return (0, 0) if vector is None else (vector.data_ptr(), _WIDE_DTYPES[vector.dtype])
+    return (0, 0) if vector is None else (vector.data_ptr(), DTYPE_CODES[vector.dtype])
 
 
 def norm_fields(norm: Norm) -> NormFields:
