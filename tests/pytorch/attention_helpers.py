@@ -225,3 +225,17 @@ def assert_accurate(call, got, note=""):
         if name == "k" and allowed == 0:  # a lone key's zero gradient sums every query's roundings
             size = size * (call.dout.numel() / max(expected.numel(), 1)) ** 0.5
         assert error <= 2 * allowed + (0.5 if epsilon > 1e-4 else 16) * epsilon * size, where
+
+
+def lopsided(device, dtype, queries, keys, width=64, width_v=None, heads=(4, 2), seed=0):
+    """Channels of uneven sizes and means, and values whose size changes along the sequence."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def normal(*shape):
+        return torch.randn(shape, generator=generator)
+
+    sizes = (normal(width) / 2).exp()
+    q = (normal(2, queries, heads[0], width) + normal(2, 1, heads[0], width)) * sizes
+    k = (normal(2, keys, heads[1], width) + normal(2, 1, heads[1], width)) / sizes
+    v = normal(2, keys, heads[1], width_v or width) * torch.logspace(-1, 1, keys)[:, None, None]
+    return [x.to(device, dtype) for x in (q, k, v)]
