@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 
 import torch
 
@@ -18,9 +19,11 @@ from benchmarks import (
     sparse_attention,
 )
 from transformer_engine.cli.common import name_of
+from transformer_engine.cli.stack import Sizes, training_table
 from transformer_engine.pytorch.quantization import default_device
 
 ON_GPU = {
+    "model": functools.partial(training_table, Sizes()),
     "linear": linear.headline,
     "mlp": layers.mlp,
     "experts": layers.experts,
@@ -30,6 +33,7 @@ ON_GPU = {
     "casts": casts.casts,
     "attention": attention.attention,
     "hopper_attention": hopper_attention.hopper_attention,
+    "fp8_attention": hopper_attention.fp8_attention,
     "sparse": sparse_attention.sparse,
     "decode": generation.decode,
     "weight_only": generation.weight_only,

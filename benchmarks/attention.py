@@ -28,7 +28,7 @@ REPEATABLE = ("sm90", "sm120")  # these have a deterministic mode too
 # batch, query heads, KV heads, length
 SHAPES = ((4, 32, 8, 1024), (4, 16, 16, 4096))
 WIDTHS = (64, 128, 96, 160)
-_CALLS = 4  # in each graph
+CALLS = 4  # in each graph
 
 
 def dense_problem(
@@ -65,7 +65,7 @@ def captured(function: Callable[..., object], *arguments: object) -> Step:
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.synchronize()
         graph.capture_begin()
-        for _ in range(_CALLS):
+        for _ in range(CALLS):
             function(*arguments)
         graph.capture_end()
     return graph.replay
@@ -74,7 +74,7 @@ def captured(function: Callable[..., object], *arguments: object) -> Step:
 def teraflops(steps: dict[str, Step], problem: Problem, factor: float = 1) -> dict[str, float]:
     """Of captured steps that each do `factor` times the forward pass's operations."""
     seconds = median_seconds(steps, problem.device, rounds=5, burst=0.005)
-    work = _CALLS * factor * operations(problem)
+    work = CALLS * factor * operations(problem)
     return {name: work / time / 1e12 for name, time in seconds.items()}
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import transformer_engine.pytorch as te
-from benchmarks.attention import _CALLS, captured
+from benchmarks.attention import CALLS, captured
 from transformer_engine.cli.common import recipes, table
 from transformer_engine.cli.timing import Step, median_seconds
 
@@ -66,7 +66,7 @@ def _microseconds(
     prepare: Callable[..., Step] = functools.partial if eager else captured
     runs = {name: prepare(_run_all, calls) for name, calls in steps.items()}
     seconds = median_seconds(runs, device, rounds=5, burst=0.003)
-    return {n: 1e6 * seconds[n] / len(steps[n]) / (1 if eager else _CALLS) for n in steps}
+    return {n: 1e6 * seconds[n] / len(steps[n]) / (1 if eager else CALLS) for n in steps}
 
 
 def _copy_rate(device: torch.device) -> float:

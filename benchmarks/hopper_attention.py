@@ -7,12 +7,27 @@ import statistics
 
 import torch
 
-from benchmarks.attention import dense_problem, describe, operations, rates
+from benchmarks.attention import (
+    captured,
+    dense_problem,
+    describe,
+    operations,
+    random_rows,
+    rates,
+    teraflops,
+)
 from transformer_engine.cli.common import table
+from transformer_engine.pytorch.backends.attention import Inputs
+from transformer_engine.pytorch.backends.native.attention import SM90
+from transformer_engine.pytorch.backends.native.quantized_attention import FP8
+from transformer_engine.pytorch.backends.sdpa import cudnn
+from transformer_engine.pytorch.kernels.attention_routes import choose, read_switches
 
 CUDNN, OURS = NAMES = "sdpa_cudnn", "sm90"
 HEADLINE = (16, 96, 96, 4096)
 LENGTHS = (1024, 2048, 4096, 8192, 16384)
+SHORT_LENGTHS = (256, 512, 2048)
+NEEDS_SM90 = "This benchmark needs an SM90 card."
 TOKENS, CHANNELS = 16384, 2048  # in each case of the sweep
 
 
@@ -49,7 +64,46 @@ def _sweep(device: torch.device) -> str:
     return table(header, rows)
 
 
+def _default_choice(device: torch.device) -> str:
+    """Our speed at other head sizes and short lengths, and where cuDNN runs in our place."""
+    rows = []
+    for width in (64, 96, 128, 160, 192, 256):
+        cells = []
+        for length in SHORT_LENGTHS:
+            shape = TOKENS // length, 16, 16, length
+            problem = dense_problem(device, shape, width, causal=True)._replace(training=False)
+            speed = _speed(rates(problem, NAMES)[0])
+            chosen = choose(problem, read_switches()[0]).NAME
+            cells.append(f"{speed:.2f}x{'' if chosen == OURS else ', takes cuDNN'}")
+        rows.append((f"d {width}", *cells))
+    return table(("causal forward, by length", *map(str, SHORT_LENGTHS)), rows)
+
+
 def hopper_attention(device: torch.device) -> str:
     if torch.cuda.get_device_capability(device) != (9, 0):
-        return "This benchmark needs an SM90 card."
-    return f"{_headline(device)}\n\n{_sweep(device)}"
+        return NEEDS_SM90
+    return "\n\n".join(part(device) for part in (_headline, _sweep, _default_choice))
+
+
+def _fp8_row(device: torch.device, width: int, length: int, causal: bool) -> list[str]:
+    heads = CHANNELS // width
+    problem = dense_problem(device, (2 * TOKENS // length, heads, heads, length), width, causal)
+    problem = problem._replace(training=False)
+    inputs = Inputs(*(random_rows(problem, heads) for _ in "qkv"))
+    steps = {
+        CUDNN: captured(cudnn.forward, problem, inputs),
+        OURS: captured(SM90.forward, problem, inputs),
+        "fp8": captured(FP8.forward, problem._replace(quantization="fp8"), inputs),
+    }
+    found = teraflops(steps, problem)
+    ours = [f"{found[name]:.0f} ({found[name] / found[CUDNN]:.2f}x)" for name in (OURS, "fp8")]
+    return [describe(problem), f"{found[CUDNN]:.0f}", *ours]
+
+
+def fp8_attention(device: torch.device) -> str:
+    """From BF16 inputs, so with the time that quantizing them takes."""
+    if torch.cuda.get_device_capability(device) != (9, 0):
+        return NEEDS_SM90
+    cases = itertools.product(((128, 2048), (128, 8192), (64, 8192)), (False, True))
+    rows = [_fp8_row(device, *sizes, causal) for sizes, causal in cases]
+    return table(("forward, TFLOP/s", "BF16 cuDNN", "BF16 sm90", "FP8 sm90"), rows)

@@ -1,4 +1,4 @@
-"""python -m transformer_engine {info,selftest,bench}"""
+"""python -m transformer_engine {info,selftest,bench,report}"""
 
 import sys
 

@@ -3,9 +3,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
-from transformer_engine.cli import main
+from transformer_engine.cli import main, stack
+from transformer_engine.cli.timing import median_seconds
 from transformer_engine.pytorch.backends import native
+from transformer_engine.pytorch.kernels.comparison import relative_error
 
 
 def test_info_as_json():
@@ -45,6 +48,27 @@ def test_bench_prints_a_row_per_recipe(device, capsys):
     assert main(["bench", "--device", str(device), "--shape", "32", "64", "48"]) == 0
     printed = capsys.readouterr().out
     assert all(name in printed for name in ("nn.Linear", "MXFP8", "NVFP4"))
+
+
+def test_bench_times_a_stack_beside_pytorchs(device, capsys, monkeypatch):
+    monkeypatch.setattr(stack, "median_seconds", lambda s, d, **_: median_seconds(s, d, 1, 0))
+    with torch.compiler.set_stance("force_eager"):
+        assert main(["bench", "--device", str(device), "--stack", "1", "1", "32"]) == 0
+    printed = capsys.readouterr().out
+    assert all(name in printed for name in (stack.BASELINE, "1 x 32 tokens", "MXFP8, fast"))
+    assert "nn.Linear" not in printed
+
+
+def test_both_stacks_of_the_benchmark_compute_the_same_function(device):
+    model = stack.Stack(stack.Sizes(2, 2, 40, 128, 192, 4, 2), device)
+    results = []
+    with torch.compiler.set_stance("force_eager"):
+        for forward in (model.in_pytorch(model.plain), model.in_ours(None)):
+            y = forward(model.x)
+            leaves = [model.x, *model.plain.parameters()]
+            results.append([y - model.x, *torch.autograd.grad(y, leaves, model.dy)])
+    limit = 1e-5 if model.dtype == torch.float32 else 3e-2
+    assert all(relative_error(a, b.double()) < limit for a, b in zip(*results, strict=True))
 
 
 @pytest.mark.parametrize("arguments", [["--shape", "0", "1", "1"], ["--device", "gpu"]])

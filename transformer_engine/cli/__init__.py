@@ -61,14 +61,21 @@ def _parser() -> argparse.ArgumentParser:
     info.add_argument("--json", action="store_true", help="print JSON, for a bug report")
     selftest = commands.add_parser("selftest", help="check every path against the reference")
     selftest.add_argument("--device", help="only this device (default: the CPU and every GPU)")
-    bench = commands.add_parser("bench", help="time a linear layer beside PyTorch's")
+    bench = commands.add_parser("bench", help="time a layer and a model beside PyTorch's")
     bench.add_argument("--device", help="default: the GPU if there is one, else the CPU")
     bench.add_argument(
         "--shape",
         type=_positive,
         nargs=3,
         metavar=("ROWS", "IN", "OUT"),
-        help="default: 16384 4096 14336 on a GPU, 2048 1024 1024 on a CPU",
+        help="only a linear layer; default: 16384 4096 14336 on a GPU, 2048 1024 1024 on a CPU",
+    )
+    bench.add_argument(
+        "--stack",
+        type=_positive,
+        nargs=3,
+        metavar=("LAYERS", "SEQUENCES", "TOKENS"),
+        help="only a stack of Llama's layers; default: 4 4 4096 on a GPU, none on a CPU",
     )
     report = commands.add_parser("report", help="show which layers of a model bear which recipe")
     _add_report_arguments(report)

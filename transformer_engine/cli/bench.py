@@ -1,4 +1,4 @@
-"""Times forward and backward of one linear layer beside PyTorch's."""
+"""Times forward and backward of one linear layer, and a model's step, beside PyTorch's."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 import transformer_engine.pytorch as te
 from transformer_engine.cli.common import name_of, recipes, table
+from transformer_engine.cli.stack import Sizes, training_table
 from transformer_engine.cli.timing import Step, median_seconds
 from transformer_engine.common.plan import PRECISIONS, plan_for
 from transformer_engine.common.recipe import Recipe
@@ -75,20 +76,39 @@ def _steps(case: LinearCase) -> dict[str, Step]:
     return steps
 
 
-def run(options: argparse.Namespace) -> int:
-    device = options.device or default_device()
+def _layer(options: argparse.Namespace, device: torch.device) -> str:
     usual = (16384, 4096, 14336) if device.type == "cuda" else (2048, 1024, 1024)
     m, k, n = options.shape or usual
     print(f"Forward and backward, {m} x {k} -> {n}, on {name_of(device)}", flush=True)
-    try:
-        seconds = median_seconds(_steps(LinearCase((m, k, n), device)), device)
-    except (RuntimeError, ValueError) as error:
-        print(f"error: cannot run --shape {m} {k} {n} on {device}: {error}", file=sys.stderr)
-        return 1
+    seconds = median_seconds(_steps(LinearCase((m, k, n), device)), device)
     baseline = next(iter(seconds.values()))
     rows = [
         (name, f"{time * 1e3:.3f}", f"{6 * m * k * n / time / 1e12:.2f}", f"{baseline / time:.2f}x")
         for name, time in seconds.items()
     ]
-    print(table(("layer", "ms", "TFLOP/s", "speed"), rows))
+    return table(("layer", "ms", "TFLOP/s", "speed"), rows)
+
+
+def _model(options: argparse.Namespace, device: torch.device) -> str:
+    sizes = Sizes() if device.type == "cuda" else Sizes(2, 2, 256, 256, 896, 4, 1)
+    if options.stack is not None:
+        sizes = Sizes(*options.stack, *sizes[3:])
+    print(
+        f"A training step at width {sizes.hidden}, on {name_of(device)}. Compiling PyTorch's "
+        "takes a minute.",
+        flush=True,
+    )
+    return training_table(sizes, device)
+
+
+def run(options: argparse.Namespace) -> int:
+    device = options.device or default_device()
+    tables = {"shape": _layer, "stack": _model}
+    asked = [flag for flag in tables if getattr(options, flag) is not None]
+    for flag in asked or (tables if device.type == "cuda" else ["shape"]):
+        try:
+            print(tables[flag](options, device), end="\n\n")
+        except (RuntimeError, ValueError) as error:
+            print(f"error: cannot run this --{flag} on {device}: {error}", file=sys.stderr)
+            return 1
     return 0
