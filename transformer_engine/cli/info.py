@@ -14,7 +14,7 @@ import torch
 
 import transformer_engine
 from transformer_engine.cli.common import all_devices, name_of, recipes, table
-from transformer_engine.common.library import core, facts_of
+from transformer_engine.common.library import core, cublaslt_version, facts_of
 from transformer_engine.common.plan import PRECISIONS, plan_for
 from transformer_engine.pytorch.backends import native
 from transformer_engine.pytorch.backends.native.fields import index_of
@@ -76,7 +76,7 @@ def collect() -> dict[str, Any]:
             "built_for": core.built_archs() or "host only",
             "cuda_driver": _cuda_version(core.cuda_driver_version()),
             "cuda_runtime": _cuda_version(core.cuda_runtime_version()),
-            "cublaslt": _cublas_version(core.cublaslt_version()),
+            "cublaslt": _cublas_version(cublaslt_version()),
         },
         "matmul_precision": get_matmul_precision(),
         "environment": {k: v for k, v in sorted(os.environ.items()) if k.startswith("NVTE_")},

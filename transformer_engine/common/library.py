@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import enum
+import functools
 import logging
 from typing import NamedTuple
 
 from transformer_engine.common.arguments import env_flag
+from transformer_engine.common.cublaslt import load_from_wheel
 from transformer_engine.common.plan import PRECISIONS
 
 try:
@@ -24,7 +26,10 @@ HOST = -1
 WORKSPACE_ALIGNMENT = 256
 RUN_BY_US = (0, 90)  # compute capabilities: the host and Hopper. Others check themselves first.
 _LOG = logging.getLogger("transformer_engine")
-_REBUILD = "with nvcc on the PATH, run `pip install .` in the source folder on this machine"
+_REBUILD = (
+    "run `pip install .` in the source folder on this machine. Without a CUDA toolkit it fetches "
+    "NVIDIA's compiler, which needs driver 580 or later"
+)
 
 
 class DType(enum.IntEnum):
@@ -71,7 +76,21 @@ def log(message: str) -> None:
     _LOG.log(logging.WARNING if env_flag("NVTE_DEBUG") else logging.DEBUG, message)
 
 
+@functools.cache
+def _offer_cublaslt() -> None:
+    """Not at import, since the framework's own copy, which comes first, may be loaded later."""
+    load_from_wheel(core.cuda_driver_version())
+
+
+def cublaslt_version() -> int:
+    """0 if there is none."""
+    _offer_cublaslt()
+    return core.cublaslt_version()
+
+
 def facts_of(device: int) -> DeviceFacts:
+    if device != HOST:
+        _offer_cublaslt()
     return DeviceFacts(*core.device_facts(device))
 
 
