@@ -1,37 +1,19 @@
 #!/usr/bin/env bash
-# Builds the core in the forms that the test run does not. Needs nvcc, but no GPU.
-# Arguments pick among: host rollback all sm120 (default: each of them).
+# Builds and tests the core in the forms that the test run does not, and reads their machine code.
+# Needs nvcc, but no GPU. Arguments pick among CMake's presets host, rollback, all and sm120.
 set -euo pipefail
 source "$(dirname "$0")/install.sh"
 enter_environment
 python -m pip install --quiet "cmake>=3.24" ninja
 
-build() {
-  local folder=build/matrix/$1
-  shift
-  cmake -S . -B "$folder" -G Ninja "$@" >/dev/null
-  cmake --build "$folder" | tail -n 20
-  library=$folder/transformer_engine/common/libtransformer_engine.so
-}
-
-build_and_test_on_host() {
-  build "$@" -DNVTE_BUILD_TESTS=ON
-  ctest --test-dir "build/matrix/$1" --output-on-failure --no-tests=error | tail -n 20
-}
-
-for form in ${*:-host rollback all sm120}; do
-  echo "== $form"
-  case $form in
-    host) build_and_test_on_host host ;;
-    rollback) build_and_test_on_host rollback -DNVTE_DISABLE_NATIVE_BLOCK_SCALING=ON ;;
-    all)
-      build all "-DNVTE_CUDA_ARCHS=80;89;90a;100a;120a;121a"
-      python qa/check_sass.py "$library" --exactly 80 89 90a 100a 120a 121a
-      ;;
-    sm120)
-      build sm120 -DNVTE_CUDA_ARCHS=120a
-      python qa/check_sass.py "$library" --exactly 120a
-      ;;
-    *) echo "unknown form '$form'; expected host, rollback, all or sm120" >&2 && exit 2 ;;
+for preset in ${*:-host rollback all sm120}; do
+  echo "== $preset"
+  cmake --preset "$preset" --log-level=WARNING
+  cmake --build --preset "$preset" | tail -n 20
+  ctest --preset "$preset" --parallel 2 | tail -n 20
+  library=build/$preset/transformer_engine/common/libtransformer_engine.so
+  case $preset in
+    all) python -m qa.check_sass "$library" --exactly 80 89 90a 100a 120a 121a ;;
+    sm120) python -m qa.check_sass "$library" --exactly 120a ;;
   esac
 done

@@ -38,3 +38,9 @@ def test_refused_arguments_are_listed():
     }
     assert len(refused) > 40
     assert not {name for name in refused if not any(fnmatch.fnmatch(name, p) for p in listed)}
+
+
+def test_the_c_api_page_lists_every_header():
+    listed = re.findall(r"^\| `(\w+\.h)`", (ROOT / "docs/c-api.md").read_text("utf-8"), re.M)
+    headers = ROOT.glob("transformer_engine/common/include/transformer_engine/*.h")
+    assert sorted(listed) == sorted(header.name for header in headers)

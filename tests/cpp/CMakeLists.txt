@@ -2,6 +2,7 @@ find_package(GTest QUIET)
 if(NOT GTest_FOUND)
   include(FetchContent)
   set(INSTALL_GTEST OFF)
+  set(gtest_force_shared_crt ON CACHE BOOL "")  # MSVC: the runtime that the core links
   FetchContent_Declare(googletest
       URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz)
   FetchContent_MakeAvailable(googletest)
@@ -38,13 +39,9 @@ if(NVTE_CUDA_ARCHS)
   target_compile_definitions(test_core PRIVATE HAS_CUDA)
   target_link_libraries(test_core PRIVATE ${cudart} $<$<PLATFORM_ID:Linux>:rt>)
 
-  set(archs ${NVTE_CUDA_ARCHS})
-  list(FILTER archs INCLUDE REGEX "^(90a|12[0-9][af])$")
-  if(archs)
-    list(TRANSFORM archs REPLACE "(.+)" "-gencode=arch=compute_\\1,code=sm_\\1")
+  if(NVTE_ATTENTION_ARCHS)
     target_sources(test_core PRIVATE test_nvfp4_instruction.cu)
-    set_source_files_properties(test_nvfp4_instruction.cu PROPERTIES
-        COMPILE_OPTIONS "${archs};-diag-suppress=1675")
+    nvte_compile_for(test_core "${NVTE_ATTENTION_ARCHS}")
   endif()
 
   # Needs CuTe's headers, from a checkout of CUTLASS or from NVIDIA's wheel nvidia-cutlass.

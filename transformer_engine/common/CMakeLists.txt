@@ -37,11 +37,8 @@ set(gpu_sources
     runtime/gpu.cu)
 
 add_library(transformer_engine SHARED ${host_sources} ${portable_sources})
-target_include_directories(transformer_engine PUBLIC include PRIVATE .)
-target_compile_definitions(transformer_engine PRIVATE NVTE_BUILDING_CORE)
+nvte_part_of_core(transformer_engine "${NVTE_CUDA_ARCHS}")
 target_link_libraries(transformer_engine PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
-set_target_properties(transformer_engine PROPERTIES
-    CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 list(JOIN NVTE_CUDA_ARCHS " " built_archs)
 set_source_files_properties(gemm/probes.cpp PROPERTIES
     COMPILE_DEFINITIONS "NVTE_BUILT_ARCHS=\"${built_archs}\"")
@@ -50,26 +47,8 @@ if(NVTE_DISABLE_NATIVE_BLOCK_SCALING)
       COMPILE_DEFINITIONS NVTE_DISABLE_NATIVE_BLOCK_SCALING)
 endif()
 
-# The formats fix the rounding of every operation, so products must not fuse with sums.
-if(MSVC)
-  set(host_flags /fp:precise)
-else()
-  set(host_flags -ffp-contract=off -fno-trapping-math -fno-math-errno -Wall -Wextra)
-endif()
-target_compile_options(transformer_engine PRIVATE $<$<COMPILE_LANGUAGE:CXX>:${host_flags}>)
-
 if(NVTE_CUDA_ARCHS)
   target_sources(transformer_engine PRIVATE ${gpu_sources})
-  list(TRANSFORM host_flags PREPEND "-Xcompiler=" OUTPUT_VARIABLE cuda_flags)
-  list(APPEND cuda_flags -diag-suppress=1675)  # about a pragma that is meant for the host compiler
-  foreach(arch IN LISTS NVTE_CUDA_ARCHS)
-    if(arch MATCHES "^(.*)-ptx$")
-      list(APPEND cuda_flags -gencode=arch=compute_${CMAKE_MATCH_1},code=compute_${CMAKE_MATCH_1})
-    else()
-      list(APPEND cuda_flags -gencode=arch=compute_${arch},code=sm_${arch})
-    endif()
-  endforeach()
-  target_compile_options(transformer_engine PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>)
 else()
   target_sources(transformer_engine PRIVATE
       fused_attn/decode/not_built.cpp gemm/weight_only/not_built.cpp runtime/no_gpu.cpp)
@@ -83,7 +62,8 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   target_link_options(transformer_engine PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
 endif()
 
-install(TARGETS transformer_engine LIBRARY DESTINATION . RUNTIME DESTINATION .)
+install(TARGETS transformer_engine
+    LIBRARY DESTINATION . RUNTIME DESTINATION . ARCHIVE DESTINATION .)
 
 if(NVTE_BUILD_PYTHON)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
@@ -92,4 +72,6 @@ if(NVTE_BUILD_PYTHON)
   target_link_libraries(_core PRIVATE transformer_engine)
   set_target_properties(_core PROPERTIES INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>")
   install(TARGETS _core LIBRARY DESTINATION .)
+else()
+  install(DIRECTORY include DESTINATION .)  # a wheel has them as package data
 endif()

@@ -169,11 +169,15 @@ void cast(const QuantizeCall& call, Address stream) { quantize(call, {}, stream)
 
 }  // namespace
 
-extern "C" {
-xla::Error* te_quantize(xla::CallFrame* frame) { return handle(*frame, cast); }
-xla::Error* te_dequantize(xla::CallFrame* frame) { return handle(*frame, unary<nvte_dequantize>); }
-xla::Error* te_decode(xla::CallFrame* frame) { return handle(*frame, decode); }
-xla::Error* te_gemm(xla::CallFrame* frame) { return handle(*frame, gemm); }
-xla::Error* te_fused_attn_fwd(xla::CallFrame* frame) { return handle(*frame, attention::forward); }
-xla::Error* te_fused_attn_bwd(xla::CallFrame* frame) { return handle(*frame, attention::backward); }
-}
+#ifdef _WIN32
+#define TE_HANDLER extern "C" __declspec(dllexport) xla::Error*
+#else
+#define TE_HANDLER extern "C" xla::Error*
+#endif
+
+TE_HANDLER te_quantize(xla::CallFrame* frame) { return handle(*frame, cast); }
+TE_HANDLER te_dequantize(xla::CallFrame* frame) { return handle(*frame, unary<nvte_dequantize>); }
+TE_HANDLER te_decode(xla::CallFrame* frame) { return handle(*frame, decode); }
+TE_HANDLER te_gemm(xla::CallFrame* frame) { return handle(*frame, gemm); }
+TE_HANDLER te_fused_attn_fwd(xla::CallFrame* frame) { return handle(*frame, attention::forward); }
+TE_HANDLER te_fused_attn_bwd(xla::CallFrame* frame) { return handle(*frame, attention::backward); }

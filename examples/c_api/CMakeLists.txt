@@ -1,0 +1,3 @@
+add_executable(c_api_example round_trip.cpp)
+target_link_libraries(c_api_example PRIVATE transformer_engine)
+add_test(NAME c_api_example COMMAND c_api_example)
