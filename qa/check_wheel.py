@@ -1,0 +1,50 @@
+"""Lists a wheel's cubins, and refuses it as a release unless it is whole.
+
+It must be small enough, hold the three binaries, and have every kernel for every target: a wheel
+with only some of SM120's would install, and fail in the middle of a user's run.
+"""
+
+from __future__ import annotations
+
+import argparse
+import fnmatch
+import sys
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from build_tools.archs import RELEASE
+from qa import check_sass
+
+MOST_BYTES = 60_000_000
+# The core, its binding and XLA's handlers, on Linux or on Windows.
+BINARIES = ("*transformer_engine.*", "_core.*-*", "xla_ffi.*")
+
+
+def problems(wheel: Path) -> Iterator[str]:
+    size = wheel.stat().st_size
+    print(f"{wheel.name}: {size / 1e6:.1f} MB")
+    if size > MOST_BYTES:
+        yield f"the wheel is above {MOST_BYTES / 1e6:.0f} MB"
+    with zipfile.ZipFile(wheel) as archive, tempfile.TemporaryDirectory() as folder:
+        binaries = [name for name in archive.namelist() if name.endswith((".so", ".dll", ".pyd"))]
+        found = [fnmatch.filter(binaries, f"transformer_engine/common/{name}") for name in BINARIES]
+        for name, files in zip(BINARIES, found, strict=True):
+            if len(files) != 1:
+                yield f"the wheel holds {len(files)} files like {name}; expected one"
+        for core in found[0]:
+            yield from check_sass.problems(Path(archive.extract(core, folder)), RELEASE)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("wheel", type=Path)
+    wheel = parser.parse_args().wheel
+    if not zipfile.is_zipfile(wheel):
+        parser.error(f"{wheel} is not a wheel")
+    return check_sass.conclude(wheel, list(problems(wheel)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

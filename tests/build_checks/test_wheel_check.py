@@ -1,0 +1,154 @@
+"""A release wheel is refused unless it is whole."""
+
+import os
+import subprocess
+import zipfile
+from collections import Counter
+from importlib.metadata import distributions
+
+import pytest
+
+from build_tools import release, toolkit
+from build_tools.archs import RELEASE
+from build_tools.errors import BuildError
+from qa import check_wheel, machine_code
+from qa.machine_code import Kernel
+
+CORE = "libtransformer_engine.so"
+BINARIES = (CORE, "_core.cpython-311-x86_64-linux-gnu.so", "xla_ffi.so")
+OMMA = "OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X"
+OPCODES = frozenset(
+    f"{OMMA} HMMA.16816.F32 HGMMA.64x128x16.F32 QGMMA.64x128x32.F32.E4M3.E4M3 LDGSTS.E LDSM.16 "
+    "UTMALDG.4D UBLKCP.S.G USETMAXREG.DEALLOC SYNCS.ARRIVE F2FP.SATFINITE.E2M1 F2FP.E8.F32".split()
+)
+PORTABLE = [
+    "_ZN2te4attn6decode13decode_kernelI",
+    "_ZN2te11weight_only18weight_only_kernelI",
+    "_ZN2te4attn5top_k12score_kernelI",
+    "_ZN2te15quantize_kernelINS_5Mxfp8E",
+    "_ZN2te15quantize_kernelINS_5Nvfp4ILb0E",
+    "_ZN2te15for_each_detail15for_each_kernelI",
+]
+SM120 = [
+    "_ZN2te4attn5sm12014forward_kernelINS1_7ForwardI",
+    "_ZN2te4attn5sm12015backward_kernelINS1_6SparseI",
+    "_ZN2te4attn5nvfp414forward_kernelI",
+    "_ZN2te4attn5nvfp421quantize_tiles_kernelI",
+]
+SM90 = ["_ZN2te4attn4sm9014forward_kernelI", "_ZN2te4attn3fp814forward_kernelI"]
+
+
+def make_wheel(folder, binaries=BINARIES, content=b"binary"):
+    wheel = folder / "transformer_engine.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for name in binaries:
+            archive.writestr(f"transformer_engine/common/{name}", content)
+    return wheel
+
+
+def refusals(wheel):
+    return "\n".join(check_wheel.problems(wheel))
+
+
+@pytest.fixture
+def code(monkeypatch):
+    """What cuobjdump finds in a whole core, for a test to damage."""
+    own = {"90a": SM90 + SM120, "120a": SM120, "121a": SM120}
+    code = {
+        target: [
+            Kernel(f"{name}{variant}", 168, 0, 1024, OPCODES)
+            for name in PORTABLE + own.get(target, [])
+            for variant in range(20)
+        ]
+        for target in RELEASE
+    }
+    monkeypatch.setattr(machine_code, "cubins", lambda library: Counter(list(code)))
+    monkeypatch.setattr(machine_code, "kernels", lambda library, target: code[target])
+    return code
+
+
+@pytest.mark.parametrize(
+    "binaries", [BINARIES, ("transformer_engine.dll", "_core.cp312-win_amd64.pyd", "xla_ffi.dll")]
+)
+def test_a_whole_wheel_passes_and_its_cubins_are_listed(code, tmp_path, capsys, binaries):
+    assert refusals(make_wheel(tmp_path, binaries)) == ""
+    printed = capsys.readouterr().out
+    assert all(f"sm_{target}: 1 cubins" in printed for target in RELEASE)
+
+
+def test_sm120_without_its_suffix_is_refused(code, tmp_path):
+    code["120"] = code.pop("120a")
+    assert "expected 80 89 90a 100a 120a 121a" in refusals(make_wheel(tmp_path))
+
+
+@pytest.mark.parametrize("target", ["120a", "121a"])
+@pytest.mark.parametrize("family", PORTABLE + SM120)
+def test_a_family_missing_on_sm120_is_refused(code, tmp_path, target, family):
+    code[target] = [kernel for kernel in code[target] if not kernel.name.startswith(family)]
+    found = refusals(make_wheel(tmp_path)).splitlines()
+    assert found and all(line.startswith(f"sm_{target}:") for line in found)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        ({"opcodes": OPCODES - {OMMA}}, "lacks OMMA"),
+        ({"opcodes": OPCODES | {"STL.64"}}, "uses local memory"),
+        ({"opcodes": OPCODES | {"CALL.ABS.NOINC"}}, "calls into the driver"),
+        ({"stack_bytes": 8}, "a stack of 8 bytes"),
+        ({"registers": 160}, "starts with 160 registers"),
+        ({"shared_bytes": 40 * 1024}, "static shared memory"),
+    ],
+)
+def test_a_flawed_nvfp4_kernel_is_refused(code, tmp_path, damage, message):
+    index = next(i for i, kernel in enumerate(code["120a"]) if "nvfp414forward" in kernel.name)
+    code["120a"][index] = code["120a"][index]._replace(**damage)
+    assert message in refusals(make_wheel(tmp_path))
+
+
+@pytest.mark.parametrize("missing", BINARIES)
+def test_a_missing_binary_is_refused(code, tmp_path, missing):
+    assert "holds 0 files" in refusals(make_wheel(tmp_path, set(BINARIES) - {missing}))
+
+
+def test_a_large_wheel_is_refused(code, tmp_path):
+    assert "above 60 MB" in refusals(make_wheel(tmp_path, content=bytes(20_000_000)))
+
+
+@pytest.fixture
+def nvcc():
+    found = toolkit.find_nvcc(os.environ)
+    if not found or not all(any(distributions(name=name)) for name in release.TOOLS[1:]):
+        pytest.skip("needs nvcc, nvidia-cuda-cuobjdump and nvidia-cuda-nvdisasm")
+    return found
+
+
+def test_real_machine_code_is_read(nvcc, tmp_path):
+    source, library = tmp_path / "kernel.cu", tmp_path / "kernel.fatbin"
+    source.write_text(
+        'extern "C" __global__ void spill(int* x) {'
+        "  int a[1024]; for (int i = 0; i < *x; ++i) a[i] = x[i]; *x = a[x[1]]; }"
+    )
+    targets = [f"-gencode=arch=compute_{target},code=sm_{target}" for target in ("80", "120a")]
+    subprocess.run([nvcc, "-fatbin", *targets, source, "-o", library], check=True)
+    assert machine_code.cubins(library) == {"80": 1, "120a": 1}
+    (kernel,) = machine_code.kernels(library, "120a")
+    assert kernel.name == "spill" and kernel.stack_bytes >= 4096
+    assert kernel.holds("STL") and not kernel.holds("HMMA")
+    wheel = make_wheel(tmp_path, content=library.read_bytes())
+    assert "holds code for 80 120a; expected" in refusals(wheel)
+
+
+def test_a_refused_wheel_is_not_released(tmp_path, monkeypatch, capfd):
+    run = release.run_module
+
+    def build_without_binaries(module, *arguments, failure):
+        if module == "build":
+            make_wheel(tmp_path / arguments[-1], binaries=())
+        else:
+            run(module, *arguments, failure=failure)
+
+    monkeypatch.setattr(release, "run_module", build_without_binaries)
+    with pytest.raises(BuildError, match="refused"):
+        release.release(tmp_path / "dist")
+    assert "holds 0 files" in capfd.readouterr().out and not (tmp_path / "dist").exists()
