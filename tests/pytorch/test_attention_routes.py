@@ -14,6 +14,7 @@ from transformer_engine.pytorch.attention import (
     last_attention_backend,
 )
 from transformer_engine.pytorch.backends import native
+from transformer_engine.pytorch.backends.attention import Problem
 from transformer_engine.pytorch.backends.reference import attention as reference
 from transformer_engine.pytorch.backends.sdpa import masked
 from transformer_engine.pytorch.kernels import attention_first_use, attention_routes, routes
@@ -51,6 +52,27 @@ def test_decoding_passes_over_the_sm120_kernels(monkeypatch):
     x = torch.ones(2, 128, 4, 64)
     attention(x[:, :1], x, x)
     assert "fewer than 128 queries" in last_attention_backend().refusals["sm120"]
+
+
+@pytest.mark.parametrize(
+    ("length", "width", "training", "name"),
+    [
+        (512, 128, False, "sdpa_cudnn"),
+        (512, 128, True, "sm90"),
+        (500, 128, False, "sm90"),  # which cuDNN refuses
+        (1024, 128, False, "sm90"),
+        (1024, 192, False, "sdpa_cudnn"),
+    ],
+)
+def test_hopper_takes_cudnn_where_that_is_faster(monkeypatch, length, width, training, name):
+    monkeypatch.setattr(attention_routes, "card_of", lambda device: "sm90")
+    monkeypatch.setattr(attention_routes.SM90, "why_not", lambda problem: None)
+    monkeypatch.setattr(
+        attention_routes.cudnn, "why_not", lambda p: "no" if p.max_q % 128 else None
+    )
+    sizes = 1, 2, 2, length, length, width, width
+    problem = Problem(torch.device("cpu"), torch.bfloat16, *sizes, 1.0, training=training)
+    assert name == attention_routes.choose(problem, attention_routes.read_switches()[0]).NAME
 
 
 def test_every_back_end_that_does_not_run_has_a_reason():

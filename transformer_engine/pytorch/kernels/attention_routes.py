@@ -7,7 +7,7 @@ import functools
 import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, cast
 
 import torch
@@ -44,13 +44,21 @@ class Row(NamedTuple):
     first_on: tuple[str, ...] = ()  # the cards on which it goes before all others
     fewest_queries: int = 1  # that it takes unasked
     most_queries: float = math.inf
+    loses_to_cudnn: Callable[[Problem], bool] = lambda problem: False
+
+
+def _sm90_is_slower(problem: Problem) -> bool:
+    """As `python -m benchmarks hopper_attention` finds. In training, backward makes up for it."""
+    return not problem.training and (problem.max_q <= 512 or 160 < problem.head_dim <= 192)
 
 
 BACKENDS: tuple[Row, ...] = (
     Row(decode, _FUSED, cards=("sm",), ours=True, most_queries=FEW_QUERIES),
     # Its tiles hold up to 256 queries and it does not split the keys, so it is slow at decoding.
     Row(SM120, _FUSED, cards=("sm12",), ours=True, fewest_queries=128),
-    Row(SM90, _FUSED, cards=("sm90",), ours=True, fewest_queries=64),
+    Row(
+        SM90, _FUSED, cards=("sm90",), ours=True, fewest_queries=64, loses_to_cudnn=_sm90_is_slower
+    ),
     Row(cudnn, _FUSED, cards=("sm90", "sm10")),
     Row(flash, _FLASH),
     Row(triton, _FUSED, cards=("gfx942", "sm8", "sm90", "sm12"), ours=True, first_on=("gfx942",)),
@@ -139,6 +147,8 @@ def _why_not(row: Row, problem: Problem, wanted: str, flags: dict[str, str]) -> 
             return f"it takes fewer than {row.fewest_queries} queries only when asked to"
         if problem.max_q > row.most_queries:
             return f"it takes more than {row.most_queries} queries only when asked to"
+        if row.loses_to_cudnn(problem) and cudnn.why_not(problem) is None:
+            return "cuDNN is faster here"
     elif wanted != row.backend.NAME:
         return f"{wanted} was asked for"
     return row.backend.why_not(problem)
