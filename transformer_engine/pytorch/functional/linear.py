@@ -90,6 +90,7 @@ def _chain_backward(ctx: Any, dy: Tensor, kept: list[Any]) -> list[Tensor | None
     activation = y = None
     for index in reversed(range(count)):
         note, (x_kept, w_kept, x) = ctx.notes[index], kept[3 * index : 3 * index + 3]
+        kept[3 * index : 3 * index + 3] = None, None, None  # the next layer reuses their memory
         dy, gradients[2 * index], gradients[2 * index + 1] = dense.backward(
             dy, x_kept, w_kept, note, note.gradient_scales(), None, activation, y
         )
@@ -158,7 +159,10 @@ class _Linear(torch.autograd.Function):
         if not torch.compiler.is_compiling() and dy._is_zerotensor():
             dy = torch.zeros(dy.shape, dtype=dy.dtype, device=dy.device)  # that kind has no memory
         run = _chain_backward if ctx.bounds is None else _group_backward
-        return (None, *run(ctx, dy, saving.restore(ctx)))
+        kept = saving.restore(ctx)
+        if len(ctx.notes) > 1 and not torch.compiler.is_compiling():
+            ctx.maybe_clear_saved_tensors()  # unless the graph is retained
+        return (None, *run(ctx, dy, kept))
 
 
 # `apply` without its Python wrapper, which only serves transforms that are refused below.
