@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from transformer_engine.common.plan import LinearPlan
 from transformer_engine.pytorch.backends import native
+from transformer_engine.pytorch.backends.interface import Operand
 from transformer_engine.pytorch.backends.native.products import uses_cublaslt
 from transformer_engine.pytorch.backends.native.recording import BUNDLES, Recording
 from transformer_engine.pytorch.kernels import casts, products
@@ -21,6 +23,8 @@ from transformer_engine.pytorch.kernels.operators import is_traced
 from transformer_engine.pytorch.kernels.routes import backend_for
 
 _MAX_REMEMBERED = 16384  # experts come with thousands of different token counts
+# The usual types that are no tensors, for which `isinstance` is slow to say so.
+_CONSTANTS = frozenset((type(None), bool, float, torch.dtype, LinearPlan))
 _recordings: dict[Hashable, Recording | None] = {}  # None: seen once
 
 
@@ -40,17 +44,19 @@ def _describe(arguments: Sequence[Any], key: list[object], tensors: list[Tensor]
     """Lists the tensors among the arguments, and all that a recording depends on."""
     for argument in arguments:
         kind = type(argument)
-        if kind in BUNDLES:
+        if kind in _CONSTANTS:
+            key.append(argument)
+        elif kind is Operand:  # its other fields give its tensors' shapes
+            key.append(argument[3:])
+            tensors += argument.tensors()
+        elif kind in BUNDLES:
             key.append(kind)
             _describe(argument, key, tensors)
-        elif argument is None or not isinstance(argument, Tensor):
-            key.append(argument)
-        else:
+        elif isinstance(argument, Tensor):
+            key.append((kind, argument.shape, argument.stride(), argument.dtype, argument.is_neg()))
             tensors.append(argument)
-            # Bytes are those of an operand, whose other fields give their shapes.
-            dtype = argument.dtype
-            if dtype is not torch.uint8:
-                key.append((kind, argument.shape, argument.stride(), dtype, argument.is_neg()))
+        else:
+            key.append(argument)
 
 
 def _can_record(first: Tensor, tensors: Sequence[Tensor]) -> bool:

@@ -66,6 +66,8 @@ def plain_input(inp: Tensor, trailing: tuple[int, ...], name: str) -> Tensor:
 
 def autocast_dtype(inp: Tensor) -> torch.dtype | None:
     """What torch.autocast asks for, if it is on."""
+    if not torch._C._is_any_autocast_enabled():
+        return None
     kind = inp.device.type
     if kind != "meta" and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -132,14 +133,17 @@ class Recording:
         recorder = _Recorder(device)
         inputs: list[_Placeholder] = []
         results = function(recorder, *(_stand_in(argument, inputs) for argument in arguments))
-        # For each result: the position of its first tensor, and an operand's other fields.
-        self._results: list[tuple[int, Any] | None] = []
+        # For each result: where its tensors are among the outputs, and an operand's other fields.
+        self._results: list[tuple[int, int, list[Any] | None]] = []
         outputs: list[Any] = []
         for result in results:
-            is_operand = isinstance(result, Operand)
-            self._results.append(result and (len(outputs), result if is_operand else None))
-            if result is not None:
-                outputs += result.tensors() if is_operand else [result]
+            first, fields = len(outputs), None
+            if isinstance(result, Operand):
+                outputs += result.tensors()
+                fields = list(result[len(outputs) - first :])
+            elif result is not None:
+                outputs.append(result)
+            self._results.append((first, len(outputs), fields))
         self._outputs = [(output.shape, output.stride(), output.dtype) for output in outputs]
         self._device, self._index, self._seeds = device, recorder.index, len(recorder.seeds)
 
@@ -166,18 +170,17 @@ class Recording:
         index = self._index
         on_current_gpu = index != HOST and index == torch._C._cuda_getDevice()
         empty = _empty_on_current_gpu if on_current_gpu else self._empty
-        outputs = [empty(*output) for output in self._outputs]
-        seeds = [draw_seed(self._device) for _ in range(self._seeds)]
+        outputs = list(itertools.starmap(empty, self._outputs))
+        seeds = [draw_seed(self._device) for _ in range(self._seeds)] if self._seeds else ()
         memory = empty((self._temporaries + self._workspace + ALIGNMENT,), (1,), torch.uint8)
         address = aligned_address(memory)
-        buffers = [t.data_ptr() for t in (*tensors, *outputs, *seeds)]
-        buffers.append(address)
+        buffers = [*map(Tensor.data_ptr, (*tensors, *outputs, *seeds)), address]
         self._program.run(buffers, address + self._temporaries, self._workspace, enter(index))
-        return [result and _result(outputs, *result) for result in self._results]
 
-
-def _result(outputs: list[Tensor], first: int, operand: Operand | None) -> Tensor | Operand:
-    if operand is None:
-        return outputs[first]
-    amax = None if operand.amax is None else outputs[first + 2]
-    return Operand(outputs[first], outputs[first + 1], amax, *operand[3:])
+        results: list[Any] = []
+        for first, last, fields in self._results:
+            if fields is None:
+                results.append(outputs[first] if first < last else None)
+            else:
+                results.append(Operand._make(outputs[first:last] + fields))
+        return results
