@@ -5,6 +5,9 @@ import subprocess
 import pytest
 from folders import ROOT
 
+# JAX would take most of a card that other workers and PyTorch share.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
 
 @pytest.fixture(scope="session")
 def double_path(tmp_path_factory):

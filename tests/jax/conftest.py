@@ -2,13 +2,11 @@
 
 import contextlib
 import ctypes
-import os
 from importlib.util import find_spec
 
 import pytest
 from folders import VECTORS
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card
 if find_spec("flax") is None:
     collect_ignore_glob = ["*.py"]
 else:
@@ -19,6 +17,8 @@ else:
 
     jax.config.update("jax_num_cpu_devices", 4)
     jax.config.update("jax_default_matmul_precision", "highest")  # of the expected values
+    # Most of the time goes to LLVM, on programs that run once. XLA's own passes stay on.
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
 
 
 @pytest.fixture(autouse=True)

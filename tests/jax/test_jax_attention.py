@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax_helpers import assert_close, draw, error, step_of
+from jax_helpers import ON_GPU, assert_close, draw, error, step_of
 
+from transformer_engine.common.library import NotSupportedError, core
 from transformer_engine.jax import SequenceDescriptor, dot_product_attention
 from transformer_engine.jax.flax import DotProductAttention
 from transformer_engine.jax.kernels.routes import use_backend
@@ -92,6 +93,18 @@ def test_padding_may_hold_anything_and_lengths_are_clamped(backend):
     check(arrays, expected, lengths, attn_mask_type="padding_causal_bottom_right")
 
 
+@pytest.mark.parametrize("lengths", [(33, 100), (40, 40)], ids=["cross", "self"])
+def test_the_diagonal_ends_where_a_padding_mask_does(lengths):
+    queries, keys = lengths
+    arrays = arrays_of(jnp.float32, keys=QUERIES if queries == keys else KEYS)
+    hidden = np.arange(arrays[1].shape[1]) >= keys
+    if queries != keys:
+        hidden = hidden | (np.arange(QUERIES) >= queries)[:, None]
+    spans = [(row, slice(queries), slice(keys)) for row in range(BATCH)]
+    expected = exact_step(*arrays, spans, (-1, 0))
+    check(arrays, expected, hidden, attn_mask_type="padding_causal_bottom_right")
+
+
 PACKED = [(0, slice(3, 20)), (0, slice(20, 21)), (0, slice(30, 70)), (1, slice(5, 60))]
 
 
@@ -139,6 +152,19 @@ def test_a_bias_a_mask_and_an_offset():
 def test_what_the_core_refuses_is_computed_with_a_warning():
     arrays = arrays_of(jnp.bfloat16, 8, 8, width=12)
     with pytest.warns(RuntimeWarning, match="multiples of 8"):
+        check(arrays, exact_step(*arrays, window=(-1, 0)))
+
+
+def test_a_head_size_without_a_backward_kernel_has_gradients(monkeypatch):
+    def like_hoppers(problem, backward, size=core.fused_attn_workspace_size):
+        if backward:
+            raise NotSupportedError("the head size is above that of the fused backward kernels")
+        return size(problem, backward)
+
+    if not ON_GPU:
+        monkeypatch.setattr(core, "fused_attn_workspace_size", like_hoppers)
+    arrays = arrays_of(jnp.bfloat16, 20, 20, 256, 256)
+    with pytest.warns(RuntimeWarning, match="head size"):
         check(arrays, exact_step(*arrays, window=(-1, 0)))
 
 
@@ -197,6 +223,7 @@ def test_dropout_keeps_the_mean():
         ("attn_mask_type", {"attn_mask_type": "triangular"}),
         ("window_size", {"window_size": (-2, 0)}),
         ("scale_factor", {"scale_factor": np.inf}),
+        ("dropout", {"dropout": 0.1}),
         ("bias has the shape", {"bias": np.zeros((3, 4))}),
         ("seqlens has the shape", {"mask": SequenceDescriptor.from_seqlens(np.arange(2))}),
     ],

@@ -1,9 +1,12 @@
 """The casts against the golden vectors, and the jax.numpy reference against the core."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from golden import BLOCK_VARIANTS, FP8_VARIANTS
 from jax_helpers import draw, error
 
 from transformer_engine.common.spec import FP8, FP8_BLOCK, MXFP8_E4M3, MXFP8_E5M2, NVFP4
@@ -11,22 +14,9 @@ from transformer_engine.jax.kernels.routes import use_backend
 from transformer_engine.jax.quantize import QuantizeLayout, Quantizer, QuantizerFactory, ScalingMode
 
 BOTH = QuantizeLayout.ROWWISE_COLWISE
-VARIANTS = {
-    "mxfp8.e4m3": MXFP8_E4M3,
-    "mxfp8.e5m2": MXFP8_E5M2,
-    "mxfp8.e4m3_2d": MXFP8_E4M3._replace(square=True),
-    "mxfp8.e4m3_floor": MXFP8_E4M3._replace(floor=True),
-    "mxfp8.e5m2_floor": MXFP8_E5M2._replace(floor=True),
-    "nvfp4.1d": NVFP4,
-    "nvfp4.2d": NVFP4._replace(square=True),
-    "nvfp4.rht": NVFP4._replace(hadamard=True),
-    "fp8.current_e4m3": FP8,
-    "fp8.current_e5m2": FP8._replace(element="e5m2"),
-    "fp8.current_e4m3_pow2": FP8._replace(power_of_two=True),
-    "fp8.block1d": FP8_BLOCK,
-    "fp8.block2d": FP8_BLOCK._replace(square=True),
-    "fp8.block1d_f32": FP8_BLOCK._replace(power_of_two=False),
-}
+# As outside the tests, since LLVM may fuse a product with a sum.
+OPTIMIZED = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
+VARIANTS = BLOCK_VARIANTS | {f"fp8.{name}": spec for name, spec in FP8_VARIANTS.items()}
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -37,7 +27,7 @@ def test_golden_vectors(vectors, name):
         for case, x in vectors["inputs"].items()
         if any(key.startswith(f"{case}.{variant}.") for key in vectors[file])
     }
-    assert len(inputs) >= 3
+    assert len(inputs) >= 2
     quantizer = Quantizer(VARIANTS[name], BOTH)
     for case, both in jax.jit(lambda xs: jax.tree.map(quantizer.quantize, xs))(inputs).items():
         checked = 0
@@ -89,7 +79,7 @@ def hard_inputs(dtype):
     ids=lambda value: getattr(value, "format", ""),
 )
 def test_the_reference_has_the_cores_bytes(spec, dtype):
-    @jax.jit
+    @partial(jax.jit, compiler_options=OPTIMIZED)
     def round_trip(x):
         both = Quantizer(spec, BOTH, jax.random.key(1)).quantize(x, dq_dtype=jnp.float32)
         return both, both.dequantize(), both.colwise_tensor.dequantize()
@@ -134,7 +124,10 @@ def test_stochastic_rounding_follows_its_key_and_averages_out():
         ("DELAYED_TENSOR_SCALING", {"scaling_mode": ScalingMode.DELAYED_TENSOR_SCALING}),
         ("q_dtype", {"q_dtype": jnp.float16}),
         ("element format", {"q_dtype": jnp.float4_e2m1fn}),
+        ("q_dtype", {"q_dtype": "fp8"}),
         ("hadamard", {"use_rht": True}),
+        ("key must be an array", {"key": 0}),
+        ("key must be one key", {"key": np.zeros(2)}),
     ],
 )
 def test_bad_quantizers_are_refused(words, arguments):

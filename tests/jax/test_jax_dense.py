@@ -230,6 +230,9 @@ def test_autocast_refuses_by_name(words, arguments):
         ("dtype of kernel is int32", {"kernel": np.zeros((4, 3), np.int32)}),
         ("differ along contracting_dims", {"kernel": np.zeros((5, 3))}),
         (r"contracting_dims\[0\]", {"contracting_dims": ((2,), (0,))}),
+        (r"contracting_dims\[1\]", {"contracting_dims": ((1,), "k")}),
+        ("kernel_axes", {"kernel_axes": "kn"}),
+        ("collective_op_set", {"collective_op_set": "all_gather"}),
         ("bias has the shape", {"bias": np.zeros(4)}),
         ("input_axes", {"input_axes": ("batch",)}),
         ("quantizer_set must be", {"quantizer_set": MXFP8}),
@@ -244,5 +247,5 @@ def test_autocast_refuses_by_name(words, arguments):
     ],
 )
 def test_dense_refuses_by_name(words, arguments):
-    with pytest.raises((ValueError, TypeError), match=words):
+    with pytest.raises((ValueError, TypeError, NotImplementedError), match=words):
         te.dense(**{"x": np.zeros((2, 4)), "kernel": np.zeros((4, 3))} | arguments)

@@ -1,5 +1,6 @@
 """The Flax modules, and the example."""
 
+import os
 import re
 import subprocess
 import sys
@@ -126,6 +127,26 @@ def test_cross_attention_is_flaxs():
     assert error(jax.jit(ours.apply)(variables, *inputs)[0].swapaxes(0, 1), expected) < 1e-6
 
 
+def test_self_attention_stays_itself_under_jit_or_warns():
+    attention = modules.MultiHeadAttention(16, 4, 2, scale_attn_logits=True)
+    variables = random_params(attention, X)
+    same_array = jax.jit(lambda x: attention.apply(variables, x, x))(X)[0]
+    assert error(jax.jit(attention.apply)(variables, X)[0], same_array) < 1e-6
+    with pytest.warns(RuntimeWarning, match="leave inputs_kv out"):
+        jax.eval_shape(attention.apply, variables, X, X)
+
+
+def test_initializers_may_box_their_kernels():
+    def boxed(*names):
+        return nn.with_partitioning(nn.initializers.ones, names)
+
+    dense = modules.DenseGeneral((3, 5), boxed(None, "tp", None))
+    kernel = jax.eval_shape(dense.init, KEY, X)["params"]["kernel"]
+    assert (kernel.names, kernel.value.shape) == ((None, "tp", None), (64, 3, 5))
+    attention = modules.MultiHeadAttention(16, 4, kernel_init=boxed())
+    assert shapes_of(attention, X)["params/qkv/kernel"] == (64, 3, 64)
+
+
 def test_initial_kernels_have_their_own_fan_in():
     attention = modules.MultiHeadAttention(16, 4)
     params = nn.unbox(jax.jit(lambda: attention.init(KEY, X, X))())["params"]
@@ -223,28 +244,13 @@ def test_a_scanned_stack_stays_near_fp32(dtype):
     assert_close(results, expected, 8**0.5 * one)
 
 
-@pytest.mark.parametrize(
-    ("words", "module"),
-    [
-        ("features", modules.DenseGeneral(0)),
-        ("axis", modules.DenseGeneral(4, axis=3)),
-        ("enable_low_rank_adaptation", modules.LayerNormMLP(enable_low_rank_adaptation=True)),
-        ("layernorm_type", modules.LayerNorm(layernorm_type="batchnorm")),
-        ("activations", modules.LayerNormMLP(activations=("geglu",))),
-        ("activation_params", modules.LayerNormMLP(activation_params={"limit": 1})),
-        ("hidden_size", modules.TransformerLayer()),
-        ("num_attention_heads", modules.TransformerLayer(64, 64, 5)),
-        ("hidden_dropout", modules.TransformerLayer(64, hidden_dropout=2)),
-        (
-            "low_rank_adaptation_scope",
-            modules.TransformerLayer(64, low_rank_adaptation_scope="all"),
-        ),
-        ("encoded", modules.TransformerLayer(64, layer_type=modules.TransformerLayerType.DECODER)),
-    ],
-)
-def test_refusals_name_the_field(words, module):
-    with pytest.raises((ValueError, TypeError, NotImplementedError), match=words):
-        shapes_of(module, X)
+def test_packed_segments_give_what_each_gives_alone():
+    options = PLAIN | {"enable_rotary_pos_emb": True, "scale_attn_logits": True}
+    layer = modules.TransformerLayer(64, 96, 4, max_segments_per_seq=2, **options)
+    variables, apply = random_params(layer, X), jax.jit(layer.apply)
+    ids = te.SequenceDescriptor.from_segment_ids_and_pos(np.tile(np.repeat([1, 2], 6), (2, 1)))
+    alone = apply(variables, X.reshape(4, 6, 64))
+    assert error(apply(variables, X, attention_mask=ids), alone.reshape(X.shape)) < 1e-5
 
 
 def test_update_collections():
@@ -252,9 +258,11 @@ def test_update_collections():
     assert merged == FrozenDict({"a": 1, "b": 2}) and isinstance(merged, FrozenDict)
 
 
-def test_the_example_learns():
+def test_the_example_learns_without_pytorch(tmp_path):
+    (tmp_path / "torch.py").write_text("raise ImportError('PyTorch is not installed')")
     command = [sys.executable, ROOT / "examples/train_lm/with_jax.py", "--steps", "40"]
     command += ["--precisions", "nvfp4", "--width", "64", "--layers", "1", "--context", "16"]
-    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    paths = os.pathsep.join(filter(None, (str(tmp_path), str(ROOT), os.environ.get("PYTHONPATH"))))
+    output = subprocess.check_output(command, text=True, env=os.environ | {"PYTHONPATH": paths})
     # Guessing among 256 bytes loses 5.5.
     assert float(re.search(r"nvfp4 +validation loss (\S+)", output)[1]) < 3.6

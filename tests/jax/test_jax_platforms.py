@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +22,7 @@ from jax_helpers import (
 
 import transformer_engine.jax as te
 from transformer_engine.common.library import HOST, NotSupportedError
+from transformer_engine.jax.backends.native import call as calls
 from transformer_engine.jax.backends.native import products
 from transformer_engine.jax.backends.native.call import Call
 from transformer_engine.jax.quantize import (
@@ -39,14 +39,6 @@ def test_our_declarations_match_the_header_of_this_jaxlib():
     folders = [f"-I{jax.ffi.include_dir()}", f"-I{ROOT / 'transformer_engine/jax/csrc'}"]
     source = ROOT / "tests/jax/xla_abi.cpp"
     subprocess.run([compiler, "-std=c++17", "-fsyntax-only", "-w", *folders, source], check=True)
-
-
-def test_nothing_imports_torch():
-    program = (
-        "import sys, transformer_engine as te, benchmarks.jax_layers\n"
-        "assert te.jax.flax.DenseGeneral and 'torch' not in sys.modules"
-    )
-    subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)
 
 
 def test_the_core_does_the_work():
@@ -85,6 +77,16 @@ def test_the_cores_errors_arrive(cpu):
         run(1)
 
 
+def test_a_gpus_call_asks_xla_for_its_device_and_stream(cpu, monkeypatch):
+    """A CPU has an ordinal too. Its refusal to give a stream shows that the question arrived."""
+    target = calls._target("dequantize", True)
+    monkeypatch.setattr(calls, "_target", lambda function, on_host: target)
+    call = Call(0)
+    matrices = call.reads_matrix(jnp.zeros((2, 32))), call.writes_matrix(2, 32, jnp.float32)
+    with pytest.raises(Exception, match="GPU context is not available"):
+        np.asarray(call.run("dequantize", *matrices)[0])
+
+
 @pytest.mark.parametrize(
     ("capability", "name"), [(90, "mxfp8"), (90, "fp8"), (120, "mxfp8"), (120, "nvfp4")]
 )
@@ -95,15 +97,14 @@ def test_an_emulated_card_multiplies_with_cublaslt(emulate, capability, name):
         # Folding moves only values that are below 2^-14 of their row's largest.
         assert_close(train_step(RECIPES[name], *arrays), expected, 1e-5)
         # Blackwell first checks itself.
-        assert double.double_matmul_calls() == (3 if capability == 90 else 6)
-        assert te.is_fp8_gemm_with_all_layouts_supported() == (capability == 120)
+        assert double.double_matmul_calls(-1, -1) == (3 if capability == 90 else 6)
 
 
 def test_a_card_that_is_wrong_is_refused_before_it_is_used(emulate, monkeypatch):
-    def shifted(call, operand, reads=products.reads_operand):
-        return reads(call, operand._replace(scale=jnp.roll(operand.scale, 1)))
+    def doubled(call, operand, reads=products.reads_operand):
+        return reads(call, operand._replace(scale=operand.scale + (operand.scale > 0)))
 
-    monkeypatch.setattr(products, "reads_operand", shifted)
+    monkeypatch.setattr(products, "reads_operand", doubled)
     with emulate(120), pytest.raises(RuntimeError, match=r"mxfp8 product.*disagrees"):
         jax.eval_shape(layer_of(RECIPES["mxfp8"]), *layer_arrays(8, 8, 8)[:3])
 
@@ -117,9 +118,16 @@ def test_probes():
     }
     capability = get_device_compute_capability()
     assert (capability >= 80) == ON_GPU
-    assert te.is_fp8_gemm_with_all_layouts_supported() == (capability >= 100)
+    assert te.is_fp8_gemm_with_all_layouts_supported() == (capability // 10 == 10)
     with pytest.raises(ValueError, match="gpu_id"):
         te.check_mxfp8_support(99)
+
+
+@pytest.mark.parametrize("capability", [90, 100, 120])
+def test_the_layout_probe_asks_cublaslt(emulate, capability):
+    """SM120 has MXFP8 as TN alone."""
+    with emulate(capability):
+        assert te.is_fp8_gemm_with_all_layouts_supported() == (capability == 100)
 
 
 def test_probes_name_the_fix(emulate):

@@ -66,7 +66,9 @@ def state_of(params):
 
 
 @pytest.mark.parametrize("name", [None, "mxfp8", "nvfp4"])
-def test_a_transformer_layer(name):
+def test_a_transformer_layer(name, request):
+    if name is not None:  # a GPU's norms and sums differ in enough last places to move a code
+        request.getfixturevalue("cpu")
     shared = {"hidden_dropout": 0, "attention_dropout": 0, "zero_centered_gamma": True}
     layer = te.flax.TransformerLayer(
         64,

@@ -4,22 +4,15 @@ import re
 
 import pytest
 import torch
+from golden import FP8_VARIANTS
 from helpers import assert_same
 
 import transformer_engine.pytorch as te
-from transformer_engine.common.spec import FP8, FP8_BLOCK
+from transformer_engine.common.spec import FP8
 from transformer_engine.pytorch.backends import native, reference
 from transformer_engine.pytorch.kernels.amax_history import fresh
 
 E4M3 = te.DType.kFloat8E4M3
-VARIANTS = {
-    "current_e4m3": FP8,
-    "current_e5m2": FP8._replace(element="e5m2"),
-    "current_e4m3_pow2": FP8._replace(power_of_two=True),
-    "block1d": FP8_BLOCK,
-    "block2d": FP8_BLOCK._replace(square=True),
-    "block1d_f32": FP8_BLOCK._replace(power_of_two=False),
-}
 QUANTIZERS = {
     "current_e4m3": lambda: te.Float8CurrentScalingQuantizer(E4M3, "cpu"),
     "current_e5m2": lambda: te.Float8CurrentScalingQuantizer(te.DType.kFloat8E5M2, "cpu"),
@@ -45,11 +38,11 @@ def cases(vectors, variant):
     return found
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", FP8_VARIANTS)
 def test_casts(vectors, implementation, variant):
     backend, device = implementation
     for x, columnwise, data, scale in cases(vectors, variant):
-        copies = backend.quantize(x.to(device), VARIANTS[variant], True, True, None)
+        copies = backend.quantize(x.to(device), FP8_VARIANTS[variant], True, True, None)
         assert_same(copies[columnwise].data.cpu(), data)
         assert_same(copies[columnwise].scale.cpu(), scale)
         if variant.startswith("current"):
@@ -69,8 +62,8 @@ def test_quantizers(vectors, device, variant):
     ("name", "spec"),
     [
         ("e4m3", FP8),
-        ("e5m2", VARIANTS["current_e5m2"]),
-        ("e4m3_pow2", VARIANTS["current_e4m3_pow2"]),
+        ("e5m2", FP8_VARIANTS["current_e5m2"]),
+        ("e4m3_pow2", FP8_VARIANTS["current_e4m3_pow2"]),
         ("e4m3_eps", FP8._replace(epsilon=2.0**-10)),
     ],
 )

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from golden import BLOCK_VARIANTS
 from helpers import assert_same, train_step
 
 import transformer_engine.pytorch as te
@@ -12,17 +13,6 @@ from transformer_engine.pytorch.backends.native.fields import enter, matrix_fiel
 from transformer_engine.pytorch.backends.reference import elements, hadamard, layouts
 from transformer_engine.pytorch.backends.reference.philox import philox
 from transformer_engine.pytorch.kernels.comparison import relative_error
-
-VARIANTS = {
-    "mxfp8.e4m3": MXFP8_E4M3,
-    "mxfp8.e5m2": MXFP8_E5M2,
-    "mxfp8.e4m3_2d": MXFP8_E4M3._replace(square=True),
-    "mxfp8.e4m3_floor": MXFP8_E4M3._replace(floor=True),
-    "mxfp8.e5m2_floor": MXFP8_E5M2._replace(floor=True),
-    "nvfp4.1d": NVFP4,
-    "nvfp4.2d": NVFP4._replace(square=True),
-    "nvfp4.rht": NVFP4._replace(hadamard=True),
-}
 
 
 def cases(vectors, name):
@@ -39,11 +29,11 @@ def cases(vectors, name):
     return found
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", BLOCK_VARIANTS)
 def test_plain_layout(vectors, implementation, name):
     backend, device = implementation
     for label, x, columnwise, expected in cases(vectors, name):
-        copy = backend.quantize(x.to(device), VARIANTS[name], True, True, None)[columnwise]
+        copy = backend.quantize(x.to(device), BLOCK_VARIANTS[name], True, True, None)[columnwise]
         assert torch.equal(copy.data.cpu(), expected["data"]), label
         assert torch.equal(copy.scale.cpu(), layouts.fit(expected["scale"], *copy.scale.shape)), (
             label
@@ -54,10 +44,10 @@ def test_plain_layout(vectors, implementation, name):
             assert_same(backend.dequantize(copy, torch.float32).cpu(), expected["dequant"])
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", BLOCK_VARIANTS)
 def test_gemm_layout(vectors, implementation, name):
     backend, device = implementation
-    spec = VARIANTS[name]._replace(layout="gemm")
+    spec = BLOCK_VARIANTS[name]._replace(layout="gemm")
     for label, x, columnwise, expected in cases(vectors, name):
         copy = backend.quantize(x.to(device), spec, True, True, None)[columnwise]
         data, scale = expected["data"], expected["scale"]

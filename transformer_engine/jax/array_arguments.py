@@ -1,11 +1,12 @@
-"""Checks for arrays, whose errors name what was wrong."""
+"""Checks for arrays, their dtypes and their axes, whose errors name what was wrong."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -19,28 +20,48 @@ def check_array(name: str, x: object) -> Array:
     return x if isinstance(x, Array) else jnp.asarray(x)
 
 
-def check_dtype(name: str, dtype: Any, choices: Collection[Any] = WIDE_DTYPES) -> np.dtype[Any]:
-    if jnp.dtype(dtype) not in choices:
-        expected = ", ".join(map(str, choices))
-        raise TypeError(f"{name} is {jnp.dtype(dtype)}; expected one of {expected}")
-    return np.dtype(dtype)
+def check_dtype(name: str, given: Any, choices: Collection[Any] = WIDE_DTYPES) -> np.dtype[Any]:
+    try:
+        dtype: np.dtype[Any] = np.dtype(given)
+    except TypeError:
+        raise TypeError(f"{name} is {given!r}, which is no dtype of numbers") from None
+    if dtype not in choices:
+        raise TypeError(f"{name} is {dtype}; expected one of {', '.join(map(str, choices))}")
+    return dtype
+
+
+def check_float_dtype(name: str, dtype: Any) -> None:
+    check_dtype(name, dtype, (*WIDE_DTYPES, jnp.dtype(jnp.float64)))
 
 
 def check_floats(name: str, x: object) -> Array:
     array = check_array(name, x)
-    check_dtype(f"the dtype of {name}", array.dtype, (*WIDE_DTYPES, jnp.dtype(jnp.float64)))
+    check_float_dtype(f"the dtype of {name}", array.dtype)
     return array
 
 
-def as_tuple(values: int | Iterable[int]) -> tuple[int, ...]:
-    return tuple(values) if isinstance(values, Iterable) else (values,)
+def check_key(name: str, key: object) -> None:
+    """None passes."""
+    if key is None:
+        return
+    array = check_array(name, key)
+    typed = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+    if not (array.ndim == 0 if typed else array.ndim == 1 and array.dtype == jnp.uint32):
+        raise TypeError(f"{name} must be one key, as from jax.random.key, not {jax.typeof(array)}")
 
 
-def check_axes(name: str, axes: int | Iterable[int], ndim: int) -> tuple[int, ...]:
+def check_integers(name: str, given: Any) -> tuple[int, ...]:
+    """One integer or several, as a tuple."""
+    try:
+        return tuple(map(operator.index, given if isinstance(given, Sequence) else [given]))
+    except TypeError:
+        raise TypeError(f"{name} must be an integer or a tuple of them, not {given!r}") from None
+
+
+def check_axes(name: str, axes: int | Sequence[int], ndim: int) -> tuple[int, ...]:
     """The axes, counted from the front."""
-    given = tuple(map(operator.index, as_tuple(axes)))
-    if not all(-ndim <= axis < ndim for axis in given) or len({a % ndim for a in given}) < len(
-        given
-    ):
+    given = check_integers(name, axes)
+    found = tuple(axis % ndim for axis in given if -ndim <= axis < ndim)
+    if len(set(found)) < len(given):
         raise ValueError(f"{name} has the axes {given}; expected distinct ones of {ndim}")
-    return tuple(axis % ndim for axis in given)
+    return found

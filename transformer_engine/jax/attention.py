@@ -9,7 +9,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from transformer_engine.common.arguments import check_count, check_number, env_choice
+from transformer_engine.common.arguments import (
+    check_callable,
+    check_count,
+    check_number,
+    env_choice,
+)
 from transformer_engine.common.attention import MOST_ROWS, check_qkv_shapes, mask_type_of
 from transformer_engine.jax.array_arguments import check_array, check_floats
 from transformer_engine.jax.backends.interface import HALF_DTYPES, Attention, Band
@@ -35,6 +40,18 @@ def _broadcastable(name: str, x: Array, shape: tuple[int, ...]) -> Array:
     if len(sizes) != len(shape) or any(n not in (1, m) for n, m in zip(sizes, shape, strict=True)):
         raise ValueError(f"{name} has the shape {x.shape}, which does not broadcast to {shape}")
     return x.reshape(sizes)
+
+
+def _lengths_under(hidden: Array, batch: int, queries: int, keys: int) -> SequenceDescriptor:
+    """Up to the last query and key that a padding mask leaves, where the diagonal then ends."""
+    of_queries, of_keys = ~hidden.all((1, 3)), ~hidden.all((1, 2))
+    if hidden.shape[2] == 1 and queries == keys:  # self-attention's mask of keys is for both
+        of_queries = of_keys
+    ends = [
+        jnp.where(real, jnp.arange(1, count + 1)[None], 0).max(1, initial=0)
+        for real, count in ((of_queries, queries), (of_keys, keys))
+    ]
+    return SequenceDescriptor.from_seqlens([jnp.broadcast_to(end, (batch,)) for end in ends])
 
 
 def dot_product_attention(
@@ -85,6 +102,9 @@ def dot_product_attention(
         descriptor = mask
     elif mask is not None and (kind.padding or kind.arbitrary):
         hidden = _broadcastable("mask", check_array("mask", mask), scores) != 0
+        if kind.bottom_right:
+            descriptor = _lengths_under(hidden, batch, queries, keys)
+    check_callable("dropout", dropout)
     if bias is not None:
         bias = _broadcastable("bias", check_floats("bias", bias), scores)
     if softmax_offset is not None:
@@ -92,11 +112,11 @@ def dot_product_attention(
         softmax_offset = _broadcastable("softmax_offset", offset, (heads,))
 
     def compute(
-        q: Array, k: Array, v: Array, descriptor: SequenceDescriptor, *arrays: Any
+        q: Array, k: Array, v: Array, descriptor: SequenceDescriptor, extras: reference.Extras
     ) -> Array:
         sequences, beyond = descriptor.locate(batch, (queries, keys), max_segments_per_seq)
         problem = Attention(q, k, v, sequences, scale, band, deterministic)
-        extras = reference.Extras(*arrays, dropout)
+        extras = extras._replace(dropout=dropout)
         if q.dtype in HALF_DTYPES and q.size and k.size and all(x is None for x in extras):
             check_attention(problem)
             out = attend(problem, checkpoint_name)
@@ -104,7 +124,6 @@ def dot_product_attention(
             out = reference.forward(problem, extras)[0]
         return out if beyond is None else jnp.where(beyond[..., None, None], jnp.nan, out)
 
-    out: Array = partitioned(
-        compute, q, k, v, descriptor, bias, hidden, softmax_offset, like=[(q, range(3))]
-    )
+    extras = reference.Extras(bias, hidden, softmax_offset)
+    out: Array = partitioned(compute, q, k, v, descriptor, extras, like=[(q, range(3))])
     return out

@@ -9,14 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from transformer_engine.common.arguments import refuse
-from transformer_engine.jax.array_arguments import (
-    check_axes,
-    check_dtype,
-    check_floats,
-)
+from transformer_engine.jax.array_arguments import check_axes, check_dtype, check_floats
 from transformer_engine.jax.functional.first_use import check_products
 from transformer_engine.jax.functional.product import Product, product
-from transformer_engine.jax.kernels import place, shape_of, side_of, tile_of
+from transformer_engine.jax.kernels import place, shape_of
 from transformer_engine.jax.quantize import QuantizerSet, noop_quantizer_set
 from transformer_engine.jax.sharding import LogicalAxes, constrain, partitioned
 
@@ -34,17 +30,12 @@ def _multiply(
         check_dtype(f"the dtype of a quantized {name}", array.dtype)
     plan = place(plan)
     check_products(plan)
-    tile = max(tile_of(spec) for spec in (plan.x, plan.w, plan.dy))
-    m, k, n = (
-        side_of("m", rows, tile),
-        side_of("k", w.shape[:summed], tile),
-        side_of("n", cols, tile),
-    )
+    of = Product.of_shapes(plan, rows, w.shape[:summed], cols)
     y = product(
-        Product(plan, m, k, n, quantizers.checkpoint_name),
-        x.reshape(shape_of(m + k)),
-        w.reshape(shape_of(k + n)),
-        None if bias is None else bias.reshape(shape_of(n)),
+        of._replace(checkpoint_name=quantizers.checkpoint_name),
+        x.reshape(shape_of(of.m + of.k)),
+        w.reshape(shape_of(of.k + of.n)),
+        None if bias is None else bias.reshape(shape_of(of.n)),
         tuple(quantizer.seed() for quantizer in quantizers.quantizers()),
     )
     return y.reshape(rows + cols)

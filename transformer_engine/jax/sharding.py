@@ -9,6 +9,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+from flax.linen.spmd import logical_to_mesh_axes
 from jax import Array
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
@@ -34,7 +35,7 @@ class MeshResource:
     """The name of the mesh axis for each kind of parallelism, or None.
 
     `tpsp_resource` is tensor parallelism that also splits the sequence between the products.
-    Pipelines and experts are the caller's to place, so no layer reads their axes.
+    Pipelines, contexts and experts are the caller's to place, so no layer reads their axes.
     """
 
     dp_resource: str | None = None
@@ -95,6 +96,13 @@ def extend_logical_axis_rules(rules: Rules) -> Rules:
     return (*rules, *(rule for rule in _own_rules(global_mesh_resource()) if rule[0] not in named))
 
 
+def check_logical_axes(name: str, axes: object) -> None:
+    if not isinstance(axes, tuple | list | PartitionSpec) or not all(
+        isinstance(axis, str | None) for axis in axes
+    ):
+        raise TypeError(f"{name} must be a tuple with a name or None for each axis, not {axes!r}")
+
+
 def _spec_of(x: Array) -> list[Any]:
     spec = tuple(jax.typeof(x).sharding.spec)
     return [*spec, *[None] * (x.ndim - len(spec))]
@@ -102,6 +110,7 @@ def _spec_of(x: Array) -> list[Any]:
 
 def constrain(name: str, x: Array, axes: LogicalAxes | None) -> Array:
     """Shards x by its logical axes, if a mesh is set. An axis without a rule is left as it is."""
+    check_logical_axes(name, () if axes is None else axes)
     if not axes:
         return x
     if len(axes) != x.ndim:
@@ -113,7 +122,7 @@ def constrain(name: str, x: Array, axes: LogicalAxes | None) -> Array:
     if mesh.empty or mesh.manual_axes or named.isdisjoint(axes):
         return x
     free = _spec_of(x) if mesh.explicit_axes else [PartitionSpec.UNCONSTRAINED] * x.ndim
-    spec = nn.logical_to_mesh_axes(axes, rules)
+    spec = logical_to_mesh_axes(axes, rules) or ()
     merged = [
         new if axis in named else old for axis, new, old in zip(axes, spec, free, strict=True)
     ]

@@ -92,6 +92,6 @@ class Backend(NamedTuple):
     ]
     dequantize: Callable[[Operand, DTypeLike], Array]
     gemm: Callable[[Operand, Operand, Array | None, DTypeLike, str], Array]
-    why_not_attention: Callable[[Attention], str | None]
+    why_not_attention: Callable[[Attention, bool], str | None]  # forward, or backward if true
     attention_forward: Callable[[Attention], list[Array]]
     attention_backward: Callable[[Attention, Array, Array, Array], list[Array]]

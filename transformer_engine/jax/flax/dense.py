@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from transformer_engine.common.arguments import refuse
 from transformer_engine.jax.array_arguments import check_axes, check_floats
+from transformer_engine.jax.flax.fields import CheckedModule, Initializer
 from transformer_engine.jax.flax.norm import normalize
-from transformer_engine.jax.flax.parameters import Initializer, project
+from transformer_engine.jax.flax.parameters import project
 from transformer_engine.jax.sharding import LogicalAxes, constrain
 
 
@@ -34,7 +36,7 @@ def normalize_inputs(module: Any, x: Array) -> tuple[Array, Array | None]:
     return y, y if module.return_layernorm_output else None
 
 
-class DenseGeneral(nn.Module):
+class DenseGeneral(CheckedModule):
     """inputs times `kernel`, summed over `axis`, plus `bias`.
 
     Attributes:
@@ -44,7 +46,7 @@ class DenseGeneral(nn.Module):
         quantization_checkpoint_name: names the copies kept for the gradients, for a remat policy.
     """
 
-    features: int | Iterable[int]
+    features: int | Sequence[int]
     kernel_init: Initializer | None = None
     kernel_axes: LogicalAxes = ()
     use_bias: bool = True
@@ -53,8 +55,8 @@ class DenseGeneral(nn.Module):
     enable_low_rank_adaptation: bool = False
     low_rank_adaptation_dim: int = 32
     low_rank_adaptation_alpha: float | None = None
-    axis: int | Iterable[int] = -1
-    dtype: Any = jnp.float32
+    axis: int | Sequence[int] = -1
+    dtype: DTypeLike = jnp.float32
     input_axes: LogicalAxes = ()
     transpose_batch_sequence: bool = False
     quantization_checkpoint_name: str | None = None
@@ -66,14 +68,14 @@ class DenseGeneral(nn.Module):
         return project(self, x, axes, self.features, self.kernel_axes, self.bias_axes)
 
 
-class LayerNormDenseGeneral(nn.Module):
+class LayerNormDenseGeneral(CheckedModule):
     """LayerNorm, then DenseGeneral. Returns the output, and the norm's if asked for or else None.
 
     Attributes:
         depth_scaling: divides the output.
     """
 
-    features: int | Iterable[int]
+    features: int | Sequence[int]
     enable_layernorm: bool = True
     layernorm_type: str = "layernorm"
     epsilon: float = 1e-6
@@ -91,8 +93,8 @@ class LayerNormDenseGeneral(nn.Module):
     enable_low_rank_adaptation: bool = False
     low_rank_adaptation_dim: int = 32
     low_rank_adaptation_alpha: float | None = None
-    axis: int | Iterable[int] = -1
-    dtype: Any = jnp.float32
+    axis: int | Sequence[int] = -1
+    dtype: DTypeLike = jnp.float32
     layernorm_input_axes: LogicalAxes | None = None
     dot_input_axes: LogicalAxes | None = None
     depth_scaling: float | None = None
@@ -102,6 +104,8 @@ class LayerNormDenseGeneral(nn.Module):
     @nn.compact
     def __call__(self, inputs: Array) -> tuple[Array, Array | None]:
         x, axes = check_inputs(self, inputs)
+        if self.depth_scaling == 0:
+            raise ValueError("depth_scaling divides the output, so it must not be 0")
         x, normalized = normalize_inputs(self, x)
         x = constrain("dot_input_axes", x, self.dot_input_axes)
         y = project(self, x, axes, self.features, self.kernel_axes, self.bias_axes)

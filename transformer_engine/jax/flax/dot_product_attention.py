@@ -8,17 +8,13 @@ from typing import Any
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
-from transformer_engine.common.arguments import (
-    check_choice,
-    check_count,
-    check_number,
-    either,
-    refuse,
-)
+from transformer_engine.common.arguments import check_choice, either, refuse
 from transformer_engine.jax.array_arguments import check_floats
 from transformer_engine.jax.attention import SequenceDescriptor, dot_product_attention
-from transformer_engine.jax.flax.parameters import drop
+from transformer_engine.jax.flax.fields import CheckedModule, Rate
+from transformer_engine.jax.flax.parameters import drop, parameter
 from transformer_engine.jax.sharding import HEAD_AXES
 
 # How many of query, key and value the first of them that is stacked holds.
@@ -40,7 +36,7 @@ def _unstack(name: str, x: Array, count: int) -> tuple[Array, ...]:
     return jnp.unstack(x, axis=2)
 
 
-class DotProductAttention(nn.Module):
+class DotProductAttention(CheckedModule):
     """`transformer_engine.jax.dot_product_attention` as a module, from [b, s, h, d] to the same.
 
     Attributes:
@@ -58,10 +54,10 @@ class DotProductAttention(nn.Module):
     head_dim: int
     num_attention_heads: int
     num_gqa_groups: int | None = None
-    attention_dropout: float = 0.0
+    attention_dropout: Rate = 0.0
     attn_mask_type: str = "causal"
     attn_bias_type: str | None = None
-    dtype: Any = None
+    dtype: DTypeLike | None = None
     dropout_rng_name: str = "dropout"
     float32_logits: bool = False
     qkv_layout: str = "bshd_bshd_bshd"
@@ -85,8 +81,7 @@ class DotProductAttention(nn.Module):
             query, key, value = _unstack("query", query, 3)
         elif _LAYOUTS[self.qkv_layout] == 2:
             key, value = _unstack("key", key, 2)
-        heads = check_count("num_attention_heads", self.num_attention_heads, 1)
-        groups = heads if self.num_gqa_groups is None else self.num_gqa_groups
+        heads, groups = self.num_attention_heads, self.num_gqa_groups or self.num_attention_heads
         for name, x, count in (("query", query, heads), ("key", key, groups)):
             if check_floats(name, x).shape[2:] != (count, self.head_dim):
                 raise ValueError(
@@ -101,10 +96,8 @@ class DotProductAttention(nn.Module):
         check_choice("softmax_type", kind, _SOFTMAX_TYPES)
         if kind != "learnable":
             return None if kind == "vanilla" else jnp.zeros(1)
-        init = nn.with_logical_partitioning(nn.initializers.zeros, (None, HEAD_AXES, None, None))
-        shape = (1, self.num_attention_heads, 1, 1)
-        offset: Array = self.param("softmax_offset", init, shape, jnp.float32)
-        return offset
+        shape, axes = (1, self.num_attention_heads, 1, 1), (None, HEAD_AXES, None, None)
+        return parameter(self, "softmax_offset", nn.initializers.zeros, shape, axes, jnp.float32)
 
     @nn.compact
     def __call__(
@@ -144,8 +137,10 @@ class DotProductAttention(nn.Module):
         if self.attn_bias_type == "pre_scale_bias":
             bias = check_floats("bias", bias).astype(jnp.float32) * scale
         dropout = None
-        if check_number("attention_dropout", self.attention_dropout, 0, 1) and not deterministic:
-            dropout = partial(drop, self, "attention_dropout", rng_name=self.dropout_rng_name)
+        if self.attention_dropout and not deterministic:
+            dropout = partial(
+                drop, self, rate=self.attention_dropout, rng_name=self.dropout_rng_name
+            )
 
         out = dot_product_attention(
             q,

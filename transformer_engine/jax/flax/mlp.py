@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -12,14 +12,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
 
 from transformer_engine.common.activations import ACTIVATIONS, activation_named
-from transformer_engine.common.arguments import check_choice, check_count
+from transformer_engine.common.arguments import check_choice
+from transformer_engine.jax.array_arguments import check_axes
 from transformer_engine.jax.flax.dense import check_inputs, normalize_inputs
-from transformer_engine.jax.flax.parameters import Initializer, drop, project
+from transformer_engine.jax.flax.fields import CheckedModule, Function, Initializer, Rate
+from transformer_engine.jax.flax.parameters import drop, project
 from transformer_engine.jax.sharding import LogicalAxes, constrain
-
-Function = Callable[[Array], Array]
 
 
 def _swish(x: Array, alpha: float) -> Array:
@@ -29,8 +30,6 @@ def _swish(x: Array, alpha: float) -> Array:
 def _functions(
     given: Sequence[str | Function], options: Mapping[str, float] | None
 ) -> list[Function]:
-    if isinstance(given, str) or not given:
-        raise TypeError(f"activations must be a tuple such as ('silu', 'linear'), not {given!r}")
     if options and "clamped_silu" not in given and "clamped_linear" not in given:
         raise ValueError(f"activation_params is {options!r}, but {given} has no parameters")
     _, _, alpha, limit, offset = activation_named("clamped_swiglu", options)
@@ -52,7 +51,7 @@ def _functions(
     return [each if callable(each) else named[each] for each in given]
 
 
-class LayerNormMLP(nn.Module):
+class LayerNormMLP(CheckedModule):
     """LayerNorm, a product with `wi_kernel`, the activations, and a product with `wo_kernel`.
 
     Returns the output, and the norm's if asked for or else None.
@@ -84,13 +83,13 @@ class LayerNormMLP(nn.Module):
     activations: Sequence[str | Function] = ("gelu",)
     activation_params: Mapping[str, float] | None = None
     intermediate_dropout_rng_name: str = "dropout"
-    intermediate_dropout_rate: float = 0.0
+    intermediate_dropout_rate: Rate = 0.0
     intermediate_hidden_dropout_dims: Sequence[int] = ()
     enable_low_rank_adaptation: bool = False
     low_rank_adaptation_dim: int = 32
     low_rank_adaptation_alpha: float | None = None
-    axis: int | Iterable[int] = -1
-    dtype: Any = jnp.float32
+    axis: int | Sequence[int] = -1
+    dtype: DTypeLike = jnp.float32
     layernorm_input_axes: LogicalAxes | None = None
     dot_1_input_axes: LogicalAxes | None = None
     dot_2_input_axes: LogicalAxes | None = None
@@ -102,7 +101,7 @@ class LayerNormMLP(nn.Module):
     @nn.compact
     def __call__(self, inputs: Array, deterministic: bool = False) -> tuple[Array, Array | None]:
         functions = _functions(self.activations, self.activation_params)
-        inner = len(functions), check_count("intermediate_dim", self.intermediate_dim, 1)
+        inner = len(functions), self.intermediate_dim
         x, axes = check_inputs(self, inputs)
         x, normalized = normalize_inputs(self, x)
 
@@ -118,11 +117,10 @@ class LayerNormMLP(nn.Module):
 
         z = constrain("dot_2_input_axes", activate(h), self.dot_2_input_axes)
         if not deterministic:
-            rng_name, shared = (
-                self.intermediate_dropout_rng_name,
-                self.intermediate_hidden_dropout_dims,
-            )
-            z = drop(self, "intermediate_dropout_rate", z, rng_name, shared)
+            dims = self.intermediate_hidden_dropout_dims
+            shared = check_axes("intermediate_hidden_dropout_dims", dims, z.ndim)
+            rate, rng_name = self.intermediate_dropout_rate, self.intermediate_dropout_rng_name
+            z = drop(self, z, rate, rng_name, shared)
         hidden = [x.shape[axis] for axis in axes]
         y = project(self, z, [z.ndim - 1], hidden, self.kernel_axes_2, self.bias_axes_2, "wo_")
         return checkpoint_name(y, self.ffn2_ckpt_name), normalized

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
-from transformer_engine.common.arguments import check_count, refuse
+from transformer_engine.common.arguments import refuse
+from transformer_engine.common.attention import mask_type_of
 from transformer_engine.jax import sharding as axes
 from transformer_engine.jax.array_arguments import check_floats
 from transformer_engine.jax.attention import SequenceDescriptor
 from transformer_engine.jax.flax.dense import DenseGeneral, LayerNormDenseGeneral
 from transformer_engine.jax.flax.dot_product_attention import DotProductAttention
-from transformer_engine.jax.flax.parameters import DEFAULT_KERNEL_INIT, Initializer, side_by_side
+from transformer_engine.jax.flax.fields import CheckedModule, Initializer, Rate
+from transformer_engine.jax.flax.parameters import DEFAULT_KERNEL_INIT, side_by_side
 from transformer_engine.jax.flax.positions import rotate
 
 
@@ -32,11 +37,11 @@ def check_tokens(name: str, given: object) -> Array:
     return x
 
 
-class MultiHeadAttention(nn.Module):
+class MultiHeadAttention(CheckedModule):
     """A norm, the projections to queries, keys and values, their attention, and one more product.
 
     Returns the output, and the norm's if asked for or else None. It is self-attention if
-    `inputs_kv` is `inputs_q` itself; other keys and values do not pass through the norm.
+    `inputs_kv` is None or `inputs_q` itself; other keys and values do not pass through the norm.
 
     Attributes:
         fuse_qkv_params: one kernel "qkv" if the three have one input and shape, or else "query" and
@@ -49,7 +54,7 @@ class MultiHeadAttention(nn.Module):
     head_dim: int
     num_attention_heads: int
     num_gqa_groups: int | None = None
-    attention_dropout: float = 0.0
+    attention_dropout: Rate = 0.0
     dropout_rng_name: str = "dropout"
     input_layernorm: bool = True
     layernorm_type: str = "layernorm"
@@ -67,7 +72,7 @@ class MultiHeadAttention(nn.Module):
     low_rank_adaptation_scope: str = "none"
     low_rank_adaptation_dim: int = 32
     low_rank_adaptation_alpha: float | None = None
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
     fuse_qkv_params: bool = True
     transpose_batch_sequence: bool = False
     enable_sequence_parallel: bool = False
@@ -76,6 +81,7 @@ class MultiHeadAttention(nn.Module):
     float32_logits: bool = False
     window_size: tuple[int, int] | None = None
     softmax_type: str = "vanilla"
+    max_segments_per_seq: int = 1
 
     @nn.nowrap
     def _project(
@@ -119,14 +125,16 @@ class MultiHeadAttention(nn.Module):
     @nn.nowrap
     def _qkv(self, x: Array, x_kv: Array | None) -> tuple[list[Array], Array]:
         """Queries, keys and values, and the queries' input. Self-attention has no x_kv."""
-        check_count("head_dim", self.head_dim, 1)
-        heads = groups = check_count("num_attention_heads", self.num_attention_heads, 1)
-        if self.num_gqa_groups is not None:
-            groups = check_count("num_gqa_groups", self.num_gqa_groups, 1)
+        heads, groups = self.num_attention_heads, self.num_gqa_groups or self.num_attention_heads
+        if heads % groups:
+            raise ValueError(
+                f"num_attention_heads ({heads}) is no multiple of num_gqa_groups ({groups})"
+            )
         init = self.kernel_init or DEFAULT_KERNEL_INIT
 
-        def query_init(*arguments: Any) -> Array:
-            return init(*arguments) * (self.head_dim**-0.5 if self.scaled_query_init else 1)
+        def query_init(*arguments: Any) -> Any:
+            factor = self.head_dim**-0.5 if self.scaled_query_init else 1
+            return jax.tree.map(lambda kernel: kernel * factor, init(*arguments))
 
         if self.fuse_qkv_params and x_kv is None and groups == heads:
             return self._project("qkv", x, heads, [query_init, init, init], self.input_layernorm)
@@ -135,6 +143,19 @@ class MultiHeadAttention(nn.Module):
             inits = [init] * (2 if self.fuse_qkv_params else 1)
             qkv += self._project(name, x if x_kv is None else x_kv, groups, inits)[0]
         return qkv, x
+
+    @nn.nowrap
+    def _others(self, x: Array, inputs_kv: Array) -> Array:
+        """The tokens of cross-attention."""
+        x_kv = check_tokens("inputs_kv", inputs_kv)
+        causal = mask_type_of("attn_mask_type", self.attn_mask_type).causal
+        if causal and self.input_layernorm and x_kv.shape == x.shape:
+            message = (
+                "inputs_kv is another array than inputs_q, so it skips the norm. jit and remat "
+                "make two of an array that is given twice: for self-attention, leave inputs_kv out"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return x_kv
 
     @nn.nowrap
     def _cache(self, k: Array, v: Array) -> list[Any] | None:
@@ -156,7 +177,7 @@ class MultiHeadAttention(nn.Module):
     def __call__(
         self,
         inputs_q: Array,
-        inputs_kv: Array,
+        inputs_kv: Array | None = None,
         mask: SequenceDescriptor | Array | None = None,
         bias: Array | None = None,
         *,
@@ -171,8 +192,8 @@ class MultiHeadAttention(nn.Module):
         refuse(
             "MultiHeadAttention", low_rank_adaptation_scope=(self.low_rank_adaptation_scope, "none")
         )
-        x_kv = None if inputs_kv is inputs_q else check_tokens("inputs_kv", inputs_kv)
         x = check_tokens("inputs_q", inputs_q)
+        x_kv = None if inputs_kv is None or inputs_kv is inputs_q else self._others(x, inputs_kv)
         (q, k, v), normalized = self._qkv(x, x_kv)
         cache, mask_type = self._cache(k, v) if decode else None, self.attn_mask_type
         first = cache[2].value if cache else 0
@@ -200,6 +221,7 @@ class MultiHeadAttention(nn.Module):
             dropout_rng_name=self.dropout_rng_name,
             scale_factor=None if self.scale_attn_logits else 1.0,
             window_size=self.window_size,
+            max_segments_per_seq=self.max_segments_per_seq,
             softmax_type=self.softmax_type,
         )(q, k, v, mask, bias, deterministic=deterministic)
         out = lax.collapse(out, 2)

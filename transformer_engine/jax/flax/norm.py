@@ -8,16 +8,20 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from transformer_engine.common.arguments import check_choice, check_number
 from transformer_engine.jax.array_arguments import check_floats
-from transformer_engine.jax.flax.parameters import Initializer, parameter
+from transformer_engine.jax.flax.fields import CheckedModule, Initializer
+from transformer_engine.jax.flax.parameters import parameter
 from transformer_engine.jax.sharding import LogicalAxes
 
 
 def normalize(module: Any, x: Array, bias_init: Initializer, bias_axes: LogicalAxes) -> Array:
     """The norm of x's last axis that the module's fields describe, in FP32 and rounded once."""
-    kind = str(module.layernorm_type).lower().replace("_", "").replace("-", "")
+    if x.ndim == 0:
+        raise ValueError("the input of a norm must have an axis to normalize")
+    kind = module.layernorm_type.lower().replace("_", "").replace("-", "")
     check_choice("layernorm_type", kind, ("layernorm", "rmsnorm"))
     epsilon = check_number("epsilon", module.epsilon, 0)
     neutral = nn.initializers.zeros if module.zero_centered_gamma else nn.initializers.ones
@@ -38,7 +42,7 @@ def normalize(module: Any, x: Array, bias_init: Initializer, bias_axes: LogicalA
     return y.astype(x.dtype)
 
 
-class LayerNorm(nn.Module):
+class LayerNorm(CheckedModule):
     """Normalizes the last axis. Its parameters are `scale` and, unless for "rmsnorm", `ln_bias`.
 
     Attributes:
@@ -53,7 +57,7 @@ class LayerNorm(nn.Module):
     scale_axes: LogicalAxes = ("embed",)
     bias_init: Initializer = nn.initializers.zeros
     bias_axes: LogicalAxes = ("embed",)
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
 
     @nn.compact
     def __call__(self, x: Array) -> Array:

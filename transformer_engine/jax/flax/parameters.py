@@ -3,42 +3,50 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
-from transformer_engine.common.arguments import check_count, check_number
-from transformer_engine.jax.array_arguments import as_tuple
+from transformer_engine.common.arguments import check_count
+from transformer_engine.jax.array_arguments import check_integers
 from transformer_engine.jax.dense import dense
+from transformer_engine.jax.flax.fields import Initializer
 from transformer_engine.jax.quantize import QuantizerFactory
 from transformer_engine.jax.quantize.helper import current_plan
 from transformer_engine.jax.sharding import LogicalAxes
 
-Initializer = Callable[..., Array]  # (key, shape, dtype)
 ROUNDING_RNG = "sr_rng"
 DEFAULT_KERNEL_INIT: Initializer = nn.initializers.lecun_normal()
 
 
 def parameter(
-    module: nn.Module, name: str, init: Initializer, shape: tuple[int, ...], axes: LogicalAxes
+    module: nn.Module,
+    name: str,
+    init: Initializer,
+    shape: tuple[int, ...],
+    axes: LogicalAxes,
+    dtype: DTypeLike | None = None,
 ) -> Array:
-    """A parameter of the module's dtype, boxed with its logical axes if there are any."""
-    if axes:
-        init = nn.with_logical_partitioning(init, tuple(axes))
-    value: Array = module.param(name, init, shape, module.dtype)
+    """A parameter, by default of the module's dtype, boxed with its logical axes if it has any."""
+    if len(axes) > len(shape):
+        raise ValueError(f"{name} has the shape {shape}, too few for the logical axes {axes}")
+    make = nn.with_logical_partitioning(init, tuple(axes)) if axes else init
+    value: Array = module.param(name, make, shape, module.dtype if dtype is None else dtype)
     return value
 
 
 def side_by_side(inits: Sequence[Initializer]) -> Initializer:
     """Gives each initializer an equal share of a matrix's columns."""
 
-    def init(key: Array, shape: tuple[int, int], dtype: Any) -> Array:
+    def init(key: Array, shape: tuple[int, int], dtype: Any) -> Any:
         part, keys = (shape[0], shape[1] // len(inits)), jax.random.split(key, len(inits))
-        return jnp.hstack([one(keys[i], part, dtype) for i, one in enumerate(inits)])
+        drawn = (one(keys[i], part, dtype) for i, one in enumerate(inits))
+        return jax.tree.map(lambda *parts: jnp.hstack(parts), *drawn)
 
     return init
 
@@ -47,7 +55,7 @@ def project(
     module: Any,
     x: Array,
     axes: Sequence[int],
-    features: int | Iterable[int],
+    features: int | Sequence[int],
     kernel_axes: LogicalAxes,
     bias_axes: LogicalAxes,
     prefix: str = "",
@@ -58,12 +66,13 @@ def project(
     The kernel is drawn as `parts` matrices, so that an initializer sees the true fan-in and out.
     """
     summed = tuple(x.shape[axis] for axis in axes)
-    features = tuple(check_count("features", size, 1) for size in as_tuple(features))
+    features = tuple(check_count("features", n, 1) for n in check_integers("features", features))
     draw = module.kernel_init or DEFAULT_KERNEL_INIT
     draw = draw if parts == 1 else side_by_side([draw] * parts)
 
-    def init(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
-        return draw(key, (math.prod(summed), math.prod(features)), dtype).reshape(shape)
+    def init(key: Array, shape: tuple[int, ...], dtype: Any) -> Any:
+        drawn = draw(key, (math.prod(summed), math.prod(features)), dtype)
+        return jax.tree.map(lambda matrix: matrix.reshape(shape), drawn)
 
     kernel = parameter(module, f"{prefix}kernel", init, summed + features, kernel_axes)
     bias = None
@@ -78,13 +87,11 @@ def project(
 
 
 def drop(
-    module: nn.Module, name: str, x: Array, rng_name: str, shared_axes: Sequence[int] = ()
+    module: nn.Module, x: Array, rate: float, rng_name: str, shared: Sequence[int] = ()
 ) -> Array:
-    """Dropout at the rate in the module's field `name`, with one draw along the shared axes."""
-    rate = check_number(name, getattr(module, name), 0, 1)
+    """Dropout, with one draw along the shared axes."""
     if rate == 0:
         return x
-    shared = {axis % x.ndim for axis in shared_axes}
     shape = [1 if axis in shared else size for axis, size in enumerate(x.shape)]
-    kept = jax.random.bernoulli(module.make_rng(rng_name), 1 - rate, shape)
+    kept = jax.random.bernoulli(module.make_rng(rng_name), 1.0 - rate, shape)
     return jnp.where(kept, x / ((1 - rate) or 1), 0)

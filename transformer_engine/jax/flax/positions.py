@@ -8,9 +8,11 @@ import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from transformer_engine.common.arguments import check_choice, check_count
-from transformer_engine.jax.flax.parameters import Initializer, parameter
+from transformer_engine.jax.flax.fields import CheckedModule, Initializer
+from transformer_engine.jax.flax.parameters import parameter
 from transformer_engine.jax.sharding import LogicalAxes
 
 
@@ -24,6 +26,8 @@ def rotate(x: Array, first: Array | int, windows: tuple[int, int], group_method:
     pairs, odd = divmod(x.shape[-1], 2)
     if odd:
         raise ValueError(f"head_dim is {x.shape[-1]}; rotary embeddings turn features in pairs")
+    if min(windows) < 1:
+        raise ValueError(f"rotary_pos_emb_windows must be positive, not {windows}")
     periods = np.geomspace(*windows, pairs, endpoint=False, dtype=np.float32)
     angles = (first + jnp.arange(x.shape[1]))[None, :, None, None] / periods[None, None, None]
     axis, shape = (-1, (pairs, 2)) if group_method == "consecutive" else (-2, (2, pairs))
@@ -32,7 +36,7 @@ def rotate(x: Array, first: Array | int, windows: tuple[int, int], group_method:
     return jnp.stack([a * cos - b * sin, b * cos + a * sin], axis).reshape(x.shape).astype(x.dtype)
 
 
-class RelativePositionBiases(nn.Module):
+class RelativePositionBiases(CheckedModule):
     """A learnt bias for each head and bucket of distances (Raffel et al., 2020).
 
     Half of the buckets hold one distance each. The others widen geometrically to `max_distance`.
@@ -43,7 +47,7 @@ class RelativePositionBiases(nn.Module):
     num_attention_heads: int
     embedding_init: Initializer = nn.linear.default_embed_init
     embedding_axes: LogicalAxes = ("heads", "relpos_buckets")
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
 
     @nn.nowrap
     def _buckets(self, behind: Any, bidirectional: bool) -> Any:
@@ -61,5 +65,6 @@ class RelativePositionBiases(nn.Module):
         """[1, heads, q_seqlen, k_seqlen]."""
         shape = self.num_attention_heads, self.num_buckets
         table = parameter(self, "rel_embedding", self.embedding_init, shape, self.embedding_axes)
-        by_distance = table[:, self._buckets(np.arange(-k_seqlen, q_seqlen), bidirectional)]
+        buckets = self._buckets(np.arange(-k_seqlen, q_seqlen), bidirectional)
+        by_distance = jnp.asarray(table)[:, buckets]  # a checkpoint's arrays may be NumPy's
         return by_distance[None, :, jnp.arange(q_seqlen)[:, None] - jnp.arange(k_seqlen) + k_seqlen]

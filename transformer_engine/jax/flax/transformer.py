@@ -10,18 +10,21 @@ from typing import Any
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
-from transformer_engine.common.arguments import check_choice, check_count, refuse
+from transformer_engine.common.arguments import check_choice, refuse
 from transformer_engine.jax import sharding as axes
+from transformer_engine.jax.array_arguments import check_axes
 from transformer_engine.jax.attention import SequenceDescriptor
-from transformer_engine.jax.flax.mlp import Function, LayerNormMLP
+from transformer_engine.jax.flax.fields import CheckedModule, Function, Initializer, Rate
+from transformer_engine.jax.flax.mlp import LayerNormMLP
 from transformer_engine.jax.flax.multi_head_attention import (
     MultiHeadAttention,
     check_tokens,
     token_axes,
 )
 from transformer_engine.jax.flax.norm import LayerNorm
-from transformer_engine.jax.flax.parameters import Initializer, drop
+from transformer_engine.jax.flax.parameters import drop
 from transformer_engine.jax.flax.positions import RelativePositionBiases
 
 
@@ -30,7 +33,7 @@ class TransformerLayerType(enum.Enum):
     DECODER = "decoder"  # also attends to an encoder's output
 
 
-class TransformerLayer(nn.Module):
+class TransformerLayer(CheckedModule):
     """Self-attention, a decoder's attention to `encoded`, and an MLP, each on a residual branch.
 
     Fields that MultiHeadAttention has too go to it. By default there are relative position biases
@@ -50,10 +53,10 @@ class TransformerLayer(nn.Module):
     layernorm_type: str = "layernorm"
     layernorm_epsilon: float = 1e-6
     zero_centered_gamma: bool = False
-    hidden_dropout: float = 0.1
+    hidden_dropout: Rate = 0.1
     hidden_dropout_dims: Sequence[int] = ()
-    attention_dropout: float = 0.1
-    intermediate_dropout: float = 0.0
+    attention_dropout: Rate = 0.1
+    intermediate_dropout: Rate = 0.0
     intermediate_dropout_dims: Sequence[int] = ()
     dropout_rng_name: str = "dropout"
     mha_kernel_init: Initializer | None = None
@@ -76,8 +79,8 @@ class TransformerLayer(nn.Module):
     low_rank_adaptation_scope: str = "none"
     low_rank_adaptation_dim: int = 32
     low_rank_adaptation_alpha: float | None = None
-    dtype: Any = jnp.float32
-    drop_path: float = 0.0
+    dtype: DTypeLike = jnp.float32
+    drop_path: Rate = 0.0
     fuse_qkv_params: bool = True
     transpose_batch_sequence: bool = False
     enable_sequence_parallel: bool = False
@@ -85,11 +88,11 @@ class TransformerLayer(nn.Module):
     scaled_query_init: bool = True
     window_size: tuple[int, int] | None = None
     softmax_type: str = "vanilla"
+    max_segments_per_seq: int = 1
 
     @nn.nowrap
     def _attention(self, name: str, **own: Any) -> MultiHeadAttention:
-        hidden = check_count("hidden_size", self.hidden_size, 1)
-        heads = check_count("num_attention_heads", self.num_attention_heads, 1)
+        hidden, heads = self.hidden_size, self.num_attention_heads
         if hidden % heads:
             raise ValueError(
                 f"hidden_size ({hidden}) is no multiple of num_attention_heads ({heads})"
@@ -148,9 +151,10 @@ class TransformerLayer(nn.Module):
     def _join(self, x: Array, branch: tuple[Array, Array | None], deterministic: bool) -> Array:
         y, normalized = branch
         if not deterministic:
-            y = drop(self, "hidden_dropout", y, self.dropout_rng_name, self.hidden_dropout_dims)
+            shared = check_axes("hidden_dropout_dims", self.hidden_dropout_dims, y.ndim)
+            y = drop(self, y, self.hidden_dropout, self.dropout_rng_name, shared)
             one_example = (0 if self.transpose_batch_sequence else 1, 2)
-            y = drop(self, "drop_path", y, self.dropout_rng_name, one_example)
+            y = drop(self, y, self.drop_path, self.dropout_rng_name, one_example)
         between = token_axes(self, axes.HIDDEN_AXES, between_products=True)
         x = x if normalized is None else normalized
         return axes.constrain("inputs", x, between) + axes.constrain("inputs", y, between)
@@ -166,11 +170,15 @@ class TransformerLayer(nn.Module):
         decode: bool = False,
         max_decode_length: int | None = None,
     ) -> Array:
-        """With `decode`, self-attention uses its cache, which gives `max_decode_length` too."""
+        """With `decode`, self-attention uses its cache, which has `max_decode_length` places."""
         check_choice("layer_type", self.layer_type, list(TransformerLayerType))
         is_encoder = self.layer_type is TransformerLayerType.ENCODER
         if is_encoder:
-            refuse("an encoder layer", encoded=(encoded, None))
+            refuse(
+                "an encoder layer",
+                encoded=(encoded, None),
+                encoder_decoder_mask=(encoder_decoder_mask, None),
+            )
         x = check_tokens("inputs", inputs)
         if x.shape[-1] != self.hidden_size:
             raise ValueError(
@@ -186,8 +194,15 @@ class TransformerLayer(nn.Module):
         length = x.shape[0 if self.transpose_batch_sequence else 1]
         if decode and attention.has_variable("cache", "cached_key"):
             length = attention.get_variable("cache", "cached_key").shape[1]
+        if decode and max_decode_length not in (None, length):
+            raise ValueError(
+                f"max_decode_length is {max_decode_length}, but the cache holds {length} tokens: "
+                "as many as the first call's inputs"
+            )
         bias = self._relative_bias(length, bidirectional=is_encoder)
-        branch = attention(x, x, attention_mask, bias, decode=decode, deterministic=deterministic)
+        branch = attention(
+            x, None, attention_mask, bias, decode=decode, deterministic=deterministic
+        )
         x = self._join(x, branch, deterministic)
 
         if not is_encoder:

@@ -17,7 +17,6 @@ from transformer_engine.common.plan import LinearPlan
 from transformer_engine.jax.backends.interface import Attention, Band, Sequences
 from transformer_engine.jax.functional.attention import attend
 from transformer_engine.jax.functional.product import Product, product
-from transformer_engine.jax.kernels import side_of, tile_of
 from transformer_engine.jax.kernels.routes import (
     core_index,
     default_device,
@@ -65,10 +64,7 @@ def _compare(
 @functools.cache
 def _check_products(device: jax.Device, plan: LinearPlan) -> None:
     m, k, n = 200, 160, 288  # more than one scale tile each way
-    sides = (
-        side_of(name, [size], tile_of(plan.w)) for name, size in (("m", m), ("k", k), ("n", n))
-    )
-    of, specs = Product(plan, *sides), (plan.x, plan.w, plan.dy)
+    of, specs = Product.of_shapes(plan, [m], [k], [n]), (plan.x, plan.w, plan.dy)
 
     def layer(x: Array, w: Array, bias: Array) -> Array:
         seeds = tuple(jnp.ones(2, jnp.uint32) if spec.stochastic else None for spec in specs)

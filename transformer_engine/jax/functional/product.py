@@ -5,6 +5,7 @@ x is [M, K], w is [K, N], and y and dy are [M, N]. Each letter is a Side of one 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero, custom_vjp_primal_tree_values
 
 from transformer_engine.common.plan import LinearPlan
-from transformer_engine.jax.kernels import Copy, Side, gemm, quantize
+from transformer_engine.jax.kernels import Copy, Side, gemm, quantize, side_of, tile_of
 
 Seeds = tuple[Array | None, Array | None, Array | None]  # of the casts of x, w and dy
 
@@ -27,6 +28,13 @@ class Product(NamedTuple):
     k: Side
     n: Side
     checkpoint_name: str | None = None
+
+    @staticmethod
+    def of_shapes(
+        plan: LinearPlan, m: Sequence[int], k: Sequence[int], n: Sequence[int]
+    ) -> Product:
+        tile = max(tile_of(spec) for spec in (plan.x, plan.w, plan.dy))
+        return Product(plan, side_of("m", m, tile), side_of("k", k, tile), side_of("n", n, tile))
 
 
 @jax.tree_util.register_static
@@ -58,8 +66,8 @@ def _forward_and_keep(
     of: Product, x: CustomVJPPrimal, w: CustomVJPPrimal, bias: CustomVJPPrimal | None, seeds: Any
 ) -> tuple[Array, _Kept]:
     """Keeps only the copies that some gradient needs."""
-    *arrays, seeds = custom_vjp_primal_tree_values((x, w, bias, seeds))
-    y, *copies = _forward(of, *arrays, seeds, w.perturbed, x.perturbed)
+    bias_value, seeds = custom_vjp_primal_tree_values((bias, seeds))
+    y, *copies = _forward(of, x.value, w.value, bias_value, seeds, w.perturbed, x.perturbed)
     if of.checkpoint_name is not None:
         copies = jax.tree.map(partial(checkpoint_name, name=of.checkpoint_name), copies)
     dtypes = _Dtypes(each.value.dtype if each and each.perturbed else None for each in (w, bias))

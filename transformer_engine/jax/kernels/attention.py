@@ -34,7 +34,7 @@ class _Attend:
         problem = Attention(
             q, k, v, Sequences(*sequences), self.scale, self.band, self.deterministic
         )
-        if reason := backend.why_not_attention(problem):
+        if reason := backend.why_not_attention(problem, self.backward):
             message = f"attention holds all its scores, since the core refuses: {reason}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
             backend = REFERENCE

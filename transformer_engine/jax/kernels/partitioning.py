@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from transformer_engine.jax.backends.interface import Backend
 from transformer_engine.jax.kernels.routes import backend_for, platform_of
@@ -123,7 +123,10 @@ def partition(
     backend = backend_for(platform_of(mesh.devices.flat[0]), wanted)
 
     def on_shard(*arrays: Array) -> list[Array]:
-        return kernel.compute(backend, Shard(chosen), *arrays)
+        # XLA calls this while it compiles, perhaps under the caller's `jax.set_mesh`. A shard's
+        # arrays must not be given shardings on that mesh.
+        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            return kernel.compute(backend, Shard(chosen), *arrays)
 
     def sharding(dims: Dims) -> jax.sharding.Sharding:
         return NamedSharding(mesh, PartitionSpec(*(dim and chosen.get(dim) for dim in dims)))

@@ -32,7 +32,7 @@ def wanted_backend() -> str:
 
 def default_device() -> jax.Device:
     """Where arrays go unless they are placed."""
-    device = jax.config.jax_default_device
+    device = jax.default_device.value
     return device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]
 
 

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from transformer_engine.common.arguments import check_choice, refuse
+from transformer_engine.common.arguments import check_bool, check_choice, refuse
 from transformer_engine.common.plan import PRECISIONS, LinearPlan
 from transformer_engine.common.recipe import Recipe
 from transformer_engine.common.spec import CastSpec
 from transformer_engine.jax import kernels
-from transformer_engine.jax.array_arguments import check_array, check_dtype
+from transformer_engine.jax.array_arguments import check_array, check_dtype, check_key
 from transformer_engine.jax.quantize.helper import checked_plan, current_plan
 from transformer_engine.jax.quantize.scaling_modes import NARROW_DTYPES, ScalingMode
 from transformer_engine.jax.quantize.tensor import ScaledTensor1x, ScaledTensor2x
@@ -75,6 +75,8 @@ class Quantizer(struct.PyTreeNode):
         x = check_array("x", x)
         check_dtype("the dtype of x", x.dtype)
         dq_dtype = check_dtype("dq_dtype", x.dtype if dq_dtype is None else dq_dtype)
+        if x.ndim == 0:
+            raise ValueError("x must have an axis for its blocks to run along")
         check_choice("flatten_axis", flatten_axis, range(-x.ndim, x.ndim))
         self.spec.validate()
         row, col = bool(is_rowwise), bool(is_colwise)
@@ -145,6 +147,8 @@ class QuantizerFactory:
         refuse("QuantizerFactory.create", n_quantizers=(n_quantizers, 1))
         check_choice("scaling_mode", scaling_mode, list(ScalingMode))
         check_choice("q_layout", q_layout, list(QuantizeLayout))
+        check_bool("use_rht", use_rht)
+        check_key("key", key)
         if scaling_mode is None or scaling_mode is ScalingMode.NO_SCALING:
             return None
         spec = scaling_mode.spec._replace(hadamard=use_rht, stochastic=key is not None)
@@ -166,6 +170,8 @@ class QuantizerFactory:
 
         Give each layer and step a new key if the recipe rounds stochastically.
         """
+        check_key("key", key)
+        check_choice("precision", precision, (*PRECISIONS, None))
         plan = current_plan() if fp8_recipe is None else checked_plan(fp8_recipe, precision)
         if plan is None:
             return noop_quantizer_set

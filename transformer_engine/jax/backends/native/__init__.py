@@ -10,12 +10,11 @@ from transformer_engine.jax.backends.native import attention, casts, products
 
 def backend_on(index: int) -> Backend:
     """For the host, or for GPUs like the one with this index."""
-    functions = (
-        casts.quantize,
-        casts.dequantize,
-        products.gemm,
-        attention.why_not,
-        attention.forward,
-        attention.backward,
+    return Backend(
+        partial(casts.quantize, index),
+        partial(casts.dequantize, index),
+        partial(products.gemm, index),
+        partial(attention.why_not, index),
+        partial(attention.forward, index),
+        partial(attention.backward, index),
     )
-    return Backend(*(partial(function, index) for function in functions))

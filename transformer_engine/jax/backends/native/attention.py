@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import jax.numpy as jnp
 from jax import Array
 
-from transformer_engine.common.library import core
+from transformer_engine.common.library import NotSupportedError, core
 from transformer_engine.jax.backends.interface import Attention
 from transformer_engine.jax.backends.native.call import CORE_DTYPES, Call
 
@@ -80,8 +80,13 @@ def _tensors_fields(call: Call, problem: Attention, out: AttnRows, lse: int) -> 
     )
 
 
-def why_not(index: int, problem: Attention) -> str | None:
-    return core.fused_attn_why_not(_problem_fields(index, problem))
+def why_not(index: int, problem: Attention, backward: bool) -> str | None:
+    """Some head sizes have a forward kernel alone."""
+    try:
+        core.fused_attn_workspace_size(_problem_fields(index, problem), backward)
+    except NotSupportedError as refusal:
+        return str(refusal)
+    return None
 
 
 def forward(index: int, problem: Attention) -> list[Array]:

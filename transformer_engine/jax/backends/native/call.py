@@ -63,7 +63,9 @@ def _words(field: object) -> Iterator[int]:
 @functools.cache
 def _target(function: str, on_host: bool) -> str:
     """Registers a handler, and gives its name."""
-    (path,) = Path(core.__file__).parent.glob("xla_ffi.*")
+    path = next(Path(core.__file__).parent.glob("xla_ffi.*"), None)
+    if path is None:
+        raise ImportError("this build of transformer_engine has no handlers for XLA; rebuild it")
     name = f"te_{function}"
     handler = jax.ffi.pycapsule(getattr(ctypes.CDLL(str(path)), name))
     jax.ffi.register_ffi_target(name, handler, platform="cpu" if on_host else "CUDA")

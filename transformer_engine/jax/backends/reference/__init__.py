@@ -11,7 +11,7 @@ REFERENCE = Backend(
     casts.quantize,
     casts.dequantize,
     products.gemm,
-    lambda problem: None,
+    lambda problem, backward: None,
     attention.forward,
     attention.backward,
 )
