@@ -14,6 +14,14 @@
 
 namespace te::weight_only {
 
+// From this product of tiles and tokens on, a step takes its tiles in two halves: Blackwell's code
+// would spill if it held the codes of all of them.
+#if __CUDA_ARCH__ >= 1000
+constexpr int kSumsInHalves = 7 * 32;
+#else
+constexpr int kSumsInHalves = INT32_MAX;
+#endif
+
 struct Arguments : Request {
   int splits, steps;  // of K, and in each split
   float* parts;       // [splits, tokens, N] if there are several
@@ -120,14 +128,25 @@ struct Block {
   }
 
   __device__ __forceinline__ void add(const Stage& stage) {
+    if constexpr (kTiles * kTokens >= kSumsInHalves) {
+      add_tiles<0, kTiles / 2>(stage);
+      __syncwarp();  // keeps the second half's loads from moving up
+      add_tiles<kTiles / 2, kTiles - kTiles / 2>(stage);
+    } else {
+      add_tiles<0, kTiles>(stage);
+    }
+  }
+
+  template <int kFirst, int kCount>
+  __device__ __forceinline__ void add_tiles(const Stage& stage) {
     const auto mma = [](float (&d)[4], const ptx::Matrices& a, uint32_t b0, uint32_t b1) {
       kIsBrain<T> ? ptx::mma_bf16(d, a, b0, b1) : ptx::mma_f16(d, a, b0, b1);
     };
     const int piece = 4 * across + t, block = piece * Elements::kValues / Elements::kBlock;
-    Elements elements[2 * kTiles];
+    Elements elements[2 * kCount];
     TE_UNROLL
-    for (int i = 0; i < 2 * kTiles; ++i) {
-      const int row = own_row + 8 * i;
+    for (int i = 0; i < 2 * kCount; ++i) {
+      const int row = own_row + 16 * kFirst + 8 * i;
       elements[i].load(stage.w.at(row, piece), &stage.scales.codes[row][block]);
     }
     TE_UNROLL
@@ -138,13 +157,15 @@ struct Block {
         x[n] = Elements::in_order_of_run(stage.x.at(8 * n + g, piece * kRuns + run));
       }
       TE_UNROLL
-      for (int tile = 0; tile < kTiles; ++tile) {
+      for (int tile = 0; tile < kCount; ++tile) {
         const Words up = elements[2 * tile].run(run), down = elements[2 * tile + 1].run(run);
         TE_UNROLL
         for (int j = 0; j < 4; j += 2) {
           const ptx::Matrices a{up.at[j], down.at[j], up.at[j + 1], down.at[j + 1]};
           TE_UNROLL
-          for (int n = 0; n < kTokens / 8; ++n) mma(sums[tile][n], a, x[n].at[j], x[n].at[j + 1]);
+          for (int n = 0; n < kTokens / 8; ++n) {
+            mma(sums[kFirst + tile][n], a, x[n].at[j], x[n].at[j + 1]);
+          }
         }
       }
     }
