@@ -11,7 +11,7 @@ namespace te::attn::sm90 {
 template <NVTEDType kDType, int kWidth>
 Kernels built_kernels() {
   using T = std::conditional_t<kDType == kNVTEFloat16, F16, BF16>;
-  Kernels kernels{kDType, kWidth, describe_forward<T, Forward<kWidth>>()};
+  Kernels kernels{kDType, kWidth, describe_forward<T, Forward<kWidth>>(), {}, {}, {}, {}};
   if constexpr (kWidth <= kWidestBackward) {
     constexpr int kQueries = Backward<kWidth>::kQueries;
     kernels.backward = describe_backward<T, Backward<kWidth>>();
