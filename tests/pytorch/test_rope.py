@@ -1,8 +1,12 @@
 import random
+import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import transformer_engine.pytorch as te
 from transformer_engine.pytorch.attention import RotaryPositionEmbedding
@@ -152,3 +156,46 @@ def test_attention_keeps_its_heads_but_not_their_projection(device, interleaved_
             torch.randn(7, 1, 64, device=device), rotary_pos_emb=torch.randn(7, 1, 1, 16).to(device)
         )
     assert sizes.count(7 * 32) >= 2 and 7 * (64 + 2 * 32) not in sizes
+
+
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_a_mode_may_watch_one_pass_of_a_checkpoint(device, watched, interleaved):
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(5, 2, 3, 4, 8, generator=generator).to(device).requires_grad_()
+    parts = random_parts(x, 4, generator)
+
+    def loss(x):
+        return sum(y.square().sum() for y in split_and_rotate(x, parts, interleaved))
+
+    def mode(during):
+        return FlopCounterMode(display=False) if during == watched else nullcontext()
+
+    with mode("forward"):
+        total = checkpoint(loss, x, use_reentrant=False)
+    with mode("backward"):
+        total.backward()
+    assert torch.equal(x.grad, torch.autograd.grad(loss(x), x)[0])
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("width", [4, 8])
+def test_gradients_may_be_batched_or_differentiated_under_hooks(device, interleaved, width):
+    generator = torch.Generator().manual_seed(0)
+    x, *dys = torch.randn(3, 5, 2, 3, 8, generator=generator).to(device)
+    freqs = torch.randn(5, 1, 1, width, generator=generator).to(device)
+    with torch.autograd.graph.save_on_cpu():
+        y = apply_rotary_pos_emb(x.requires_grad_(), freqs, interleaved=interleaved)
+        expected = [torch.autograd.grad(y, x, dy, retain_graph=True)[0] for dy in dys]
+        assert torch.equal(torch.autograd.grad(y, x, dys[0], create_graph=True)[0], expected[0])
+    (batched,) = torch.autograd.grad(y, x, torch.stack(dys), is_grads_batched=True)
+    assert torch.equal(batched, torch.stack(expected))
+
+
+def test_the_tables_are_freed_by_backward(device):
+    tables = tuple(torch.ones(5, 1, 8, device=device) for _ in range(2))
+    y = rotary.rotate(torch.ones(5, 2, 8, device=device, requires_grad=True), tables, False)
+    cos = weakref.ref(tables[0])
+    del tables
+    y.sum().backward()
+    assert cos() is None
