@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import transformer_engine.pytorch as te
 from transformer_engine.common.library import NotSupportedError
 from transformer_engine.pytorch.attention import (
+    TopKBlocks,
     attention,
     attention_backend,
     flash_attn_with_kvcache,
@@ -71,6 +72,18 @@ def test_pages_give_the_plain_result_and_its_gradients(device, size):
     assert_close(*(torch.autograd.grad(out.square().sum(), q) for out in (got, expected)))
 
 
+@pytest.mark.parametrize("size", [16, 512])
+@pytest.mark.parametrize("given", [False, True])
+def test_pages_take_blocks_as_a_plain_cache_does(device, size, given):
+    torch.manual_seed(0)
+    (q, k, v), options = cached_call(device, torch.float32, [512, 450], 128, (2, 1), (8, 8))
+    blocks = TopKBlocks(2).select(q, k, **options) if given else TopKBlocks(2)
+    dense, sparse = (attention(q, k, v, blocks=each, **options)[0] for each in (None, blocks))
+    k, v, table = in_pages(k, v, options["lengths_kv"], size)
+    assert_close(attention(q, k, v, page_table=table, blocks=blocks, **options)[0], sparse)
+    assert (sparse - dense).norm() > 0.1 * dense.norm()
+
+
 def test_pages_under_the_compiler(device):
     (q, k, v), options = cached_call(device, torch.bfloat16, [13, 40])
     k, v, options["page_table"] = in_pages(k, v, options["lengths_kv"], 8)
@@ -89,9 +102,10 @@ def test_pages_under_the_compiler(device):
         ("not empty", dict.fromkeys("kv", torch.zeros(0, 8, 2, 8))),
     ],
 )
-def test_a_bad_paged_call_is_named(message, change):
+@pytest.mark.parametrize("training", [False, True])
+def test_a_bad_paged_call_is_named(message, change, training):
     pages = torch.zeros(4, 8, 2, 8)
-    arguments = {"q": torch.zeros(2, 1, 2, 8), "k": pages, "v": pages}
+    arguments = {"q": torch.zeros(2, 1, 2, 8, requires_grad=training), "k": pages, "v": pages}
     arguments |= {"lengths_kv": torch.tensor([3, 9]), "page_table": torch.tensor([[0, 1], [2, 3]])}
     with pytest.raises((TypeError, ValueError), match=message):
         attention(**arguments | change)

@@ -135,7 +135,7 @@ def test_what_it_cannot_do_is_refused():
     with pytest.raises(NotImplementedError, match="no mask or bias"):
         attention(x, x, x, bias=torch.zeros(1), blocks=TopKBlocks(2))
     with pytest.raises(NotImplementedError, match="no blocks"):
-        attention(*x.expand(3, -1, -1, -1), cu_seqlens_q=edges, blocks=TopKBlocks(2))
+        attention(x[0], x[0], x[0], cu_seqlens_q=edges, cu_seqlens_kv=edges, blocks=TopKBlocks(2))
     with pytest.raises(TypeError, match="BlockLists or a TopKBlocks"):
         te.DotProductAttention(1, 8, blocks=8)
     for count, words in ((1, "at least 2"), (2.0, "an integer"), (2**21, "the limit")):

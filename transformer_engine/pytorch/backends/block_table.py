@@ -22,12 +22,12 @@ def _count_patterns(inputs: Inputs) -> int:
     return 0 if inputs.patterns is None else len(inputs.patterns)
 
 
-def check_entries(inputs: Inputs) -> None:
+def check_entries(inputs: Inputs, keys: int) -> None:
     """Raises for what a back end would skip. This reads the values."""
     counted, indices, chosen = _entries(inputs)
     for name, values, low, high in (
         ("counts", inputs.block_counts, 0, indices.shape[-1]),
-        ("indices", indices[counted], 0, count_blocks(inputs.k.shape[1]) - 1),
+        ("indices", indices[counted], 0, count_blocks(keys) - 1),
         ("pattern_indices", chosen[counted], WHOLE, _count_patterns(inputs) - 1),
     ):
         assert values is not None

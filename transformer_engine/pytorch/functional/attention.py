@@ -10,7 +10,7 @@ from torch import Tensor
 from transformer_engine.common.arguments import check_choice
 from transformer_engine.common.plan import ATTENTION_QUANTIZATIONS
 from transformer_engine.pytorch.backends.attention import UNBOUNDED, Inputs
-from transformer_engine.pytorch.backends.pages import without_pages
+from transformer_engine.pytorch.backends.pages import gather_pages, without_pages
 from transformer_engine.pytorch.functional.attention_checks import (
     check_extra,
     check_finite,
@@ -189,23 +189,23 @@ def attention(
     batch, max_q, max_kv, heads = q.shape[0], q.shape[-3], k.shape[-3], q.shape[-2]
     left, right = check_window("window", window)
     blocks = check_blocks(blocks)
-    if isinstance(blocks, TopKBlocks) and not blocks.applies_to(max_q, max_kv):
-        blocks = None
 
     if packed:
-        if mask is not None or bias is not None or blocks is not None:
-            raise NotImplementedError("packed (thd) sequences take no mask or bias, and no blocks")
         batch = check_indices("cu_seqlens_q", cu_seqlens_q, None, q.device).shape[0] - 1
         check_tensor("cu_seqlens_kv", cu_seqlens_kv)
         cu_seqlens_q, cu_seqlens_kv = _check_pair(
             "cu_seqlens", cu_seqlens_q, cu_seqlens_kv, batch + 1, q
         )
     if page_table is not None:
-        if blocks is not None or not (packed or lengths_kv is not None):
-            raise ValueError("page_table needs lengths_kv or cu_seqlens_kv, and takes no blocks")
+        if not packed and lengths_kv is None:
+            raise ValueError("page_table needs lengths_kv or cu_seqlens_kv")
         page_table = check_table("page_table", page_table, batch, q.device)
         max_kv = page_table.shape[1] * k.shape[1]
+    if isinstance(blocks, TopKBlocks) and not blocks.applies_to(max_q, max_kv):
+        blocks = None
     if packed:
+        if mask is not None or bias is not None or blocks is not None:
+            raise NotImplementedError("packed (thd) sequences take no mask or bias, and no blocks")
         max_q = check_longest("max_seqlen_q", max_seqlen_q, max_q)
         max_kv = check_longest("max_seqlen_kv", max_seqlen_kv, max_kv)
     if lengths_q is not None or lengths_kv is not None:
@@ -257,14 +257,17 @@ def attention(
             )
         blocks = blocks.select(
             q,
-            k,
+            k if page_table is None else gather_pages(k.detach(), page_table),
             window=(options.left, options.right),
             bottom_right=options.bottom_right,
             scale=options.scale,
             lengths_q=lengths_q,
             lengths_kv=lengths_kv,
         )
-    lists = (None, None, None, None) if blocks is None else check_lists(blocks, q, k)
+    lists = (None, None, None, None) if blocks is None else check_lists(blocks, q, max_kv)
     inputs = Inputs(q, k, v, *ragged, bias, mask, alibi_slopes, rng, *lists, page_table)
-    # Autograd follows the copy of the pages.
-    return _run(without_pages(inputs) if options.training else inputs, sinks, options)
+    if page_table is not None and options.training:
+        if not is_traced(page_table):
+            kernels.check_readable_pages(inputs, max_kv)
+        inputs = without_pages(inputs)  # autograd follows the copy
+    return _run(inputs, sinks, options)

@@ -90,9 +90,9 @@ def _check_patterns(blocks: BlockLists, q: Tensor) -> tuple[Tensor, Tensor]:
     return chosen, patterns
 
 
-def check_lists(blocks: BlockLists, q: Tensor, k: Tensor) -> BlockLists:
-    """The lists as `Inputs` holds them, if they suit [b, s, h, d] queries and keys."""
-    check_sparse_size("the length", max(q.shape[1], k.shape[1]))
+def check_lists(blocks: BlockLists, q: Tensor, keys: int) -> BlockLists:
+    """The lists as `Inputs` holds them, if they suit [b, s, h, d] queries and so many keys."""
+    check_sparse_size("the length", max(q.shape[1], keys))
     counts = check_integers("blocks.counts", blocks.counts, q.device)
     indices = check_integers("blocks.indices", blocks.indices, q.device)
     batch, heads, rows = q.shape[0], q.shape[2], count_blocks(q.shape[1])

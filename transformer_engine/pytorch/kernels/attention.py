@@ -160,6 +160,11 @@ def _check_values(
         raise ValueError(f"max_seqlen_{side} is {longest}, but a sequence has {found} tokens")
 
 
+def check_readable_pages(inputs: Inputs, longest: int) -> None:
+    if inputs.page_table is not None and _can_read(inputs.page_table):
+        check_pages(inputs, longest)
+
+
 def _as_rows(per_row: Tensor) -> Tensor:
     """[..., h, s] as [..., s, h, 1]."""
     return per_row.mT[..., None]
@@ -172,10 +177,10 @@ def forward(inputs: Inputs, sinks: Tensor | None, options: Options) -> tuple[Ten
         _check_values("q", inputs.q, problem.max_q, inputs.cu_seqlens_q, inputs.lengths_q)
         if inputs.page_table is None:
             _check_values("kv", inputs.k, problem.max_kv, inputs.cu_seqlens_kv, inputs.lengths_kv)
-        elif _can_read(inputs.page_table):
-            check_pages(inputs, problem.max_kv)
+        else:
+            check_readable_pages(inputs, problem.max_kv)
     if inputs.block_counts is not None and _can_read(inputs.block_counts):
-        check_entries(inputs)
+        check_entries(inputs, problem.max_kv)
     if _is_empty(problem):
         out = empty_rows(inputs.q, problem.head_dim_v).zero_()
         lse = empty_lse(inputs.q).fill_(-torch.inf)
