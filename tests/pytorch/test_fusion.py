@@ -2,15 +2,18 @@
 
 import itertools
 import random
+import weakref
 
 import pytest
 import torch
 from helpers import assert_same
 
+import transformer_engine.pytorch as te
 from transformer_engine.common.activations import ACTIVATIONS
 from transformer_engine.common.spec import FP8, FP8_BLOCK, MXFP8_E4M3, NVFP4
 from transformer_engine.pytorch.backends import reference
 from transformer_engine.pytorch.backends.reference import activations
+from transformer_engine.pytorch.functional import dense
 from transformer_engine.pytorch.functional.norm import Normalization, normalize
 from transformer_engine.pytorch.kernels import WIDE_DTYPES, Delayed, Fusion, Norm, empty_operand
 from transformer_engine.pytorch.kernels import Quantized as Copies
@@ -149,3 +152,23 @@ def test_delayed_and_skipped_casts(implementation, shape):
         )
         expected = reference.quantize(x if skip else 3 * x, spec, True, True, None)
         assert [count_differences(*pair) for pair in zip(copies, expected, strict=True)] == [0, 0]
+
+
+@pytest.mark.parametrize("retain", [False, True])
+def test_a_chain_frees_each_layers_operands_unless_the_graph_is_kept(monkeypatch, device, retain):
+    torch.manual_seed(0)
+    x = torch.randn(32, 64, device=device, requires_grad=True)
+    with te.autocast():
+        loss = te.LayerNormMLP(64, 128, device=device)(x).square().sum()
+    operands, alive, backward = [], [], dense.backward
+
+    def watched(dy, x_kept, *others):
+        alive.extend(operand() is not None for operand in operands)
+        operands.append(weakref.ref(x_kept.data))
+        return backward(dy, x_kept, *others)
+
+    monkeypatch.setattr(dense, "backward", watched)
+    (first,) = torch.autograd.grad(loss, x, retain_graph=retain)
+    assert alive == [retain]
+    if retain:
+        assert torch.equal(torch.autograd.grad(loss, x)[0], first)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from helpers import RECIPES, assert_same, each_recipe
+from torch.testing._internal.logging_tensor import LoggingTensor
 
 import transformer_engine.pytorch as te
 from transformer_engine.common.plan import PRECISIONS
@@ -75,3 +76,13 @@ def test_other_strides_and_alignments_are_not_mistaken(target):
             step(layer, x, dy, recipe),
             step(layer, x.resolve_neg().contiguous().clone(), dy, recipe),
         )
+
+
+@each_recipe
+def test_operands_that_a_hook_has_wrapped_are_not_mistaken(target, recipe):
+    torch.manual_seed(0)
+    layer = te.Linear(64, 64, device=target)
+    x, dy = torch.randn(2, 64, 64, device=target)
+    expected = [step(layer, x, dy, recipe) for _ in range(3)][-1]
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t, LoggingTensor):
+        assert_same(step(layer, x, dy, recipe), expected)

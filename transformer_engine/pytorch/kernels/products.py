@@ -62,7 +62,7 @@ def gemm(
     a: Operand, b: Operand, dtype: torch.dtype, precision: str, bias: Tensor | None = None
 ) -> Tensor:
     """a b^T + bias as a new [a.lines, b.lines] tensor. The bias is contiguous and has `dtype`."""
-    if not operators.is_traced(a.data):
+    if not (operators.is_traced(a.data) or operators.is_traced(b.data)):
         return _run(a, b, dtype, precision, bias)
     bias = None if bias is None else bias.detach()
     out: Tensor = _GEMM(dtype, precision, bias, *operators.flatten(a), *operators.flatten(b))
@@ -71,7 +71,7 @@ def gemm(
 
 def gemm_into(a: Operand, b: Operand, out: Tensor, precision: str, epilogue: Epilogue) -> None:
     """out = alpha * a b^T + beta * out + bias, where `out` has contiguous rows."""
-    if operators.is_traced(out):
+    if operators.is_traced(out) or operators.is_traced(b.data):
         _GEMM_INTO(out, precision, *epilogue, *operators.flatten(a), *operators.flatten(b))
     else:
         _run_into(a, b, out, precision, epilogue)

@@ -47,7 +47,7 @@ def _describe(arguments: Sequence[Any], key: list[object], tensors: list[Tensor]
         if kind in _CONSTANTS:
             key.append(argument)
         elif kind is Operand:  # its other fields give its tensors' shapes
-            key.append(argument[3:])
+            key += type(argument.data), argument[3:]
             tensors += argument.tensors()
         elif kind in BUNDLES:
             key.append(kind)
