@@ -159,6 +159,16 @@ def test_the_report_command_names_what_is_wrong(language_model, folder, capsys, 
     assert message in capsys.readouterr().err.rpartition("error: ")[2]
 
 
+@pytest.mark.parametrize("architectures", [None, ["Nothing"], ["pipeline"], ["AutoModel"]])
+def test_architectures_that_name_no_model_are_refused(tmp_path, architectures):
+    te.export(torch.nn.Linear(32, 8), tmp_path)
+    file = tmp_path / "config.json"
+    described = {"model_type": "llama", "architectures": architectures}
+    file.write_text(json.dumps(json.loads(file.read_text()) | described))
+    with pytest.raises(ValueError, match="names no model of transformers"):
+        te.load(tmp_path)
+
+
 def test_the_example_learns_and_serves(folder, monkeypatch, capsys):
     def run(arguments):
         monkeypatch.setattr(

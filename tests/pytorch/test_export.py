@@ -263,6 +263,12 @@ def test_an_interrupted_export_leaves_the_old_checkpoint(tmp_path, monkeypatch, 
     assert files_in(tmp_path) == before and len(list(tmp_path.iterdir())) == 1
 
 
+def with_a_large_bias():
+    model = converted()
+    model.block.q_proj.bias.detach()[3] = 1e6
+    return model
+
+
 def spoiled():
     model = converted()
     model.block.up_proj.weight.detach()[3, 4] = torch.nan
@@ -277,6 +283,7 @@ def spoiled():
         ({"model": te.Linear(40, 8, device="cpu")}, ValueError, "weight has 40 input features"),
         ({"model": te.Linear(32, 8, device="meta")}, ValueError, "weight is on the meta device"),
         ({"model": spoiled()}, ValueError, "block.up_proj.weight holds NaN"),
+        ({"model": with_a_large_bias(), "dtype": torch.half}, ValueError, "q_proj.bias .* beyond"),
         ({"folder": ""}, TypeError, "folder must be"),
         ({"recipe": "nvfp4"}, TypeError, "recipe must be"),
         ({"recipe": DelayedScaling()}, ValueError, "recipe is a DelayedScaling"),

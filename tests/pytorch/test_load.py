@@ -197,6 +197,9 @@ def test_our_shards_and_their_faults(tmp_path):
     ):
         (tmp_path / INDEX).write_text(json.dumps({"weight_map": places | {Q: name}}))
         assert_refused(tmp_path, message, error)
+    del places[Q]
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": places}))
+    assert_refused(tmp_path, f"omits tensor {Q}, which")
     (tmp_path / INDEX).unlink()
     assert_refused(tmp_path, "has neither", FileNotFoundError)
 

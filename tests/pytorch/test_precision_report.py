@@ -167,3 +167,11 @@ def test_bad_arguments_are_named(arguments, error, message):
     with pytest.raises(error, match=message):
         te.precision_report(**{"model": layer, "batch": torch.ones(2, 4)} | arguments)
     assert layer.training and layer.weight.requires_grad and not layer._forward_hooks
+
+
+def test_a_model_from_inference_mode_is_refused_and_left_alone():
+    with torch.inference_mode():
+        layer = nn.Linear(4, 4)
+    with pytest.raises(ValueError, match="weight was made in inference mode"):
+        te.precision_report(layer, torch.ones(2, 4))
+    assert layer.weight.requires_grad

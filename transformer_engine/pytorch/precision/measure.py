@@ -255,6 +255,12 @@ def precision_report(
     check_callable("loss", loss)
     check_callable("progress", progress)
     check_whole(model)
+    for name, parameter in model.named_parameters():
+        if parameter.is_inference():
+            raise ValueError(
+                f"{name} was made in inference mode, so no gradient can pass it; build or load the "
+                "model outside torch.inference_mode"
+            )
     plans, convertible = _plans(recipes), set(survey(model).converted)
     products = [
         product

@@ -152,7 +152,10 @@ def _plain_entries(
         tensor = slot.tensor
         is_cast = isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point()
         wanted = dtype if dtype is not None and is_cast else tensor.dtype
-        stored = plain_values(tensor).to("cpu", wanted, copy=True).contiguous()
+        values = plain_values(tensor)
+        stored = values.to("cpu", wanted, copy=True).contiguous()
+        if wanted != values.dtype and int(stored.isinf().sum()) > int(values.isinf().sum()):
+            raise ValueError(f"{slot.key} holds values beyond the range of dtype={dtype}")
         yield Entry({slot.key: stored}, {})
 
 

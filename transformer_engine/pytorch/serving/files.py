@@ -118,7 +118,7 @@ def _notes_in(header: dict[str, str] | None, file: Path) -> dict[str, Note]:
                 key: Note(note["amax"] and float(note["amax"]), bool(note["square"]))
                 for key, note in notes["weights"].items()
             }
-    except (ValueError, TypeError, LookupError, AttributeError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
         raise ValueError(f"the {_NOTES} entry in the header of {file} is damaged") from error
     raise ValueError(
         f"{file} has format version {notes['version']}, but this release reads version "
@@ -168,6 +168,8 @@ class Reader:
             opened = self._open(self.folder / name, role)
             if absent := set(keys) - set(opened.keys()):
                 raise ValueError(f"{index} puts tensor {min(absent)} in {name}, which lacks it")
+            if unlisted := set(opened.keys()) - set(places):
+                raise ValueError(f"{index} omits tensor {min(unlisted)}, which {name} holds")
             self._files.update(dict.fromkeys(keys, opened))
 
     def __contains__(self, key: str) -> bool:

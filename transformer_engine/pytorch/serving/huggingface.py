@@ -37,8 +37,10 @@ def save_generation_config(model: Any, folder: Path) -> None:
 
 def model_class(config: Any) -> Any:
     """The class of transformers that a config was saved from, or None. No remote code is run."""
-    name = (config.architectures or [""])[0]
-    return getattr(import_module("transformers"), name, None)
+    transformers, names = import_module("transformers"), config.architectures
+    kind = getattr(transformers, str(names[0]), None) if isinstance(names, list) and names else None
+    is_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
+    return kind if is_model else None
 
 
 def _on_meta(module: Module, name: str, parameter: Parameter | None) -> Parameter | None:
@@ -60,8 +62,8 @@ def empty_model(folder: Path, dtype: torch.dtype | None) -> Module:
     kind = model_class(config)
     if kind is None:
         raise ValueError(
-            f"architectures in {folder / CONFIG} is {config.architectures}, which transformers "
-            "lacks; build the model and call te.load(model, folder)"
+            f"architectures in {folder / CONFIG} is {config.architectures!r}, which names no "
+            "model of transformers; build the model and call te.load(model, folder)"
         )
     with register_module_parameter_registration_hook(_on_meta):  # type: ignore[arg-type]
         model = kind._from_config(config, dtype=dtype or config.dtype)
