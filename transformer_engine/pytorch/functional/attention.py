@@ -265,7 +265,8 @@ def attention(
             lengths_kv=lengths_kv,
         )
     lists = (None, None, None, None) if blocks is None else check_lists(blocks, q, max_kv)
-    inputs = Inputs(q, k, v, *ragged, bias, mask, alibi_slopes, rng, *lists, page_table)
+    others = *ragged, bias, mask, alibi_slopes, rng, *lists, page_table
+    inputs = Inputs(q, k, v, *others)
     if page_table is not None and options.training:
         if not is_traced(page_table):
             kernels.check_readable_pages(inputs, max_kv)

@@ -66,7 +66,7 @@ class BlockLists(NamedTuple):
         return cls(counts, indices, table.gather(-1, indices.long()), patterns)
 
     def to(self, device: torch.device | str) -> BlockLists:
-        return self._make(x if x is None else x.to(device) for x in self)
+        return BlockLists._make([x if x is None else x.to(device) for x in self])
 
 
 def check_sparse_size(name: str, size: int) -> None:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from transformer_engine.common.spec import NVFP4_RANGE
 from transformer_engine.pytorch.backends.reference import elements
-from transformer_engine.pytorch.backends.reference.casts import NVFP4_RANGE
 from transformer_engine.pytorch.backends.reference.quantized_attention.common import (
     for_each_query_head,
     mean_row,
