@@ -5,9 +5,10 @@ import sys
 import pytest
 import torch
 
-from transformer_engine.cli import main, stack
+from transformer_engine.cli import main, selftest, stack
 from transformer_engine.cli.timing import median_seconds
 from transformer_engine.pytorch.backends import native
+from transformer_engine.pytorch.functional import rotary
 from transformer_engine.pytorch.kernels.comparison import relative_error
 
 
@@ -42,6 +43,13 @@ def test_selftest_fails_on_a_mismatch(monkeypatch, capsys):
     monkeypatch.setattr(native, "gemm", slightly_wrong)
     assert main(["selftest", "--device", "cpu"]) == 1
     assert "FAILED" in capsys.readouterr().out
+
+
+def test_selftest_finds_a_wrong_rotation(monkeypatch):
+    honest = rotary.rotate_into
+    monkeypatch.setattr(rotary, "rotate_into", lambda *call: honest(*call[:-1], True))
+    ((passed, detail),) = selftest._rotary_outcomes(torch.device("cpu"))
+    assert not passed and "is off by" in detail
 
 
 def test_bench_prints_a_row_per_recipe(device, capsys):

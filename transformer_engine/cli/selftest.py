@@ -8,17 +8,21 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from transformer_engine.cli.common import all_devices, name_of, recipes
 from transformer_engine.common.plan import ATTENTION_QUANTIZATIONS, PRECISIONS, LinearPlan, plan_for
 from transformer_engine.common.recipe import Format, MXFP8BlockScaling
 from transformer_engine.common.spec import MXFP8_E4M3, NVFP4
 from transformer_engine.pytorch.backends.attention import (
+    BLOCK,
     FEW_QUERIES,
     UNBOUNDED,
     ForwardBackend,
     Problem,
 )
+from transformer_engine.pytorch.functional.rotary import rotate, tables_of
+from transformer_engine.pytorch.functional.top_k_blocks import TopKBlocks
 from transformer_engine.pytorch.kernels import WIDE_DTYPES, route_for
 from transformer_engine.pytorch.kernels.attention_first_use import compare_attention
 from transformer_engine.pytorch.kernels.attention_routes import BACKENDS, QUANTIZED_BACKENDS
@@ -26,7 +30,9 @@ from transformer_engine.pytorch.kernels.comparison import (
     Finding,
     compare_layer,
     compare_weight_only,
+    relative_error,
 )
+from transformer_engine.pytorch.kernels.routes import backend_for
 from transformer_engine.pytorch.kernels.weight_only import has_weight_only_kernel
 
 # (rows, in, out): whole tiles, ragged in every direction, and a single row.
@@ -106,6 +112,42 @@ def _attention_outcomes(device: torch.device) -> Iterator[tuple[bool, str]]:
             yield _check_attention(row.backend, taken)
 
 
+def _compare_rotary(x: Tensor, interleaved: bool) -> Iterator[Finding]:
+    angles = torch.arange(x.shape[0] * 32.0).view(-1, 1, 32)
+    got = rotate(x, tables_of(angles.to(x.device), x.dtype), interleaved)
+    error = relative_error(
+        got, rotate(x.cpu().double(), tables_of(angles, torch.double), interleaved)
+    )
+    yield Finding("output", error, error <= max(torch.finfo(x.dtype).eps, 1e-6))
+
+
+def _rotary_outcomes(device: torch.device) -> Iterator[tuple[bool, str]]:
+    x = torch.randn(37, 3, 48, generator=torch.Generator().manual_seed(0))
+    cases = {
+        f"{dtype}, {interleaved=}": _compare_rotary(x.to(device, dtype), interleaved)
+        for dtype, interleaved in itertools.product(WIDE_DTYPES, (False, True))
+    }
+    yield _judge(backend_for(device).NAME, "outputs", cases)
+
+
+def _compare_selection(device: torch.device, width: int) -> Iterator[Finding]:
+    """The blocks' scores are far apart, so rounding cannot change their order."""
+    ranks = torch.randperm(16, generator=torch.Generator().manual_seed(0))
+    k = ranks.repeat_interleave(BLOCK)[None, :-5, None, None].expand(1, -1, 2, width).bfloat16()
+    got, expected = (
+        TopKBlocks(4).select(torch.ones_like(x), x, causal=True).indices.cpu()
+        for x in (k.to(device), k)
+    )
+    wrong = int((got.sort().values != expected.sort().values).sum())
+    yield Finding("choice", wrong, wrong == 0)
+
+
+def _selection_outcomes(device: torch.device) -> Iterator[tuple[bool, str]]:
+    if device.type == "cuda":
+        cases = {f"head size {width}": _compare_selection(device, width) for width in (64, 128)}
+        yield _judge(backend_for(device).NAME, "lists", cases)
+
+
 def run(options: argparse.Namespace) -> int:
     cases = recipes() | {"MXFP8 hybrid": MXFP8BlockScaling(fp8_format=Format.HYBRID)}
     del cases["FP8 delayed"]  # its casts and products are those of current scaling
@@ -122,6 +164,8 @@ def run(options: argparse.Namespace) -> int:
         for name, check in (
             ("weight-only", _weight_only_outcomes),
             ("attention", _attention_outcomes),
+            ("rotary", _rotary_outcomes),
+            ("block selector", _selection_outcomes),
         ):
             for passed, detail in check(device):
                 print(f"  {'ok' if passed else 'FAILED':<6} {name:<23} {detail}", flush=True)
