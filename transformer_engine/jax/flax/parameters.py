@@ -35,7 +35,7 @@ def parameter(
     """A parameter, by default of the module's dtype, boxed with its logical axes if it has any."""
     if len(axes) > len(shape):
         raise ValueError(f"{name} has the shape {shape}, too few for the logical axes {axes}")
-    make = nn.with_logical_partitioning(init, tuple(axes)) if axes else init
+    make: Initializer = nn.with_logical_partitioning(init, tuple(axes)) if axes else init
     value: Array = module.param(name, make, shape, module.dtype if dtype is None else dtype)
     return value
 
