@@ -244,6 +244,37 @@ def test_a_scanned_stack_stays_near_fp32(dtype):
     assert_close(results, expected, 8**0.5 * one)
 
 
+def test_a_decoder_layer_is_its_three_branches():
+    """With the sequence first, and each branch added to its norm's output."""
+    shared = {"transpose_batch_sequence": True, "scale_attn_logits": True}
+    layer = modules.TransformerLayer(
+        64,
+        96,
+        4,
+        layer_type=modules.TransformerLayerType.DECODER,
+        apply_residual_connection_post_layernorm=True,
+        **PLAIN | shared,
+    )
+    x, memory = draw((12, 2, 64), (5, 2, 48))
+    hidden = np.arange(5) >= 3
+    params = random_params(layer, x, memory)["params"]
+
+    def branches(x):
+        for name, mask_type, inputs in (
+            ("self_attention", "causal", ()),
+            ("encoder_decoder_attention", "no_mask", (memory[:3],)),
+        ):
+            attention = modules.MultiHeadAttention(
+                16, 4, attn_mask_type=mask_type, return_layernorm_output=True, **shared
+            )
+            x = sum(attention.apply({"params": params[name]}, x, *inputs))
+        mlp = modules.LayerNormMLP(96, return_layernorm_output=True)
+        return sum(mlp.apply({"params": params["mlp"]}, x))
+
+    y = jax.jit(layer.apply)({"params": params}, x, memory, None, hidden)
+    assert error(y, jax.jit(branches)(x)) < 1e-6
+
+
 def test_packed_segments_give_what_each_gives_alone():
     options = PLAIN | {"enable_rotary_pos_emb": True, "scale_attn_logits": True}
     layer = modules.TransformerLayer(64, 96, 4, max_segments_per_seq=2, **options)
