@@ -8,6 +8,9 @@ option(NVTE_DISABLE_NATIVE_BLOCK_SCALING "Use the decoded product on Blackwell" 
 option(NVTE_BUILD_PYTHON "Build the Python binding" OFF)
 option(NVTE_BUILD_TESTS "Build the C++ tests" OFF)
 
+if(NOT CMAKE_BUILD_TYPE)  # as a parent project may leave it; the kernels would be far slower
+  set(CMAKE_BUILD_TYPE Release)
+endif()
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
