@@ -44,7 +44,8 @@ class Trial:
 
     def url_of(self, source: str) -> str:
         if source == "git":
-            return f"git+{ROOT.as_uri()}"
+            # pip 23 refuses a URL without a host.
+            return ROOT.as_uri().replace("file://", "git+file://localhost", 1)
         if source not in SOURCES:
             return Path(source).resolve().as_uri()
         self.run(sys.executable, "-m", "build", "--sdist", "--outdir", ".", ROOT)
