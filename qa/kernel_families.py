@@ -39,8 +39,9 @@ FAMILIES = (
         rf"5nvfp4{_PASS}",
         SM12X,
         8,
-        (*_ROLES, "UBLKCP", r"OMMA\.SF\.16864\.F32\.E2M1\.E2M1\.UE4M3\.4X", r"F2FP.*E2M1"),
+        (*_ROLES, "UBLKCP", r"OMMA\.SF\.16864\.F32\.E2M1\.E2M1\.UE4M3\.4X"),
     ),
+    Family("NVFP4 attention's weights", rf"5nvfp4{_PASS}.*Lb1", SM12X, 4, (r"F2FP.*E2M1",)),
     Family("NVFP4 attention's casts", r"5nvfp4\d+quantize_tiles", SM12X, 4, (r"F2FP.*E2M1",)),
     # Software stands in for SM120's instructions there, to test the kernels and not for speed.
     Family("NVFP4 attention's twin", r"4attn5nvfp4", HOPPER, 16, may_spill=True),
