@@ -17,7 +17,7 @@ from pathlib import Path
 from qa import kernel_families, machine_code
 
 
-def problems(library: Path, expected: Sequence[str] | None = None) -> Iterator[str]:
+def problems(library: Path, expected: Sequence[str] | None, *, may_spill: bool) -> Iterator[str]:
     """Prints what each target holds. `expected` names the targets, if they are to be checked."""
     cubins = machine_code.cubins(library)
     for target, count in cubins.items():
@@ -36,6 +36,11 @@ def problems(library: Path, expected: Sequence[str] | None = None) -> Iterator[s
         missing = sorted(portable - {kernel.name for kernel in own})
         yield from (f"sm_{target}: {name} is missing" for name in missing)
         yield from (f"sm_{target}: {why}" for why in kernel_families.problems(own, target))
+        for spill in kernel_families.spills(own, target):
+            if may_spill:
+                print(f"note: sm_{target}: {spill}")
+            else:
+                yield f"sm_{target}: {spill}"
 
 
 def conclude(file: Path, found: Sequence[str]) -> int:
@@ -50,7 +55,8 @@ def main() -> int:
     options = parser.parse_args()
     if not options.library.is_file():
         parser.error(f"{options.library} is not a file")
-    return conclude(options.library, list(problems(options.library, options.exactly)))
+    found = problems(options.library, options.exactly, may_spill=False)
+    return conclude(options.library, list(found))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """Lists a wheel's cubins, and refuses it as a release unless it is whole.
 
 It must be small enough, hold the three binaries, and have every kernel for every target: a wheel
-with only some of SM120's would install, and fail in the middle of a user's run.
+with only some of SM120's would install, and fail in the middle of a user's run. Spills are
+only noted, since CUDA 12's compiler has some.
 """
 
 from __future__ import annotations
@@ -34,7 +35,8 @@ def problems(wheel: Path) -> Iterator[str]:
             if len(files) != 1:
                 yield f"the wheel holds {len(files)} files like {name}; expected one"
         for core in found[0]:
-            yield from check_sass.problems(Path(archive.extract(core, folder)), RELEASE)
+            library = Path(archive.extract(core, folder))
+            yield from check_sass.problems(library, RELEASE, may_spill=True)
 
 
 def main() -> int:

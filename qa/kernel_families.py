@@ -58,16 +58,21 @@ FORBIDDEN = {
 }
 
 
-def _kernel_problems(kernel: Kernel, families: Sequence[Family]) -> Iterator[str]:
-    spills = kernel.stack_bytes or kernel.holds("LDL|STL")
-    if spills and not any(family.may_spill for family in families):
-        yield f"uses local memory, with a stack of {kernel.stack_bytes} bytes"
+def _expected_on(target: str) -> list[Family]:
+    return [family for family in FAMILIES if re.fullmatch(family.targets, target)]
+
+
+def _families_of(kernel: Kernel, target: str) -> list[Family]:
+    return [family for family in _expected_on(target) if re.search(family.kernels, kernel.name)]
+
+
+def _kernel_problems(kernel: Kernel, target: str) -> Iterator[str]:
     if kernel.shared_bytes + LARGEST_CAST_TILE > SHARED_LIMIT:
         yield f"has {kernel.shared_bytes} bytes of static shared memory, too many beside a tile"
     if kernel.holds("USETMAXREG") and kernel.registers != ROLE_REGISTERS:
         yield f"starts with {kernel.registers} registers, not {ROLE_REGISTERS}"
     yield from (why for pattern, why in FORBIDDEN.items() if kernel.holds(pattern))
-    for family in families:
+    for family in _families_of(kernel, target):
         yield from (
             f"lacks {pattern}" for pattern in family.instructions if not kernel.holds(pattern)
         )
@@ -75,11 +80,17 @@ def _kernel_problems(kernel: Kernel, families: Sequence[Family]) -> Iterator[str
 
 def problems(kernels: Sequence[Kernel], target: str) -> Iterator[str]:
     """What is wrong with a library's kernels for one target."""
-    expected = [family for family in FAMILIES if re.fullmatch(family.targets, target)]
-    for family in expected:
+    for family in _expected_on(target):
         count = sum(bool(re.search(family.kernels, kernel.name)) for kernel in kernels)
         if count < family.fewest:
             yield f"{family.title}: only {count} of {family.fewest} kernels"
     for kernel in kernels:
-        families = [family for family in expected if re.search(family.kernels, kernel.name)]
-        yield from (f"{kernel.name} {why}" for why in _kernel_problems(kernel, families))
+        yield from (f"{kernel.name} {why}" for why in _kernel_problems(kernel, target))
+
+
+def spills(kernels: Sequence[Kernel], target: str) -> Iterator[str]:
+    """These cost only speed, and come and go with the compiler's release."""
+    for kernel in kernels:
+        excused = any(family.may_spill for family in _families_of(kernel, target))
+        if (kernel.stack_bytes or kernel.holds("LDL|STL")) and not excused:
+            yield f"{kernel.name} uses local memory, with a stack of {kernel.stack_bytes} bytes"

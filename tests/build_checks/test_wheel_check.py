@@ -11,7 +11,7 @@ import pytest
 from build_tools import release, toolkit
 from build_tools.archs import RELEASE
 from build_tools.errors import BuildError
-from qa import check_wheel, machine_code
+from qa import check_sass, check_wheel, machine_code
 from qa.machine_code import Kernel
 
 CORE = "libtransformer_engine.so"
@@ -93,9 +93,7 @@ def test_a_family_missing_on_sm120_is_refused(code, tmp_path, target, family):
     ("damage", "message"),
     [
         ({"opcodes": OPCODES - {OMMA}}, "lacks OMMA"),
-        ({"opcodes": OPCODES | {"STL.64"}}, "uses local memory"),
         ({"opcodes": OPCODES | {"CALL.ABS.NOINC"}}, "calls into the driver"),
-        ({"stack_bytes": 8}, "a stack of 8 bytes"),
         ({"registers": 160}, "starts with 160 registers"),
         ({"shared_bytes": 40 * 1024}, "static shared memory"),
     ],
@@ -104,6 +102,16 @@ def test_a_flawed_nvfp4_kernel_is_refused(code, tmp_path, damage, message):
     index = next(i for i, kernel in enumerate(code["120a"]) if "nvfp414forward" in kernel.name)
     code["120a"][index] = code["120a"][index]._replace(**damage)
     assert message in refusals(make_wheel(tmp_path))
+
+
+@pytest.mark.parametrize("spill", [{"stack_bytes": 8}, {"opcodes": OPCODES | {"STL.64"}}])
+def test_a_spill_fails_the_strict_check_and_is_noted_in_a_wheel(code, tmp_path, capsys, spill):
+    for target in ("90a", "120a"):
+        code[target] = [k._replace(**spill) if "5nvfp4" in k.name else k for k in code[target]]
+    found = list(check_sass.problems(tmp_path / CORE, RELEASE, may_spill=False))
+    assert found and all(why.startswith("sm_120a") and "local memory" in why for why in found)
+    assert refusals(make_wheel(tmp_path)) == ""
+    assert f"note: {found[0]}" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("missing", BINARIES)
