@@ -212,6 +212,12 @@ TEST_P(AttentionKernels, TheGpusGradientsAreAdjointWhateverTheLengths) {
   for (const int width : {40, 64, 96, 128, 160}) expect_adjoint_whatever_the_lengths(causal, width);
 }
 
+// Some warps of a group then find a far larger score in a later tile, and others do not.
+TEST_P(AttentionKernels, TheGpusWarpsMayPartWays) {
+  causal.scale = 2;
+  for (const int width : {64, 128}) expect_adjoint_whatever_the_lengths(causal, width);
+}
+
 // More tiles than multiprocessors, so that every ring and description is used again.
 TEST_P(AttentionKernels, TheGpusBlocksTakeSeveralTiles) {
   NVTEAttnProblem problem = causal;

@@ -7,6 +7,7 @@
 
 #include "cast/job.h"
 #include "ptx/async_copy.cuh"
+#include "ptx/global.cuh"
 
 namespace te {
 

@@ -50,11 +50,13 @@ void require_target(int device) {
   const int capability = card(device).compute_capability;
   const DeviceScope scope(device);
   cudaFuncAttributes attributes;
-  if (cudaFuncGetAttributes(&attributes, prepare_kernel) != cudaSuccess) {
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, prepare_kernel);
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
     cudaGetLastError();
     fail(kNVTENotSupported, "this build has no attention kernels for SM", capability,
          "; they need ", capability, "a in NVTE_CUDA_ARCHS");
   }
+  if (status != cudaSuccess) check_launch("the search for the attention kernels");
 }
 
 // Packed sequences get an empty one before and after them, and are described by prepare_kernel.

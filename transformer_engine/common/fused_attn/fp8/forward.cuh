@@ -22,7 +22,7 @@ __device__ __forceinline__ void pin(Output<kWidth>& out) {
   for (float& sum : out.sums) ptx::pin(sum);
 }
 
-template <class T, int kWidth, bool kTakesTurns = true>
+template <class T, int kWidth>
 struct ForwardBlock {
   static constexpr int kSlots = 3, kQuerySlots = 2;
   // Hopper keeps about 14 bits of an FP8 product's sums, so a long sum would stop growing. After
@@ -57,7 +57,7 @@ struct ForwardBlock {
   Ring<RowTile<kWidth>, kSlots> keys{shared.k, shared.control.streamed};
   Ring<Values, kSlots> values{shared.v, shared.values};
   const int warp = uniform(threadIdx.x / 32) - kGroupThreads / 32;
-  const Turns<kTakesTurns> turns{warp / 4};
+  const Turns<false> turns{warp / 4};  // taking them costs 3% here
 
   // The tiles of keys that a tile of queries visits, from the last: the first key often has by far
   // the largest score, and would leave the others little of E4M3's range. If it sees none it still
@@ -162,16 +162,19 @@ struct ForwardBlock {
     const KeyScales scales = shared.key_scales[k];
     finish_products<1>(scores);
     weigh(scores, k, scales);
-    const bool moves = ++steps_taken % kStepsPerSum == 0;
-    if (__any_sync(kWholeWarp, moves || softmax.factor(0) != 1 || softmax.factor(1) != 1)) {
+    const bool rescales = __any_sync(kWholeWarp, softmax.factor(0) != 1 || softmax.factor(1) != 1);
+    // This branch also keeps ptxas from waiting for P V before it has made the weights.
+    if (++steps_taken % kStepsPerSum == 0) {
       finish_products<0>(weights, out);
-      if (moves) move_to_total();
+      move_to_total();
+    }
+    finish_products<0>(weights, out);
+    values.release(v);
+    if (rescales) {
       out.for_each([&](float& value, int i, int) { value *= softmax.factor(i); });
       TE_UNROLL
       for (int i = 0; i < 2; ++i) total_factors[i] *= softmax.factor(i);
     }
-    finish_products<0>(weights, out);
-    values.release(v);
     TE_UNROLL
     for (int i = 0; i < 2; ++i) softmax.add_earlier(i, out.sums[2 * i]);
     // Given a constant here, ptxas runs the products one by one.
@@ -219,10 +222,10 @@ struct ForwardBlock {
   }
 };
 
-template <class T, int kWidth, bool kTakesTurns = true>
+template <class T, int kWidth>
 __global__ void __launch_bounds__(kThreads, 1)
     forward_kernel(const __grid_constant__ Arguments arguments) {
-  ForwardBlock<T, kWidth, kTakesTurns> block{arguments};
+  ForwardBlock<T, kWidth> block{arguments};
   block.write_ones();
   run_forward(block);
 }

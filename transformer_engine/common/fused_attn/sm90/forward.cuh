@@ -136,19 +136,24 @@ struct ForwardBlock {
     hide(scores, step);
     const Softmax before = softmax;
     softmax.weigh(scores);
-    if (__builtin_expect(softmax.template outgrew<T>(before), 0)) {
-      finish_products<0>(weights, out);
+    const bool outgrew = softmax.template outgrew<T>(before);
+    Sums<kWarpRows, 16> factors;  // stands in for `out`, which P V is still writing
+    if (__builtin_expect(outgrew, 0)) {
       softmax = before;
       scores = {};
       scores.template add_product<T, kWidth>(q.for_warp(queries[queries.latest()], warp),
                                              keys[k].right_transposed());
       hide(scores, step);
-      softmax.rebase(scores, out);
+      factors.for_each([](float& factor, int, int) { factor = 1; });
+      softmax.rebase(scores, factors);
       softmax.weigh(scores);
     }
     keys.release(k);
     finish_products<0>(weights, out);
     values.release(v);
+    if (__builtin_expect(outgrew, 0)) {
+      out.for_each([&](float& value, int i, int) { value *= factors(i, 0); });
+    }
     round(scores);
   }
 

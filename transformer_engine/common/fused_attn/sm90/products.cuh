@@ -73,6 +73,7 @@ __device__ __forceinline__ void start_product(Start start, Sums<kWarpRows, kCols
 }
 
 // Waits for all products but the latest kPending. Name the registers that those read or wrote.
+// All four warps of a group must do this alike, so it may not stand in a branch of one warp.
 template <int kPending, class... Registers>
 __device__ __forceinline__ void finish_products(Registers&... registers) {
   ptx::wgmma_wait<kPending>();
