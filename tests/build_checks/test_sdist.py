@@ -12,7 +12,7 @@ def test_the_sdist_holds_every_source_and_no_binary(tmp_path, monkeypatch):
     if not (ROOT / ".git").exists():
         pytest.skip("needs a clone")
     names = subprocess.check_output(["git", "ls-files"], cwd=ROOT, text=True).splitlines()
-    sources = {name for name in names if not name.startswith(".")}
+    sources = {name for name in names if not name.startswith(".") and (ROOT / name).exists()}
     for name in sources:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, tmp_path / name)

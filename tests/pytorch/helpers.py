@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -64,3 +66,12 @@ def mlp(device, width=48):
         te.Linear(80, width, device=device),
     ]
     return torch.nn.Sequential(*layers)
+
+
+def peak_bytes(step):
+    """The most GPU memory that step() adds. Earlier garbage must not be freed in the meantime."""
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - before

@@ -1,8 +1,11 @@
 """The attention function: its arguments, its memory, and how it composes with PyTorch."""
 
+from functools import partial
+
 import pytest
 import torch
 from attention_helpers import assert_accurate, batched_formula, random_call
+from helpers import peak_bytes
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -166,10 +169,9 @@ def test_memory_on_a_gpu_is_linear_in_the_length(gpu, options):
     peaks = []
     for length in (8192, 32768):
         tensors = leaves(gpu, length, batch=1)
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step(lambda *qkv: attention(*qkv, **options)[0], *tensors)
-        peaks.append(torch.cuda.max_memory_allocated() - before)
+        peaks.append(
+            peak_bytes(partial(step, lambda *qkv: attention(*qkv, **options)[0], *tensors))
+        )
     assert peaks[1] < 4.5 * peaks[0]
 
 

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from attention_helpers import Call, assert_accurate, by_formula, random_call
+from helpers import peak_bytes
 
 from transformer_engine.common.library import NotSupportedError
 from transformer_engine.pytorch.attention import attention, attention_backend
@@ -188,10 +189,7 @@ def test_memory_is_linear_in_the_length(backend, gpu):
     def peak(length):
         shape = (1, length, 2, 128)
         call = dense_call(gpu, torch.bfloat16, shape, shape, causal=True)
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        call.results()
-        return torch.cuda.max_memory_allocated() - before
+        return peak_bytes(call.results)
 
     assert peak(32768) < 4.5 * peak(8192)
 

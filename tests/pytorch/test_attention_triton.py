@@ -146,8 +146,9 @@ def test_random_shapes_and_windows(run):
 
 def with_lists(seed, problem, inputs, dout, hostile=False):
     sizes = problem.batch, problem.heads, problem.max_q, problem.max_kv
-    lists = random_lists(seed, "cpu", *sizes, hostile)
-    return problem._replace(extras=("blocks",)), Inputs(*inputs[:-4], *lists), dout
+    names = "block_counts", "block_indices", "pattern_indices", "patterns"
+    given = dict(zip(names, random_lists(seed, "cpu", *sizes, hostile), strict=True))
+    return problem._replace(extras=("blocks",)), inputs._replace(**given), dout
 
 
 @pytest.mark.parametrize("run", [*ARCHS, "cuda"], indirect=True)

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from attention_helpers import by_formula, random_call
+from helpers import peak_bytes
 from torch.testing import assert_close
 
 import transformer_engine.pytorch as te
@@ -183,10 +184,7 @@ def test_a_captured_step_follows_its_lengths_and_copies_no_page(gpu):
         return flash_attn_with_kvcache(tensors[0], k, v, causal=True, **cache)
 
     step()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    assert torch.cuda.max_memory_allocated() - before < k.nbytes / 2
+    assert peak_bytes(step) < k.nbytes / 2
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         got = step()
     for values in ([4096, 1], [70, 3000]):

@@ -1,6 +1,7 @@
 """Quantized attention on any device: its reference, its recipes, and its backward pass."""
 
 import contextlib
+import math
 
 import pytest
 import torch
@@ -17,8 +18,9 @@ from transformer_engine.pytorch.kernels.comparison import relative_error
 pytestmark = pytest.mark.filterwarnings("ignore:.*slow reference back end")
 
 # The relative error of the output for Gaussian inputs. E4M3 rounds a value by 2.6% and NVFP4 by
-# 9.5%, and the errors of two or four operands add up in squares.
-ERRORS = {"fp8": 0.053, "nvfp4_qk": 0.134, "nvfp4_qk_pv": 0.19}
+# 9.5%, and the errors of two or four operands add up in squares. So does the 1.8% by which FP8's
+# weights differ from exponentials.
+ERRORS = {"fp8": math.hypot(0.053, 0.018), "nvfp4_qk": 0.134, "nvfp4_qk_pv": 0.19}
 modes = pytest.mark.parametrize("mode", ERRORS)
 
 

@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from helpers import peak_bytes
 from torch.testing import assert_close
 
 import transformer_engine.pytorch as te
@@ -138,10 +139,7 @@ def test_packed_experts_of_any_size(device, recipe):
 def test_a_few_rows_make_no_wide_copy_and_can_be_captured(gpu, recipe):
     layer, x = packed_layer(gpu, recipe), torch.randn(4, 1024, device=gpu, dtype=torch.bfloat16)
     layer(x)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    layer(x)
-    assert torch.cuda.max_memory_allocated() - before < layer.weight.numel() / 2
+    assert peak_bytes(lambda: layer(x)) < layer.weight.numel() / 2
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = layer(x)
     x.normal_()
