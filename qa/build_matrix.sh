@@ -10,7 +10,7 @@ for preset in ${*:-host rollback all sm120}; do
   echo "== $preset"
   cmake --preset "$preset" --log-level=WARNING
   cmake --build --preset "$preset" | tail -n 20
-  ctest --preset "$preset" --parallel 2 | tail -n 20
+  ctest --preset "$preset" --parallel 2 | grep -v Skipped | tail -n 20
   library=build/$preset/transformer_engine/common/libtransformer_engine.so
   case $preset in
     all) python -m qa.check_sass "$library" --exactly 80 89 90a 100a 120a 121a ;;
