@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+from collections.abc import Callable
 
 import torch
 
@@ -22,7 +23,8 @@ from transformer_engine.cli.common import name_of
 from transformer_engine.cli.stack import Sizes, training_table
 from transformer_engine.pytorch.quantization import default_device
 
-ON_GPU = {
+Benchmark = Callable[[torch.device], str]
+ON_GPU: dict[str, Benchmark] = {
     "model": functools.partial(training_table, Sizes()),
     "linear": linear.headline,
     "mlp": layers.mlp,
@@ -38,7 +40,7 @@ ON_GPU = {
     "decode": generation.decode,
     "weight_only": generation.weight_only,
 }
-ON_CPU = {"cpu": cpu.scaling, "gather": gather.bytes_sent}
+ON_CPU: dict[str, Benchmark] = {"cpu": cpu.scaling, "gather": gather.bytes_sent}
 
 
 def main() -> None:

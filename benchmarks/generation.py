@@ -96,9 +96,9 @@ def _decoding_steps(cache: Cache, device: torch.device) -> tuple[dict[str, list[
         return x.view(-1, _PAGE_SIZE, *shape[2:])
 
     def sdpa(*tensors: Tensor) -> Step:
-        heads_first = [x.transpose(1, 2) for x in tensors]
+        q, k, v = (x.transpose(1, 2) for x in tensors)
         attend = torch.nn.functional.scaled_dot_product_attention
-        return functools.partial(attend, *heads_first, enable_gqa=True)
+        return functools.partial(attend, q, k, v, enable_gqa=True)
 
     ours = functools.partial(functools.partial, te.attention.attention, q)
     return {
@@ -124,15 +124,16 @@ def decode(device: torch.device) -> str:
 
 
 def _layers(shape: tuple[int, int], device: torch.device) -> dict[str, list[torch.nn.Module]]:
-    arguments = {"in_features": shape[1], "out_features": shape[0], "bias": False, "device": device}
-    count = max(_count_copies(shape[0] * shape[1] / 2), 2)
+    n, k = shape
+    count = max(_count_copies(n * k / 2), 2)
     layers: dict[str, list[torch.nn.Module]] = {
-        "BF16": [torch.nn.Linear(**arguments, dtype=torch.bfloat16) for _ in range(count)]
+        "BF16": [torch.nn.Linear(k, n, False, device, torch.bfloat16) for _ in range(count)]
     }
     for name in ("NVFP4", "MXFP8"):
         with te.quantized_model_init(recipe=recipes()[name]):
             layers[name] = [
-                te.Linear(**arguments, params_dtype=torch.bfloat16) for _ in range(count)
+                te.Linear(k, n, bias=False, device=device, params_dtype=torch.bfloat16)
+                for _ in range(count)
             ]
     return layers
 

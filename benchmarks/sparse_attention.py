@@ -52,7 +52,7 @@ class Comparison:
         ]
         self.lists = {n: TopKBlocks(n).select(q, k, causal=True) for n in COUNTS}
         flex = functools.partial(
-            torch.compile(flex_attention), *(x.transpose(1, 2) for x in self.qkv)
+            torch.compile(flex_attention), q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         )
         self.steps: dict[str, Step] = {
             "dense": lambda: self.dense(q, k, v),

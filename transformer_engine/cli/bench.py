@@ -92,7 +92,8 @@ def _layer(options: argparse.Namespace, device: torch.device) -> str:
 def _model(options: argparse.Namespace, device: torch.device) -> str:
     sizes = Sizes() if device.type == "cuda" else Sizes(2, 2, 256, 256, 896, 4, 1)
     if options.stack is not None:
-        sizes = Sizes(*options.stack, *sizes[3:])
+        layers, sequences, tokens = options.stack
+        sizes = sizes._replace(layers=layers, sequences=sequences, tokens=tokens)
     print(
         f"A training step at width {sizes.hidden}, on {name_of(device)}. Compiling PyTorch's "
         "takes a minute.",
