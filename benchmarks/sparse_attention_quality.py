@@ -29,7 +29,7 @@ def mass_of_blocks(q: Tensor, k: Tensor, lse: Tensor) -> Tensor:
     q, k = q.transpose(1, 2).float() * q.shape[-1] ** -0.5, k.transpose(1, 2).float()
     blocks = q.shape[2] // BLOCK
     future = q.new_full((BLOCK, BLOCK), -torch.inf).triu(1)
-    mass = q.new_zeros(*q.shape[:2], blocks, blocks)
+    mass: Tensor = q.new_zeros(*q.shape[:2], blocks, blocks)
     for block in range(blocks):
         rows = slice(block * BLOCK, (block + 1) * BLOCK)
         scores = q[:, :, rows] @ k[:, :, : rows.stop].mT

@@ -70,6 +70,8 @@ def mlp(device, width=48):
 
 def peak_bytes(step):
     """The most GPU memory that step() adds. Earlier garbage must not be freed in the meantime."""
+    # Autograd's thread may hold its last task's tensors until it is given another.
+    torch.ones(1, device="cuda", requires_grad=True).sum().backward()
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
