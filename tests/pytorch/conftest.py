@@ -28,6 +28,9 @@ def forget_choices():
 def clean_state(monkeypatch):
     """Seeds every test, and forbids the fall back to the reference."""
     monkeypatch.setenv("NVTE_BACKEND", "native")
+    if hasattr(torch.compiler.config, "force_cudagraph_gc"):  # before 2.9 it always collects
+        # An earlier test's graph that was freed during a capture would abort it.
+        monkeypatch.setattr(torch.compiler.config, "force_cudagraph_gc", True)
     torch.manual_seed(0)
     yield
     te.set_matmul_precision("default")
