@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks import plots
+
 ROOT = Path(__file__).resolve().parents[1]
 SAMPLES = [
     pytest.param(code, id=f"{page.name}-{number}")
@@ -53,3 +55,33 @@ def test_the_c_api_page_lists_every_header():
     listed = re.findall(r"^\| `(\w+\.h)`", (ROOT / "docs/c-api.md").read_text("utf-8"), re.M)
     headers = ROOT.glob("transformer_engine/common/include/transformer_engine/*.h")
     assert sorted(listed) == sorted(header.name for header in headers)
+
+
+@pytest.mark.parametrize(
+    "page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda p: p.name
+)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose_of(page)):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", prose_of(target).lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.S)
+
+
+def test_the_plots_show_the_tables(tmp_path):
+    plots.draw_all(tmp_path)
+    for name in plots.PLOTS:
+        labels = (
+            {
+                text
+                for text in re.findall(r">([^<>]+)</text>", file.read_text("utf-8"))
+                if "x" in text
+            }
+            for file in (tmp_path / f"{name}.svg", ROOT / "docs/plots" / f"{name}.svg")
+        )
+        assert next(labels) == next(labels), "run python -m benchmarks.plots"
