@@ -60,11 +60,9 @@ def problems(target: str) -> Iterator[str]:
     assert tuning is not None
     # NVIDIA's code is the same for both but for names. AMD's rounds to BF16 in software.
     dtypes = [torch.bfloat16] if target.isdigit() else [torch.bfloat16, torch.float16]
-    variants = [(dtype, False) for dtype in dtypes]
-    if target != "89":  # which has the tiles and instructions of SM80
-        variants.append((torch.bfloat16, True))
-    for ((name, head_dim), tiles), (dtype, sparse) in itertools.product(
-        tuning.tiles.items(), variants
+    sparsities = [False] if target == "89" else [False, True]  # it has SM80's tiles and code
+    for ((name, head_dim), tiles), dtype, sparse in itertools.product(
+        tuning.tiles.items(), dtypes, sparsities
     ):
         kernel = build(name, arch, dtype, head_dim, tiles, sparse)
         found = list(nvidia_problems(kernel) if target.isdigit() else amd_problems(kernel))

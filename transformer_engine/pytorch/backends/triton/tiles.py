@@ -28,11 +28,11 @@ _FEW_REGISTERS = (("maxnreg", 128),)
 _MI300X = Tuning(
     cache_bytes=8 << 20,
     tiles={
-        ("forward", 64): Tiles(128, 64, 4, 2, _TWO_WAVES),
+        ("forward", 64): Tiles(128, 64, 4, 2, _TWO_WAVES + _SMALL_MFMA),
         ("forward", 128): Tiles(128, 32, 4, 2, _TWO_WAVES),
         ("dq", 64): Tiles(128, 32, 4, 2, _TWO_WAVES),
         ("dq", 128): Tiles(128, 32, 8, 2, _SMALL_MFMA),
-        ("dkv", 64): Tiles(32, 128, 4, 1, _TWO_WAVES),
+        ("dkv", 64): Tiles(32, 128, 4, 1, _TWO_WAVES + _SMALL_MFMA),
         ("dkv", 128): Tiles(32, 128, 8, 1, _SMALL_MFMA),
     },
 )
