@@ -1,19 +1,20 @@
 """Real clients, unchanged. They find the package by its metadata, so it must be installed."""
 
 import importlib.metadata
-import os
+import importlib.util
 
 import pytest
 import torch
 
 import transformer_engine.pytorch as te
 
-os.environ["HF_HUB_OFFLINE"] = "1"
-
 
 @pytest.fixture(autouse=True)
 def clean_state(monkeypatch):
     monkeypatch.setenv("NVTE_BACKEND", "native")
+    if importlib.util.find_spec("huggingface_hub"):  # which reads the variable only on import
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     torch.manual_seed(0)
 
 
