@@ -13,6 +13,7 @@ struct Case {
   int transa, transb;
   int m, k, n;
   NVTEMatmulPrecision precision;
+  bool adds = true;  // a bias, and a C that is not D
 };
 
 // A factor with `lines` lines of length k, and the values that the product should see.
@@ -65,7 +66,7 @@ class Gemm : public testing::TestWithParam<int> {
     return device_ == 0 && path != kNVTEPathDecoded ? 1e-3 : 1e-5;  // FP8 sums keep about 14 bits
   }
 
-  // With device alpha and beta, a bias, and a C that is not D.
+  // With alpha and beta on the device.
   void check(const Case& c) const {
     Kind by_line = c.kind;  // tensor cores cannot multiply tiles by tiles
     if (by_line.scaling == kNVTEFP8Block2D) by_line.scaling = kNVTEFP8Block1D;
@@ -74,20 +75,21 @@ class Gemm : public testing::TestWithParam<int> {
     std::vector<double> expected(c.m * c.n);
     for (int i = 0; i < c.m * c.n; ++i) {
       for (int k = 0; k < c.k; ++k) expected[i] += 0.5 * b.at(i / c.n, k) * a.at(i % c.n, k);
-      expected[i] += 3.0 * addend[i] + bias[i % c.n];
+      if (c.adds) expected[i] += 3.0 * addend[i] + bias[i % c.n];
     }
 
     const Buffer scalars(device_, std::vector<float>{0.5f, 3.f}), device_bias(device_, bias);
     const auto* alpha = static_cast<const float*>(scalars.data());
     const Wide C(device_, addend, c.m, c.n), D(device_, kNVTEFloat32, c.m, c.n);
-    const NVTEMatmulConfig config{c.precision, device_bias.data(), 1};
+    const NVTEMatmulConfig config{c.precision, c.adds ? device_bias.data() : nullptr, 1};
+    const NVTETensor* added = c.adds ? &C.tensor : nullptr;
     size_t bytes = 0;
-    ASSERT_OK(nvte_cublas_gemm_workspace_size(c.transa, c.transb, a.tensor(), b.tensor(), &C.tensor,
+    ASSERT_OK(nvte_cublas_gemm_workspace_size(c.transa, c.transb, a.tensor(), b.tensor(), added,
                                               &D.tensor, &config, &bytes));
     const Buffer workspace(device_, bytes);
-    ASSERT_OK(nvte_cublas_gemm_v2(c.transa, c.transb, alpha, a.tensor(), b.tensor(), alpha + 1,
-                                  &C.tensor, &D.tensor, {workspace.data(), bytes}, &config,
-                                  nullptr));
+    ASSERT_OK(nvte_cublas_gemm_v2(c.transa, c.transb, alpha, a.tensor(), b.tensor(),
+                                  c.adds ? alpha + 1 : nullptr, added, &D.tensor,
+                                  {workspace.data(), bytes}, &config, nullptr));
     EXPECT_LT(relative_error(D.buffer.read<float>(), expected), tolerance(c));
   }
 
@@ -118,6 +120,11 @@ TEST_P(Gemm, FP8) { check_every_path(kNVTEFP8, kNVTEFloat8E4M3); }
 TEST_P(Gemm, BlockFP8) {
   check_every_path(kNVTEFP8Block1D, kNVTEFloat8E4M3, 0);
   check_every_path(kNVTEFP8Block2D, kNVTEFloat8E4M3, 1);
+}
+
+TEST_P(Gemm, BlockFP8WhereOnlyTheRowsAreRagged) {
+  const Kind kind{kNVTEFP8Block2D, kNVTEFloat8E4M3, kNVTELayoutGemm, 0, 1};
+  check({kind, 1, 0, 131, 136, 64, kNVTEPrecisionDefault, false});
 }
 
 TEST_P(Gemm, BlackwellIsNativeUnlessRolledBack) {

@@ -17,10 +17,10 @@ from helpers import (
 from safetensors.torch import load, load_file, save
 
 import transformer_engine.pytorch as te
-from transformer_engine.common.plan import PRECISIONS
+from transformer_engine.common.plan import PRECISIONS, plan_for
 from transformer_engine.common.recipe import NVFP4BlockScaling
 from transformer_engine.pytorch.kernels import WIDE_DTYPES
-from transformer_engine.pytorch.kernels.comparison import relative_error
+from transformer_engine.pytorch.kernels.comparison import compare_layer, relative_error
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -60,6 +60,27 @@ def test_ragged_layer(any_target, recipe, precision, dtype):
     te.set_matmul_precision(precision)
     layer = te.Linear(100, 37, device=any_target, params_dtype=dtype)
     check_step(layer, torch.randn(50, 100, dtype=dtype, device=any_target), recipe)
+
+
+@pytest.mark.parametrize("dtype", WIDE_DTYPES)
+@pytest.mark.parametrize("rows", [1, 131])
+def test_block_fp8_where_only_the_rows_are_ragged(any_target, rows, dtype):
+    plan, shape = plan_for(RECIPES["block"]), (rows, 136, 64)
+    first, *later = (list(compare_layer(plan, any_target, shape, dtype)) for _ in range(3))
+    assert [finding for finding in first if not finding.passed] == []
+    assert later == [first, first]
+
+
+def test_ragged_rows_are_rounded_once_wherever_the_bias_lies(emulate):
+    emulate(90)
+    layer = te.Linear(64, 64, device="cpu", params_dtype=torch.bfloat16)
+    x, bias = torch.randn(33, 64).bfloat16(), torch.randn(65).bfloat16()
+    outputs = []
+    for values in (bias[1:], bias[1:].clone()):
+        layer.bias.data = values
+        with te.autocast(recipe=RECIPES["block"]):
+            outputs.append(layer(x))
+    assert_same(*outputs)
 
 
 @each_recipe

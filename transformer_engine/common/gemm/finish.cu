@@ -31,6 +31,19 @@ struct FinishColumn {
   }
 };
 
+struct CopyRows {
+  Matrix from, to;
+  int64_t element_bytes;
+
+  TE_HOST_DEVICE void operator()(int64_t row, int64_t piece) const {
+    const auto at = [&](const Matrix& matrix) {
+      return static_cast<uint8_t*>(matrix.data) + row * matrix.row_stride * element_bytes +
+             16 * piece;
+    };
+    Pack<uint32_t, 4>::load(at(from)).store(at(to));
+  }
+};
+
 }  // namespace
 
 void finish(const Finish& job, const Queue& queue) {
@@ -38,6 +51,11 @@ void finish(const Finish& job, const Queue& queue) {
     for_each(queue, ceil_div(job.d.rows, kRowsPerItem), job.d.cols,
              FinishColumn<decltype(zero)>{job});
   });
+}
+
+void copy_rows(const Matrix& from, const Matrix& to, const Queue& queue) {
+  const int64_t bytes = size_of(to.dtype);
+  for_each(queue, to.rows, to.cols * bytes / 16, CopyRows{from, to, bytes});
 }
 
 }  // namespace te

@@ -62,8 +62,8 @@ class Gemm {
   void run(const Queue& queue) {
     if (is_empty()) return finish_with(nullptr, queue);
     Blas& blas = blas_of(queue.device);
-    if (staged_) return run_staged(blas, queue);
-    run_direct(blas, queue);
+    if (!staged_) return run_direct(blas, request_.c, request_.d, queue);
+    can_round_early() ? run_padded(blas, queue) : run_staged(blas, queue);
   }
 
  private:
@@ -78,12 +78,25 @@ class Gemm {
     matmul_.b = {b.data, nullptr, lt_type(b.dtype), request_.transb, b.row_stride};
   }
 
+  bool can_write_type() const {
+    const lt::DataType type = lt_type(request_.d.dtype);
+    return is_narrow(matmul_.a.type) || type == matmul_.a.type || type == lt::kF32;
+  }
+
+  bool can_write_rows() const { return matmul_.m == request_.d.cols && request_.d.vectorized; }
+
   bool can_write_d() const {
     const Matrix &c = request_.c, &d = request_.d;
-    const lt::DataType type = lt_type(d.dtype);
-    if (!is_narrow(matmul_.a.type) && type != matmul_.a.type && type != lt::kF32) return false;
-    return !request_.quantized || (matmul_.m == d.cols && matmul_.n == d.rows && d.vectorized &&
-                                   (!c.data || c.vectorized));
+    if (!can_write_type()) return false;
+    return !request_.quantized ||
+           (can_write_rows() && matmul_.n == d.rows && (!c.data || c.vectorized));
+  }
+
+  // Whether only D's rows are too few, and nothing must be added to the product.
+  bool can_round_early() const {
+    const bool adds_c = scalars_.pointers[1] || scalars_.values[1] != 0.f;
+    const bool whole_pieces = matmul_.m * size_of(request_.d.dtype) % 16 == 0;
+    return can_write_type() && can_write_rows() && whole_pieces && !adds_c && !request_.config.bias;
   }
 
   void prepare(const DeviceScalars& scalars, const Queue& queue) {
@@ -101,10 +114,9 @@ class Gemm {
     matmul_.ldd = d.row_stride;
   }
 
-  void run_direct(Blas& blas, const Queue& queue) {
-    const Matrix& d = request_.d;
+  void run_direct(Blas& blas, const Matrix& c, const Matrix& d, const Queue& queue) {
     prepare(scalars_, queue);
-    aim_at(request_.c.data ? request_.c : d, d);
+    aim_at(c.data ? c : d, d);
 
     // Beside narrow operands and an FP32 D, the library would want the bias rounded to BF16.
     const void* bias = request_.config.bias;
@@ -115,6 +127,13 @@ class Gemm {
     }
     multiply(blas, queue);
     if (bias) finish({nullptr, 0, d, d, bias, 1.f, nullptr}, queue);
+  }
+
+  // The library writes D's type, which for 16 bits halves the traffic of `run_staged`.
+  void run_padded(Blas& blas, const Queue& queue) {
+    const Matrix scratch{staged_, request_.d.dtype, matmul_.n, matmul_.m, matmul_.m, 1, true};
+    run_direct(blas, scratch, scratch, queue);
+    copy_rows(scratch, request_.d, queue);
   }
 
   // The product goes to padded FP32 scratch memory, so that D is still rounded once.
