@@ -9,6 +9,7 @@ import transformer_engine.pytorch as te
 from transformer_engine.common.library import core
 from transformer_engine.pytorch.backends import native, reference
 from transformer_engine.pytorch.kernels.attention_routes import forget_attention_routes
+from transformer_engine.pytorch.kernels.batches import forget_batches
 from transformer_engine.pytorch.kernels.first_use import forget_checks
 from transformer_engine.pytorch.kernels.routes import forget_routes
 from transformer_engine.pytorch.kernels.sequences import forget_recordings
@@ -22,6 +23,7 @@ def forget_choices():
     forget_attention_routes()
     forget_checks()
     forget_recordings()
+    forget_batches()
 
 
 @pytest.fixture(autouse=True)
@@ -96,3 +98,13 @@ def any_target(request):
         request.getfixturevalue("emulate")(int(request.param[2:]))
         return torch.device("cpu")
     return torch.empty(0, device=request.param).device
+
+
+@pytest.fixture(params=["sm90", "sm120", CUDA])
+def target(request):
+    """A device that has recordings, with none made yet."""
+    if request.param == "cuda":
+        forget_choices()
+        return request.getfixturevalue("gpu")
+    request.getfixturevalue("emulate")(int(request.param[2:]))
+    return torch.device("cpu")

@@ -8,16 +8,6 @@ from torch.testing._internal.logging_tensor import LoggingTensor
 import transformer_engine.pytorch as te
 from transformer_engine.common.plan import PRECISIONS
 from transformer_engine.pytorch.backends import native
-from transformer_engine.pytorch.kernels.sequences import forget_recordings
-
-
-@pytest.fixture(params=["sm90", "sm120", "cuda"])
-def target(request):
-    if request.param == "cuda":
-        forget_recordings()
-        return request.getfixturevalue("gpu")
-    request.getfixturevalue("emulate")(int(request.param[2:]))
-    return torch.device("cpu")
 
 
 def step(layer, x, dy, recipe):

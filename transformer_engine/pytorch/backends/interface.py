@@ -79,6 +79,13 @@ class Delayed(NamedTuple):
     def next(self) -> Delayed:
         return Delayed(self.scales, self.amaxes, self.index + 1, self.ticket)
 
+    def at_front(self) -> Delayed:
+        """This entry and the next as the only ones, so that products can share a recording."""
+        if self.ticket is not None or self.index == 0:
+            return self
+        both = slice(self.index, self.index + 2)
+        return Delayed(self.scales[both], self.amaxes[both], 0)
+
 
 class AmaxHistory(NamedTuple):
     """The delayed scales of several tensors. They change in place, since a graph may hold them."""

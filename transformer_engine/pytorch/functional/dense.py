@@ -80,11 +80,15 @@ class Result(NamedTuple):
     note: Note
 
 
-def _bias_for(layer: Dense, y: Tensor | torch.dtype) -> Tensor | None:
+def bias_for(layer: Dense, y: Tensor | torch.dtype) -> Tensor | None:
     bias, dtype = layer.bias, y if isinstance(y, torch.dtype) else y.dtype
     if bias is None or (bias.dtype == dtype and bias.is_contiguous()):
         return bias
     return bias.to(dtype).contiguous()
+
+
+def _at_front(delayed: Delayed | None) -> Delayed | None:
+    return None if delayed is None else delayed.at_front()
 
 
 def _quantized_forward(
@@ -96,7 +100,7 @@ def _quantized_forward(
     keep_x: bool,
     keep_w: bool,
 ) -> tuple[Tensor | None, Kept, Operand | None]:
-    bias, copies = _bias_for(layer, y), layer.copies
+    bias, copies = bias_for(layer, y), layer.copies
     w = layer.weight if copies is None else copies.row
     arguments = (x, w, bias, y, fusion, plan, keep_x, keep_w and copies is None)
     if layer.sharding is None:
@@ -106,6 +110,19 @@ def _quantized_forward(
     if keep_w and copies is not None:
         w_copy = copies.col if plan.backward_override is None else copies.row
     return made, x_copy, w_copy
+
+
+def note_for(layer: Dense, plan: LinearPlan | None, wanted: Wanted, cast: bool = True) -> Note:
+    """Without `cast`, backward runs in high precision."""
+    # An idle expert's scales are opened too, so that all ranks reduce the same ones.
+    scaling, dy = (
+        (None, None) if plan is None or layer.delayed is None else (layer.scaling, plan.dy)
+    )
+    accumulates = wanted.dw is not None and layer.main_grad_beta is not None
+    weight, beta = layer.weight if accumulates else None, layer.main_grad_beta or 0.0
+    return Note(
+        plan if cast else None, wanted, scaling, layer.product, dy, weight, beta, layer.sharding
+    )
 
 
 def forward(
@@ -126,30 +143,22 @@ def forward(
     x_kept: Kept = x if need_dw else None
     w_kept: Kept = w if need_dx else None
 
-    # An idle expert's scales are opened too, so that all ranks reduce the same ones.
-    scaling, dy = (
-        (None, None) if plan is None or layer.delayed is None else (layer.scaling, plan.dy)
-    )
-
+    cast = False
     if isinstance(y, Tensor) and x.shape[0] == 0:  # an idle expert
-        made, w_kept, plan = None, None, None
+        made, w_kept = None, None
     elif plan is None and layer.sharding is not None:
-        made = sharded_product.wide_forward(layer.sharding, x, w, _bias_for(layer, y), y)
+        made = sharded_product.wide_forward(layer.sharding, x, w, bias_for(layer, y), y)
     elif plan is None:
-        made = product.wide_forward(x, w, _bias_for(layer, y), y)
+        made = product.wide_forward(x, w, bias_for(layer, y), y)
     else:
         override = plan.backward_override
         keep_w = need_dx and override != "high_precision"
         keep_x = need_dw and (override == "dequantized" or not (override or layer.keep_input))
-        fusion = Fusion(norm, activation, None, None, layer.delayed)
+        fusion = Fusion(norm, activation, None, None, _at_front(layer.delayed))
         made, x_copy, w_copy = _quantized_forward(x, layer, plan, y, fusion, keep_x, keep_w)
         x_kept, w_kept = x_copy if keep_x else x_kept, w_copy if keep_w else w_kept
-        plan = None if override else plan
-
-    accumulating = layer.weight if need_dw and layer.main_grad_beta is not None else None
-    beta = layer.main_grad_beta or 0.0
-    note = Note(plan, wanted, scaling, layer.product, dy, accumulating, beta, layer.sharding)
-    return Result(made, x_kept, w_kept, note)
+        cast = not override
+    return Result(made, x_kept, w_kept, note_for(layer, plan, wanted, cast))
 
 
 def _main_grad(weight: Any) -> Tensor:
@@ -169,9 +178,8 @@ def _main_grad(weight: Any) -> Tensor:
     return main_grad
 
 
-def share_a_main_grad(notes: Sequence[Note]) -> bool:
-    weights = [note.main_grad_of for note in notes if note.main_grad_of is not None]
-    return len({_main_grad(weight).data_ptr() for weight in weights}) < len(weights)
+def main_grads_of(notes: Sequence[Note]) -> list[Tensor]:
+    return [_main_grad(note.main_grad_of) for note in notes if note.main_grad_of is not None]
 
 
 def _beta_for(weight: Any, beta: float) -> float:
@@ -185,7 +193,18 @@ def _beta_for(weight: Any, beta: float) -> float:
     return float(again)
 
 
-def _placeholder_gradient(weight: Any) -> Tensor | None:
+def main_grad_for(note: Note) -> tuple[Tensor | None, float]:
+    """The weight's main_grad, if the gradient goes there, and the factor on what that holds."""
+    weight, beta = note.main_grad_of, note.main_grad_beta
+    return (None, beta) if weight is None else (_main_grad(weight), _beta_for(weight, beta))
+
+
+def is_aligned(main_grad: Tensor) -> bool:
+    """As a recording needs it."""
+    return is_traced(main_grad) or main_grad.data_ptr() % 16 == 0
+
+
+def placeholder_gradient(weight: Any) -> Tensor | None:
     """Megatron's hooks run only if the weight gets a gradient, which it then drops unread."""
     if not hasattr(weight, "grad_added_to_main_grad"):
         return None
@@ -209,10 +228,8 @@ def backward(
     `delayed` is the note's gradient scales. With an activation, dy is the gradient of what that
     made of this product's output, `y`.
     """
-    plan, wanted, weight, beta = note.plan, note.wanted, note.main_grad_of, note.main_grad_beta
-    main_grad = None
-    if weight is not None:
-        main_grad, beta = _main_grad(weight), _beta_for(weight, beta)
+    plan, wanted, weight = note.plan, note.wanted, note.main_grad_of
+    main_grad, beta = main_grad_for(note)
     targets = (wanted.dx if dx is None else dx, wanted.dw if main_grad is None else main_grad)
     sharding = note.sharding
 
@@ -227,13 +244,13 @@ def backward(
         x_col: Any = x
         if sharding is None and isinstance(x, Tensor):
             x_col = quantize(x, plan.x, False, True).col
-        fusion = Fusion(None, activation, None if y is None else dy, None, delayed)
+        fusion = Fusion(None, activation, None if y is None else dy, None, _at_front(delayed))
         source = dy if y is None else y
         arguments = (source, fusion, x_col, w, plan, *targets, beta, wanted.dbias)
         if sharding is not None:
             made_dx, dw, dbias = sharded_product.backward(sharding, *arguments)
-        elif main_grad is None or is_traced(main_grad) or main_grad.data_ptr() % 16 == 0:
+        elif main_grad is None or is_aligned(main_grad):
             made_dx, dw, dbias = run_sequence(product.backward, *arguments)
         else:
             made_dx, dw, dbias = product.backward(Kernels(), *arguments)
-    return made_dx, dw if weight is None else _placeholder_gradient(weight), dbias
+    return made_dx, dw if weight is None else placeholder_gradient(weight), dbias

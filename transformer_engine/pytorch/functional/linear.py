@@ -18,18 +18,10 @@ from torch import Tensor
 from transformer_engine.common.activations import Activation
 from transformer_engine.common.plan import LinearPlan
 from transformer_engine.pytorch.backends.reference.activations import apply as activate
-from transformer_engine.pytorch.functional import dense, saving
+from transformer_engine.pytorch.functional import dense, experts, saving
 from transformer_engine.pytorch.functional.dense import Dense, Note, Wanted
 from transformer_engine.pytorch.functional.norm import Normalization, normalize
-from transformer_engine.pytorch.functional.streams import side_by_side
-from transformer_engine.pytorch.kernels import (
-    WIDE_DTYPES,
-    Norm,
-    is_traced,
-    norm_backward,
-    norm_of,
-    place,
-)
+from transformer_engine.pytorch.kernels import WIDE_DTYPES, Norm, norm_backward, norm_of, place
 from transformer_engine.pytorch.state import situation
 
 __all__ = ["Dense", "Normalization", "activate", "linear"]
@@ -45,8 +37,6 @@ class _Job(NamedTuple):
     bounds: Sequence[int] | None
 
 
-# The output; what each layer keeps, three values apiece, then what a norm keeps; each layer's note.
-_Forward = tuple[Tensor, list[Any], list[Note]]
 _FIRST_WEIGHT = 4  # among the function's arguments
 _WAY_OUT = (
     "run it under autocast(enabled=False). GroupedLinear, fuse_wgrad_accumulation and quantized "
@@ -60,7 +50,10 @@ def _wanted(layer: Dense, dx: torch.dtype | None, needs: Sequence[bool], index: 
     return Wanted(dx, layer.weight.dtype if needs[at] else None, dbias)
 
 
-def _chain_forward(job: _Job, x: Tensor, needs: Sequence[bool]) -> _Forward:
+def _chain_forward(
+    job: _Job, x: Tensor, needs: Sequence[bool]
+) -> tuple[Tensor, list[Any], list[Note]]:
+    """The output; what each layer keeps, three values apiece, then what a norm keeps; the notes."""
     norm = None
     if job.norm is not None:
         gamma, beta, epsilon, centred, zero_centered = job.norm
@@ -103,39 +96,12 @@ def _chain_backward(ctx: Any, dy: Tensor, kept: list[Any]) -> list[Tensor | None
     return [*norm_backward(dy, y, Norm(mean, rstd, gamma, beta, ctx.zero_centered)), *gradients]
 
 
-def _group_forward(job: _Job, x: Tensor, needs: Sequence[bool], bounds: Sequence[int]) -> _Forward:
-    y = x.new_empty(len(x), job.layers[0].weight.shape[0], dtype=job.dtype)
-
-    def expert(index: int) -> dense.Result:
-        layer, rows = job.layers[index], slice(bounds[index], bounds[index + 1])
-        wanted = _wanted(layer, x.dtype if needs[1] else None, needs, index)
-        return dense.forward(x[rows], layer, job.plan, y[rows], wanted)
-
-    results = side_by_side(x, len(job.layers), expert)
-    kept = [value for result in results for value in (result.x, result.w, None)]
-    return y, kept, [result.note for result in results]
-
-
-def _group_backward(ctx: Any, dy: Tensor, kept: list[Any]) -> list[Tensor | None]:
-    dtype = ctx.notes[0].wanted.dx
-    dx = None if dtype is None else dy.new_empty(len(dy), ctx.width, dtype=dtype)
-    scales = [note.gradient_scales() for note in ctx.notes]
-
-    def expert(index: int) -> Any:
-        rows, note = slice(ctx.bounds[index], ctx.bounds[index + 1]), ctx.notes[index]
-        x_kept, w_kept = kept[3 * index], kept[3 * index + 1]
-        target = None if dx is None else dx[rows]
-        return dense.backward(dy[rows], x_kept, w_kept, note, scales[index], target)
-
-    independent = is_traced(dy) or not dense.share_a_main_grad(ctx.notes)
-    results = side_by_side(dy, len(ctx.notes), expert, independent)
-    return [dx, None, None, *[gradient for result in results for gradient in result[1:]]]
-
-
-def _forward(job: _Job, x: Tensor, needs: Sequence[bool]) -> _Forward:
+def _forward(job: _Job, x: Tensor, needs: Sequence[bool]) -> tuple[Tensor, list[Any], Any]:
     if job.bounds is None:
         return _chain_forward(job, x, needs)
-    return _group_forward(job, x, needs, job.bounds)
+    dx = x.dtype if needs[1] else None
+    wanted = [_wanted(layer, dx, needs, index) for index, layer in enumerate(job.layers)]
+    return experts.forward(x, job.layers, job.plan, job.dtype, wanted, job.bounds)
 
 
 class _Linear(torch.autograd.Function):
@@ -144,8 +110,7 @@ class _Linear(torch.autograd.Function):
         """`parameters` shows autograd the job's gamma and beta, then its weights and biases."""
         y, kept, notes = _forward(job, x, ctx.needs_input_grad)
         saving.save(ctx, kept)
-        ctx.notes, ctx.activation, ctx.bounds = notes, job.activation, job.bounds
-        ctx.width = x.shape[1]
+        ctx.notes, ctx.activation, ctx.grouped = notes, job.activation, job.bounds is not None
         ctx.zero_centered = job.norm is not None and job.norm.zero_centered_gamma
         return y
 
@@ -158,11 +123,13 @@ class _Linear(torch.autograd.Function):
             )
         if not torch.compiler.is_compiling() and dy._is_zerotensor():
             dy = torch.zeros(dy.shape, dtype=dy.dtype, device=dy.device)  # that kind has no memory
-        run = _chain_backward if ctx.bounds is None else _group_backward
         kept = saving.restore(ctx)
+        if ctx.grouped:
+            dx, *gradients = experts.backward(dy, kept, ctx.notes)
+            return (None, dx, None, None, *gradients)
         if len(ctx.notes) > 1 and not torch.compiler.is_compiling():
             ctx.maybe_clear_saved_tensors()  # unless the graph is retained
-        return (None, *run(ctx, dy, kept))
+        return (None, *_chain_backward(ctx, dy, kept))
 
 
 # `apply` without its Python wrapper, which only serves transforms that are refused below.

@@ -29,11 +29,9 @@ _serials = itertools.count()
 _states: weakref.WeakValueDictionary[int, DelayedState] = weakref.WeakValueDictionary()
 
 
-def _entries(scale: Tensor, amax: Tensor, first: int, count: int) -> Delayed:
-    """Every product's entries start at index 0, so that all experts share their recordings."""
-    if len(scale) == count:
-        return Delayed(scale, amax, 0)
-    return Delayed(scale[first : first + count], amax[first : first + count], 0)
+def of_product(opened: Delayed, product: int, entries: int) -> Delayed:
+    """Another product's entry in the same pass, which is cheaper than opening the scales again."""
+    return Delayed(opened.scales, opened.amaxes, entries * product, opened.ticket)
 
 
 class DelayedState:
@@ -114,14 +112,14 @@ class DelayedState:
         if torch.compiler.is_compiling():
             ticket = _ticket(setting) if setting.traced else _OPEN_AUTOCAST
             return Delayed(self._handle, self._handle, first, ticket)
-        return _entries(*self._open_forward(setting, device), first, FORWARD_ENTRIES)
+        return Delayed(*self._open_forward(setting, device), first)
 
     def for_gradient(self, product: int, spec: CastSpec) -> Delayed:
         """The entry of the gradient of a product's output, during backward."""
         first = GRADIENT_ENTRIES * product
         if torch.compiler.is_compiling():
             return Delayed(self._handle, self._handle, first, _GRADIENT)
-        return _entries(*self._open_gradient(spec), first, GRADIENT_ENTRIES)
+        return Delayed(*self._open_gradient(spec), first)
 
     @torch.compiler.disable
     def calibrate(self, product: int, x: Tensor, w: Tensor) -> None:

@@ -22,6 +22,11 @@ _LIBRARY = torch.library.Library(_NAMESPACE, "DEF")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its memory holds its values."""
+    return type(tensor) in _PLAIN_TYPES and not tensor.is_meta
+
+
 def is_traced(tensor: Tensor) -> bool:
     """Whether a call on this tensor must go through its operator."""
     return (

@@ -22,7 +22,7 @@ from transformer_engine.pytorch.kernels import casts, products
 from transformer_engine.pytorch.kernels.operators import is_traced
 from transformer_engine.pytorch.kernels.routes import backend_for
 
-_MAX_REMEMBERED = 16384  # experts come with thousands of different token counts
+MAX_REMEMBERED = 16384  # experts come with thousands of different token counts
 # The usual types that are no tensors, for which `isinstance` is slow to say so.
 _CONSTANTS = frozenset((type(None), bool, float, torch.dtype, LinearPlan))
 _recordings: dict[Hashable, Recording | None] = {}  # None: seen once
@@ -59,10 +59,14 @@ def _describe(arguments: Sequence[Any], key: list[object], tensors: list[Tensor]
             key.append(argument)
 
 
+def has_recordings(device: torch.device) -> bool:
+    return backend_for(device).NAME == native.NAME and uses_cublaslt(device)
+
+
 def _can_record(first: Tensor, tensors: Sequence[Tensor]) -> bool:
     if any(is_traced(tensor) or tensor.is_neg() for tensor in tensors):
         return False
-    return backend_for(first.device).NAME == native.NAME and uses_cublaslt(first.device)
+    return has_recordings(first.device)
 
 
 def run_sequence(function: Callable[..., Sequence[Any]], *arguments: Any) -> Sequence[Any]:
@@ -87,7 +91,7 @@ def run_sequence(function: Callable[..., Sequence[Any]], *arguments: Any) -> Seq
     if key in _recordings:
         _recordings[key] = Recording(function, arguments, first.device)
     elif _can_record(first, tensors):
-        if len(_recordings) >= _MAX_REMEMBERED:
+        if len(_recordings) >= MAX_REMEMBERED:
             _recordings.clear()
         _recordings[key] = None
     return results

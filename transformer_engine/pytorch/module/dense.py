@@ -18,6 +18,7 @@ from transformer_engine.pytorch.functional.parallel import Sharding, divide, has
 from transformer_engine.pytorch.kernels import Delayed, Quantized, is_traced, place
 from transformer_engine.pytorch.kernels.casts import quantize_with_amax
 from transformer_engine.pytorch.kernels.collectives import eager
+from transformer_engine.pytorch.kernels.delayed import FORWARD_ENTRIES, of_product
 from transformer_engine.pytorch.module import extra_state, packed_weights, shared_scales
 from transformer_engine.pytorch.module.base import TransformerEngineBaseModule, materialize
 from transformer_engine.pytorch.module.weight_cache import WeightCache
@@ -235,8 +236,12 @@ class DenseModule(TransformerEngineBaseModule):
         plan: LinearPlan | None,
         is_first_microbatch: bool | None = None,
         mode: str | None = None,
+        opened: Delayed | None = None,
     ) -> Dense:
-        """A weight with its copies, its scales and its gradient's place, under this autocast."""
+        """A weight with its copies, its scales and its gradient's place, under this autocast.
+
+        `opened` is the `delayed` of another of this call's weights.
+        """
         scaling = None if STATE.scope.setting.scale_update is None else self._scaling
         packed = isinstance(weight, QuantizedTensor)
         copies = beta = delayed = sharding = None
@@ -246,7 +251,10 @@ class DenseModule(TransformerEngineBaseModule):
                     "save_original_input=True does not go with DelayedScaling, whose scale has "
                     "moved on by the time of the second cast"
                 )
-            delayed = scaling.for_forward(product, weight.device)
+            if opened is None:
+                delayed = scaling.for_forward(product, weight.device)
+            else:
+                delayed = of_product(opened, product, FORWARD_ENTRIES)
         if isinstance(weight, QuantizedTensor):
             copies = packed_weights.copies_for(weight, None if plan is None else plan.w)
         elif self._scale_peers and plan is not None and plan.w.format == "nvfp4":

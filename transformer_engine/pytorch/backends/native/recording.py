@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -145,7 +145,7 @@ class Recording:
                 outputs.append(result)
             self._results.append((first, len(outputs), fields))
         self._outputs = [(output.shape, output.stride(), output.dtype) for output in outputs]
-        self._device, self._index, self._seeds = device, recorder.index, len(recorder.seeds)
+        self._device, self._index, self.seeds = device, recorder.index, len(recorder.seeds)
 
         own_buffers = [*inputs, *outputs, *recorder.seeds]
         for buffer, placeholder in enumerate(own_buffers):
@@ -161,6 +161,12 @@ class Recording:
         sizes = [core.gemm_workspace_size(call) for is_product, call in calls if is_product]
         self._workspace = max(sizes, default=0)
         self._program = core.Program([call for _, call in calls])
+        self.scratch_bytes = self._temporaries + self._workspace + ALIGNMENT
+
+    def run(self, buffers: Iterable[int], scratch: int, stream: int) -> None:
+        """With the addresses of the arguments' tensors, the results' and the seeds, in order."""
+        workspace = scratch + self._temporaries
+        self._program.run([*buffers, scratch], workspace, self._workspace, stream)
 
     def _empty(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
@@ -171,11 +177,10 @@ class Recording:
         on_current_gpu = index != HOST and index == torch._C._cuda_getDevice()
         empty = _empty_on_current_gpu if on_current_gpu else self._empty
         outputs = list(itertools.starmap(empty, self._outputs))
-        seeds = [draw_seed(self._device) for _ in range(self._seeds)] if self._seeds else ()
-        memory = empty((self._temporaries + self._workspace + ALIGNMENT,), (1,), torch.uint8)
-        address = aligned_address(memory)
-        buffers = [*map(Tensor.data_ptr, (*tensors, *outputs, *seeds)), address]
-        self._program.run(buffers, address + self._temporaries, self._workspace, enter(index))
+        seeds = [draw_seed(self._device) for _ in range(self.seeds)] if self.seeds else ()
+        memory = empty((self.scratch_bytes,), (1,), torch.uint8)
+        buffers = map(Tensor.data_ptr, (*tensors, *outputs, *seeds))
+        self.run(buffers, aligned_address(memory), enter(index))
 
         results: list[Any] = []
         for first, last, fields in self._results:
