@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import gc
 from collections.abc import Callable
 
 import torch
@@ -60,6 +61,8 @@ def main() -> None:
         where = device if name in ON_GPU else torch.device("cpu")
         print(f"\n## {name} ({name_of(where)}, torch {torch.__version__})\n")
         print(everything[name](where), flush=True)
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 main()

@@ -68,7 +68,11 @@ def captured(function: Callable[..., object], *arguments: object) -> Step:
         for _ in range(CALLS):
             function(*arguments)
         graph.capture_end()
-    return graph.replay
+
+    def replay(_read_by_the_graph: object = (function, arguments)) -> None:
+        graph.replay()
+
+    return replay
 
 
 def teraflops(steps: dict[str, Step], problem: Problem, factor: float = 1) -> dict[str, float]:
@@ -82,6 +86,7 @@ def rates(
     problem: Problem, names: Sequence[str], repeatable: Sequence[str] = ()
 ) -> tuple[dict[str, float], dict[str, float]]:
     """Forward TFLOP/s by back end, and backward if the problem is one of training."""
+    torch.cuda.empty_cache()  # a capture cannot reclaim the memory of earlier graphs
     q, dout = (random_rows(problem, problem.heads) for _ in range(2))
     inputs = Inputs(q, *(random_rows(problem, problem.kv_heads) for _ in range(2)))
     backends = {row.backend.NAME: cast("AttentionBackend", row.backend) for row in BACKENDS}

@@ -48,7 +48,7 @@ def sweep(device: torch.device) -> str:
         baseline = seconds.pop(BASELINE)
         speeds = [f"{baseline / t:.2f}x" for t in seconds.values()]
         rows.append(("{} x {} -> {}".format(*shape), f"{baseline * 1e3:.2f}", *speeds))
-    return table(("shape", "BF16 ms", *seconds), rows)
+    return table(("shape", "BF16 ms", *recipes()), rows)
 
 
 def latency(device: torch.device) -> str:
