@@ -47,7 +47,8 @@ class Trial:
             # pip 23 refuses a URL without a host.
             return ROOT.as_uri().replace("file://", "git+file://localhost", 1)
         if source not in SOURCES:
-            return Path(source).resolve().as_uri()
+            # Under a new URL, for which pip has cached no wheel with other targets.
+            return Path(shutil.copy(source, self.folder)).as_uri()
         self.run(sys.executable, "-m", "build", "--sdist", "--outdir", ".", ROOT)
         (built,) = self.folder.glob("*.tar.gz")
         if source == "wheel":
@@ -57,6 +58,8 @@ class Trial:
 
     def install(self, *requirements: str) -> None:
         if self.use_uv:
+            # uv would reuse the wheel that it built from this commit for other targets.
+            self.run("uv", "cache", "clean", "--quiet", "transformer-engine")
             self.run("uv", "pip", "install", "--quiet", "--python", self.python, *requirements)
         else:
             self.run(self.python, "-m", "pip", "install", "--quiet", *requirements)
