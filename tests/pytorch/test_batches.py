@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 from helpers import RECIPES, assert_same, each_of_five, each_recipe, train_step
+from layers import weights_of
 from torch.testing._internal.logging_tensor import LoggingTensor
 from torch.utils.checkpoint import CheckpointError, checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -27,10 +28,6 @@ def make_layer(device, width=WIDTH, height=HEIGHT, **options):
         if name.startswith("bias"):
             parameter.data.normal_()
     return layer
-
-
-def weights_of(layer):
-    return [getattr(layer, f"weight{index}") for index in range(EXPERTS)]
 
 
 def step(layer, recipe, splits=SPLITS, seed=0, wrap=lambda forward: forward, **options):
