@@ -9,10 +9,9 @@ import transformer_engine.pytorch as te
 from transformer_engine.common.library import core
 from transformer_engine.pytorch.backends import native, reference
 from transformer_engine.pytorch.kernels.attention_routes import forget_attention_routes
-from transformer_engine.pytorch.kernels.batches import forget_batches
 from transformer_engine.pytorch.kernels.first_use import forget_checks
+from transformer_engine.pytorch.kernels.recordings import RECORDINGS
 from transformer_engine.pytorch.kernels.routes import forget_routes
-from transformer_engine.pytorch.kernels.sequences import forget_recordings
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CUDA = pytest.param("cuda", marks=NEEDS_GPU)
@@ -22,8 +21,7 @@ def forget_choices():
     forget_routes()
     forget_attention_routes()
     forget_checks()
-    forget_recordings()
-    forget_batches()
+    RECORDINGS.forget()
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import transformer_engine.pytorch as te
 from transformer_engine.pytorch.backends import native
 from transformer_engine.pytorch.functional import experts
-from transformer_engine.pytorch.kernels import batches
+from transformer_engine.pytorch.kernels import batches, recordings
 
 EXPERTS, WIDTH, HEIGHT = 6, 48, 32
 SPLITS = [5, 0, 33, 1, 8, 5]
@@ -79,17 +79,18 @@ def test_changing_routes(target, compare, recipe, sizes):
 def test_a_new_count_needs_no_step_of_its_own(monkeypatch, target):
     layer, splits = make_layer(target), [3, 4, 0, 6, 7, 9]
     expected = step(copy.deepcopy(layer), MXFP8, splits)
-    batches.forget_batches()
+    recordings.RECORDINGS.forget()
     step(layer, MXFP8)
     monkeypatch.setattr(native, "quantize", None)
     monkeypatch.setattr(native, "gemm", None)
     assert_same(step(layer, MXFP8, splits), expected)
 
 
-def test_recordings_are_forgotten_at_the_limit(monkeypatch, target, compare):
-    monkeypatch.setattr(batches, "MAX_REMEMBERED", 6)
+@pytest.mark.parametrize("limit", [3, 6, 9])
+def test_recordings_are_forgotten_at_the_limit(monkeypatch, target, compare, limit):
+    monkeypatch.setattr(recordings, "MAX_REMEMBERED", limit)
     assert compare(lambda: make_layer(target), three_steps(MXFP8)) > 0
-    assert sum(map(len, batches._recordings.values())) < 6
+    assert sum(1 + len(known) for known in recordings.RECORDINGS.by_form.values()) <= limit
 
 
 @each_of_five

@@ -22,7 +22,7 @@ from transformer_engine.pytorch.kernels.batches import run_batch
 from transformer_engine.pytorch.kernels.delayed import GRADIENT_ENTRIES, of_product
 from transformer_engine.pytorch.kernels.members import Each, Pool, PoolLayout, Rows
 from transformer_engine.pytorch.kernels.operators import is_plain
-from transformer_engine.pytorch.kernels.sequences import has_recordings
+from transformer_engine.pytorch.kernels.recordings import has_recordings
 from transformer_engine.pytorch.kernels.streams import side_by_side
 
 _Value = TypeVar("_Value")

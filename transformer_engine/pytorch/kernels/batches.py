@@ -19,11 +19,11 @@ from transformer_engine.pytorch.backends.native.products import aligned_address
 from transformer_engine.pytorch.backends.native.recording import BUNDLES, Recording
 from transformer_engine.pytorch.kernels.members import UNRECORDABLE, Members
 from transformer_engine.pytorch.kernels.operators import is_traced
-from transformer_engine.pytorch.kernels.sequences import MAX_REMEMBERED, Kernels
+from transformer_engine.pytorch.kernels.recordings import RECORDINGS
+from transformer_engine.pytorch.kernels.sequences import Kernels
 from transformer_engine.pytorch.kernels.streams import STREAMS, forked
 
 _Function = Callable[..., Sequence[Any]]
-_recordings: dict[Hashable, dict[int, Recording]] = {}  # by form, then by row count
 
 
 def _replaced(arguments: Sequence[Any], replace: Callable[[Members], Any]) -> list[Any]:
@@ -97,25 +97,18 @@ def run_batch(
     key, known = None, None
     if not is_traced(first):
         key = (function, first.device, *_replaced((*arguments, *results), describe))
-        known = _recordings.get(key)
+        known = RECORDINGS.by_form.get(key)
 
-    # Only what has run the usual way, with all its checks, is recorded.
     if known is None:
         for index in range(len(counts)):
             _run_usually(function, arguments, results, index)
         if key is not None and UNRECORDABLE not in forms:
-            _recordings[key] = {}
+            RECORDINGS.admit(key)
         return
 
     for index, count in enumerate(counts):
         if count not in known:
             own = _replaced(arguments, methodcaller("member", index))
-            known[count] = Recording(function, own, first.device)
+            RECORDINGS.add(known, count, Recording(function, own, first.device))
     columns = [column for part in parts for column in part.addresses()]
     _launch([known[count] for count in counts], list(zip(*columns, strict=True)), first.device)
-    if sum(map(len, _recordings.values())) >= MAX_REMEMBERED:
-        forget_batches()
-
-
-def forget_batches() -> None:
-    _recordings.clear()

@@ -19,7 +19,7 @@ from transformer_engine.common.spec import CastSpec, round_up
 from transformer_engine.pytorch.backends.interface import Delayed, Operand, storage_of
 from transformer_engine.pytorch.backends.native.products import ALIGNMENT
 from transformer_engine.pytorch.kernels.operators import is_plain
-from transformer_engine.pytorch.kernels.sequences import MAX_REMEMBERED
+from transformer_engine.pytorch.kernels.recordings import MAX_REMEMBERED
 
 Addresses = list[Sequence[int]]  # for each of a value's tensors, its address in each member
 UNRECORDABLE = object()  # in place of a form

@@ -31,8 +31,7 @@ def is_traced(tensor: Tensor) -> bool:
     """Whether a call on this tensor must go through its operator."""
     return (
         torch.compiler.is_compiling()
-        or type(tensor) not in _PLAIN_TYPES
-        or tensor.is_meta
+        or not is_plain(tensor)
         or torch._C._len_torch_dispatch_stack() > 0
     )
 

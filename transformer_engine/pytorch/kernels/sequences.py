@@ -7,25 +7,21 @@ one call of the core.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from transformer_engine.common.plan import LinearPlan
-from transformer_engine.pytorch.backends import native
 from transformer_engine.pytorch.backends.interface import Operand
-from transformer_engine.pytorch.backends.native.products import uses_cublaslt
 from transformer_engine.pytorch.backends.native.recording import BUNDLES, Recording
 from transformer_engine.pytorch.kernels import casts, products
 from transformer_engine.pytorch.kernels.operators import is_traced
-from transformer_engine.pytorch.kernels.routes import backend_for
+from transformer_engine.pytorch.kernels.recordings import RECORDINGS, has_recordings
 
-MAX_REMEMBERED = 16384  # experts come with thousands of different token counts
 # The usual types that are no tensors, for which `isinstance` is slow to say so.
 _CONSTANTS = frozenset((type(None), bool, float, torch.dtype, LinearPlan))
-_recordings: dict[Hashable, Recording | None] = {}  # None: seen once
 
 
 class Kernels:
@@ -59,10 +55,6 @@ def _describe(arguments: Sequence[Any], key: list[object], tensors: list[Tensor]
             key.append(argument)
 
 
-def has_recordings(device: torch.device) -> bool:
-    return backend_for(device).NAME == native.NAME and uses_cublaslt(device)
-
-
 def _can_record(first: Tensor, tensors: Sequence[Tensor]) -> bool:
     if any(is_traced(tensor) or tensor.is_neg() for tensor in tensors):
         return False
@@ -82,20 +74,13 @@ def run_sequence(function: Callable[..., Sequence[Any]], *arguments: Any) -> Seq
     tensors: list[Tensor] = []
     _describe(arguments, forms, tensors)
     key = tuple(forms)
-    recording = _recordings.get(key)
-    if recording is not None:
-        return recording(tensors)
+    known = RECORDINGS.by_form.get(key)
+    if known:
+        return known[None](tensors)
 
-    # Only what has run the usual way, with all its checks, is recorded.
     results = function(Kernels, *arguments)
-    if key in _recordings:
-        _recordings[key] = Recording(function, arguments, first.device)
+    if known is not None:
+        RECORDINGS.add(known, None, Recording(function, arguments, first.device))
     elif _can_record(first, tensors):
-        if len(_recordings) >= MAX_REMEMBERED:
-            _recordings.clear()
-        _recordings[key] = None
+        RECORDINGS.admit(key)
     return results
-
-
-def forget_recordings() -> None:
-    _recordings.clear()
