@@ -70,11 +70,10 @@ def _microseconds(
 
 
 def _copy_rate(device: torch.device) -> float:
-    """Bytes read and written in a microsecond."""
+    """Bytes read and written in a microsecond. A short sample after other work can be far off."""
     source = torch.randn(2**28, device=device)
-    target = torch.empty_like(source)
-    step = {"copy": [functools.partial(target.copy_, source)]}
-    return 2 * source.nbytes / _microseconds(step, device, eager=True)["copy"]
+    step = {"copy": functools.partial(torch.empty_like(source).copy_, source)}
+    return 2 * source.nbytes / median_seconds(step, device, rounds=41, burst=0.05)["copy"] / 1e6
 
 
 def _decoding_steps(cache: Cache, device: torch.device) -> tuple[dict[str, list[Step]], int]:
