@@ -1,6 +1,7 @@
-"""Imports run one way."""
+"""Imports run one way, and the modules that others import by name stay where they are."""
 
 import ast
+import importlib
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -22,6 +23,22 @@ CHAINS = {
     "jax": ["jax.backends", "jax.kernels", "jax.functional", "jax", "jax.flax", "jax.__init__"],
 }
 FRAMEWORKS = {"torch": "torch", "triton": "torch", "jax": "jax", "jaxlib": "jax", "flax": "jax"}
+# The manual, Megatron or saved tensors name these modules.
+PINNED = """
+    common.recipe
+    jax jax.flax jax.quantize
+    pytorch.attention pytorch.attention.nvfp4 pytorch.attention.rope
+    pytorch.cpp_extensions
+    pytorch.distributed pytorch.distributed.planner
+    pytorch.float8_tensor pytorch.fp8 pytorch.graph
+    pytorch.module pytorch.module.base pytorch.module.grouped_linear
+    pytorch.module.layernorm_linear pytorch.module.layernorm_mlp pytorch.module.linear
+    pytorch.ops pytorch.optimizers pytorch.permutation
+    pytorch.quantization pytorch.quantized_tensor pytorch.router
+    pytorch.tensor pytorch.tensor.float8_blockwise_tensor pytorch.tensor.float8_tensor
+    pytorch.tensor.mxfp8_tensor pytorch.tensor.nvfp4_tensor pytorch.tensor.quantized_tensor
+    pytorch.tensor.utils
+"""
 
 
 def place(module):
@@ -67,3 +84,12 @@ def test_a_framework_is_loaded_only_when_its_front_end_is_asked_for(needs, name,
         f"assert te.{name} and {other!r} not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], check=True, cwd=PACKAGE.parent)
+
+
+@pytest.mark.parametrize(
+    "name", [*(f"transformer_engine.{name}" for name in PINNED.split()), "transformer_engine_torch"]
+)
+def test_a_pinned_module_imports(name):
+    pytest.importorskip("flax" if ".jax" in name else "torch")
+    # A folder that a move leaves behind would import too, as a namespace package without a file.
+    assert importlib.import_module(name).__file__
