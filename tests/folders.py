@@ -1,5 +1,5 @@
-import os
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-VECTORS = Path(os.environ.get("NVTE_TEST_VECTORS") or ROOT.parent / "shared" / "vectors")
+VECTORS = ROOT / "tests/vectors"
+SIGNATURES = ROOT / "tests/signatures.json"  # Transformer Engine's; see vectors/README.md

@@ -35,8 +35,6 @@ def cpu():
 
 @pytest.fixture(scope="session")
 def vectors():
-    if not VECTORS.is_dir():
-        pytest.skip("no golden vectors; set NVTE_TEST_VECTORS to their folder")
     from safetensors.numpy import load_file
 
     return {path.stem: load_file(path) for path in VECTORS.glob("*.safetensors")}

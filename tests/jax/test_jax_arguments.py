@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from folders import VECTORS
+from folders import SIGNATURES
 
 import transformer_engine.jax as te
 from transformer_engine.jax import flax as modules
@@ -36,9 +36,8 @@ def initialize(name, **fields):
 
 
 def test_signatures_are_transformer_engines():
-    if not (path := VECTORS.parent / "signatures.json").is_file():
-        pytest.skip("no list of signatures beside the golden vectors")
-    listed = {k: v for k, v in json.loads(path.read_text()).items() if k.startswith("jax.")}
+    every = json.loads(SIGNATURES.read_text())
+    listed = {key: signature for key, signature in every.items() if key.startswith("jax.")}
     names = {"nn": nn, "jnp": jnp, "noop_quantizer_set": te.quantize.noop_quantizer_set}
     assert len(listed) > 10
     for key, signature in listed.items():

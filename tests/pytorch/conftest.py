@@ -66,8 +66,6 @@ def implementation(request):
 
 @pytest.fixture(scope="session")
 def vectors():
-    if not VECTORS.is_dir():
-        pytest.skip("no golden vectors; set NVTE_TEST_VECTORS to their folder")
     return {path.stem: load_file(path) for path in VECTORS.glob("*.safetensors")}
 
 

@@ -8,7 +8,7 @@ import pickle
 
 import pytest
 import torch
-from folders import VECTORS
+from folders import SIGNATURES
 from helpers import (
     FIVE_RECIPES,
     assert_same,
@@ -332,9 +332,7 @@ def test_a_reassigned_parameter_of_the_wrong_size_is_refused(name):
 
 @pytest.mark.parametrize("name", ["Linear", "LayerNormLinear", "LayerNormMLP", "GroupedLinear"])
 def test_signatures_are_transformer_engines(name):
-    if not (path := VECTORS.parent / "signatures.json").is_file():
-        pytest.skip("no list of signatures beside the golden vectors")
-    listed, cls = json.loads(path.read_text()), getattr(te, name)
+    listed, cls = json.loads(SIGNATURES.read_text()), getattr(te, name)
     for key, function in ((name, cls.__init__), (f"{name}.forward", cls.forward)):
         _, *parameters = inspect.signature(function).parameters.values()
         ours = [p.name + ("" if p.default is p.empty else f"={p.default!r}") for p in parameters]
