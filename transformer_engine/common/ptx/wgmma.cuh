@@ -74,6 +74,7 @@ __device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(va
   if constexpr (std::is_same_v<T, BF16>) {                                               \
     TE_INSTRUCTION(n, "k16.f32.bf16.bf16", __VA_ARGS__);                                 \
   } else {                                                                               \
+    static_assert(std::is_same_v<T, F16>, "this form of wgmma takes only BF16 or FP16"); \
     TE_INSTRUCTION(n, "k16.f32.f16.f16", __VA_ARGS__);                                   \
   }
 
