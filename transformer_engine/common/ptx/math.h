@@ -11,7 +11,7 @@
 // the per-chip macros.
 #if __CUDA_ARCH__ >= 1000 &&                                                          \
     (defined(__CUDA_ARCH_FAMILY_SPECIFIC__) || defined(__CUDA_ARCH_FEAT_SM100_ALL) || \
-     defined(__CUDA_ARCH_FEAT_SM120_ALL))
+     defined(__CUDA_ARCH_FEAT_SM101_ALL) || defined(__CUDA_ARCH_FEAT_SM120_ALL))
 #define TE_HAS_FP4_CVT 1
 #else
 #define TE_HAS_FP4_CVT 0
