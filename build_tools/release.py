@@ -14,6 +14,7 @@ import tempfile
 from importlib.metadata import distributions
 from pathlib import Path
 
+from build_tools import archs, toolkit
 from build_tools.errors import BuildError, reported
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -28,10 +29,14 @@ def run_module(module: str, *arguments: str | Path, failure: str) -> None:
 
 
 def release(out: Path) -> None:
+    cuda = toolkit.release_of(toolkit.find_nvcc(os.environ))
+    if cuda < archs.FAMILY_TARGETS_SINCE:
+        raise BuildError("a release needs the family targets; set CUDACXX to CUDA 12.9 or later")
     with tempfile.TemporaryDirectory() as folder:
         run_module("build", "--outdir", folder, failure="the build failed")
         (wheel,) = Path(folder).glob("*.whl")
-        run_module("qa.check_wheel", wheel, failure=f"the wheel was refused; {out} is unchanged")
+        refusal = f"the wheel was refused; {out} is unchanged"
+        run_module("qa.check_wheel", wheel, f"--cuda={cuda[0]}", failure=refusal)
         out.mkdir(parents=True, exist_ok=True)
         for file in Path(folder).iterdir():
             print(shutil.move(file, out / file.name))

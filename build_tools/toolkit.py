@@ -21,7 +21,8 @@ from build_tools.errors import BuildError, reported
 
 OLDEST_RELEASE = (12, 8)
 # CUDA 12's wheels hold no nvcc.
-WHEELS = "cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*"
+WHEELS_RELEASE = (13, 0)
+WHEELS = "cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]=={}.{}.*".format(*WHEELS_RELEASE)
 WHEELS_DRIVER = 580
 USUAL_FOLDER = "/usr/local/cuda/bin"
 
@@ -40,7 +41,10 @@ def _ask(nvcc: Path, option: str) -> str:
         raise BuildError(f"{nvcc} does not run ({error}); set CUDACXX to another nvcc") from None
 
 
-def release_of(nvcc: Path) -> tuple[int, int]:
+def release_of(nvcc: Path | None) -> archs.CudaVersion:
+    """None stands for the nvcc of the wheels that the build would fetch."""
+    if nvcc is None:
+        return WHEELS_RELEASE
     match = re.search(r"release (\d+)\.(\d+)", _ask(nvcc, "--version"))
     if match is None:
         raise BuildError(f"{nvcc} is not NVIDIA's nvcc; set CUDACXX to that")
@@ -78,7 +82,7 @@ def _require_targets(nvcc: Path, targets: list[str]) -> None:
     major, minor = release = release_of(nvcc)
     for target in targets:
         number = target.removesuffix("-ptx").rstrip("af")
-        if number not in known or (target.endswith("f") and release < (12, 9)):
+        if number not in known or (target.endswith("f") and release < archs.FAMILY_TARGETS_SINCE):
             raise BuildError(
                 f"{nvcc}, of CUDA {major}.{minor}, cannot compile for {target}; set CUDACXX to a "
                 "newer nvcc, or NVTE_CUDA_ARCHS to other targets"
@@ -86,10 +90,12 @@ def _require_targets(nvcc: Path, targets: list[str]) -> None:
 
 
 def plan(environ: Mapping[str, str]) -> Plan:
-    targets = archs.choose(environ)
-    if not targets:
+    request = archs.read_request(environ)
+    if not request.listed and not request.present:
         return Plan([], None)
-    if nvcc := find_nvcc(environ):
+    nvcc = find_nvcc(environ)
+    targets = archs.choose(request, release_of(nvcc))
+    if nvcc:
         _require_targets(nvcc, targets)
         return Plan(targets, nvcc)
     # Targets that are asked for by name may be meant for another machine.

@@ -16,7 +16,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from build_tools import archs
+from build_tools import toolkit
 
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ("wheel", "sdist", "git")
@@ -69,7 +69,7 @@ class Trial:
         file, targets = json.loads(self.run(self.python, "-c", _DESCRIBE))
         if not Path(file).resolve().is_relative_to(self.folder):
             raise RuntimeError(f"the core came from {file}")
-        if targets != (wanted := archs.choose(os.environ)):
+        if targets != (wanted := toolkit.plan(os.environ).targets):
             raise RuntimeError(f"the core holds {targets}, not {wanted}")
         shutil.copytree(ROOT / "examples/train_lm", self.folder / "train_lm")
         self.run(self.python, "train_lm", "--size", "small", "--steps", "3", "--out", "run")

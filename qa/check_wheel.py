@@ -15,15 +15,17 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from build_tools.archs import RELEASE
+from build_tools import archs
 from qa import check_sass
 
 MOST_BYTES = 60_000_000
 # The core, its binding and XLA's handlers, on Linux or on Windows.
 BINARIES = ("*transformer_engine.*", "_core.*-*", "xla_ffi.*")
+# By the major release of the CUDA that built the wheel. CUDA 12 has no 110f.
+TARGETS = {12: archs.all_targets((12, 9)), 13: archs.all_targets((13, 0))}
 
 
-def problems(wheel: Path) -> Iterator[str]:
+def problems(wheel: Path, cuda: int = 13) -> Iterator[str]:
     size = wheel.stat().st_size
     print(f"{wheel.name}: {size / 1e6:.1f} MB")
     if size > MOST_BYTES:
@@ -36,16 +38,20 @@ def problems(wheel: Path) -> Iterator[str]:
                 yield f"the wheel holds {len(files)} files like {name}; expected one"
         for core in found[0]:
             library = Path(archive.extract(core, folder))
-            yield from check_sass.problems(library, RELEASE, may_spill=True)
+            yield from check_sass.problems(library, TARGETS[cuda], may_spill=True)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("wheel", type=Path)
-    wheel = parser.parse_args().wheel
+    parser.add_argument(
+        "--cuda", type=int, choices=TARGETS, default=13, help="what built it; default: 13"
+    )
+    options = parser.parse_args()
+    wheel = options.wheel
     if not zipfile.is_zipfile(wheel):
         parser.error(f"{wheel} is not a wheel")
-    return check_sass.conclude(wheel, list(problems(wheel)))
+    return check_sass.conclude(wheel, list(problems(wheel, options.cuda)))
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ jobs:
         env:
           NVTE_CUDA_ARCHS: "120"
       - run: python -m zipfile --extract (Get-Item dist/*.whl) unpacked
-      - run: python -m qa.check_sass unpacked/transformer_engine/common/transformer_engine.dll --exactly 120a
+      - run: python -m qa.check_sass unpacked/transformer_engine/common/transformer_engine.dll --exactly 120f
 
   mingw:
     runs-on: ubuntu-24.04

@@ -38,7 +38,7 @@ def test_includes(tmp_path, include, resolves):
 
 
 def test_targets_that_agree(tmp_path):
-    text = 'NVTE_CUDA_ARCHS="90;120" NVTE_CUDA_ARCHS=none -DNVTE_CUDA_ARCHS=120a --exactly 80 90a'
+    text = 'NVTE_CUDA_ARCHS="90;120" NVTE_CUDA_ARCHS=none -DNVTE_CUDA_ARCHS=120f --exactly 80 90a'
     assert problems(arch_flags, tmp_path, {"build.sh": text}) == ""
 
 
@@ -50,13 +50,13 @@ def presets(**lists):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("build.sh", "cmake -DNVTE_CUDA_ARCHS=120", "must be spelled 120a"),
-        ("run", "check --exactly 90a 120", "must be spelled 90a 120a"),
-        ("wheels.yml", 'NVTE_CUDA_ARCHS: "90;102"', "no release has 102a"),
+        ("build.sh", "cmake -DNVTE_CUDA_ARCHS=12.0", "must be spelled 120"),
+        ("run", "check --exactly 90a 120a", "no release has 120a"),
+        ("wheels.yml", 'NVTE_CUDA_ARCHS: "90;102"', "no release has 102f"),
         ("page.md", "`NVTE_CUDA_ARCHS=h100`", "'h100'"),
         ("CMakeLists.txt", "-gencode=arch=compute_120,code=sm_120a", "compute_120 is paired"),
-        ("CMakePresets.json", presets(all="80;90a", sm120="120a"), "the preset all must build"),
-        ("docs/hardware.md", "| SM80, SM89, SM90, SM100, SM120 |\nSM121", "no table names SM121"),
+        ("CMakePresets.json", presets(all="80;90a", sm120="120"), "the preset all must build"),
+        ("docs/hardware.md", "| SM80, SM89, SM90, SM100, SM120 |\nSM110", "no table names SM110"),
     ],
 )
 def test_targets_that_do_not(tmp_path, name, text, message):

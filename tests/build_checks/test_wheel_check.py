@@ -8,12 +8,12 @@ from importlib.metadata import distributions
 
 import pytest
 
-from build_tools import release, toolkit
-from build_tools.archs import RELEASE
+from build_tools import archs, release, toolkit
 from build_tools.errors import BuildError
 from qa import check_sass, check_wheel, machine_code
 from qa.machine_code import Kernel
 
+RELEASE = ("80", "89", "90a", "100f", "110f", "120f")
 CORE = "libtransformer_engine.so"
 BINARIES = (CORE, "_core.cpython-311-x86_64-linux-gnu.so", "xla_ffi.so")
 OMMA = "OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X"
@@ -46,14 +46,14 @@ def make_wheel(folder, binaries=BINARIES, content=b"binary"):
     return wheel
 
 
-def refusals(wheel):
-    return "\n".join(check_wheel.problems(wheel))
+def refusals(wheel, cuda=13):
+    return "\n".join(check_wheel.problems(wheel, cuda))
 
 
 @pytest.fixture
 def code(monkeypatch):
     """What cuobjdump finds in a whole core, for a test to damage."""
-    own = {"90a": SM90 + SM120, "120a": SM120, "121a": SM120}
+    own = {"90a": SM90 + SM120, "120f": SM120}
     code = {
         target: [
             Kernel(f"{name}{variant}", 168, 0, 1024, OPCODES)
@@ -76,17 +76,30 @@ def test_a_whole_wheel_passes_and_its_cubins_are_listed(code, tmp_path, capsys, 
     assert all(f"sm_{target}: 1 cubins" in printed for target in RELEASE)
 
 
-def test_sm120_without_its_suffix_is_refused(code, tmp_path):
-    code["120"] = code.pop("120a")
-    assert "expected 80 89 90a 100a 120a 121a" in refusals(make_wheel(tmp_path))
+@pytest.mark.parametrize("target", ["120", "120a"])
+def test_sm120_without_its_family_target_is_refused(code, tmp_path, target):
+    code[target] = code.pop("120f")
+    assert "expected 80 89 90a 100f 110f 120f" in refusals(make_wheel(tmp_path))
 
 
-@pytest.mark.parametrize("target", ["120a", "121a"])
+def test_only_a_cuda_12_wheel_may_lack_thor(code, tmp_path):
+    del code["110f"]
+    assert refusals(make_wheel(tmp_path), cuda=12) == ""
+    assert "expected 80 89 90a 100f 110f 120f" in refusals(make_wheel(tmp_path))
+
+
+@pytest.mark.parametrize("target", ["100f", "110f", "120f"])
+def test_casts_that_convert_in_software_are_refused(code, tmp_path, target):
+    software = OPCODES - {"F2FP.SATFINITE.E2M1"}
+    code[target] = [kernel._replace(opcodes=software) for kernel in code[target]]
+    assert "Nvfp4ILb0E0 lacks F2FP.*E2M1" in refusals(make_wheel(tmp_path))
+
+
 @pytest.mark.parametrize("family", PORTABLE + SM120)
-def test_a_family_missing_on_sm120_is_refused(code, tmp_path, target, family):
-    code[target] = [kernel for kernel in code[target] if not kernel.name.startswith(family)]
+def test_a_family_missing_on_sm120_is_refused(code, tmp_path, family):
+    code["120f"] = [kernel for kernel in code["120f"] if not kernel.name.startswith(family)]
     found = refusals(make_wheel(tmp_path)).splitlines()
-    assert found and all(line.startswith(f"sm_{target}:") for line in found)
+    assert found and all(line.startswith("sm_120f:") for line in found)
 
 
 @pytest.mark.parametrize(
@@ -99,17 +112,17 @@ def test_a_family_missing_on_sm120_is_refused(code, tmp_path, target, family):
     ],
 )
 def test_a_flawed_nvfp4_kernel_is_refused(code, tmp_path, damage, message):
-    index = next(i for i, kernel in enumerate(code["120a"]) if "nvfp414forward" in kernel.name)
-    code["120a"][index] = code["120a"][index]._replace(**damage)
+    index = next(i for i, kernel in enumerate(code["120f"]) if "nvfp414forward" in kernel.name)
+    code["120f"][index] = code["120f"][index]._replace(**damage)
     assert message in refusals(make_wheel(tmp_path))
 
 
 @pytest.mark.parametrize("spill", [{"stack_bytes": 8}, {"opcodes": OPCODES | {"STL.64"}}])
 def test_a_spill_fails_the_strict_check_and_is_noted_in_a_wheel(code, tmp_path, capsys, spill):
-    for target in ("90a", "120a"):
+    for target in ("90a", "120f"):
         code[target] = [k._replace(**spill) if "5nvfp4" in k.name else k for k in code[target]]
     found = list(check_sass.problems(tmp_path / CORE, RELEASE, may_spill=False))
-    assert found and all(why.startswith("sm_120a") and "local memory" in why for why in found)
+    assert found and all(why.startswith("sm_120f") and "local memory" in why for why in found)
     assert refusals(make_wheel(tmp_path)) == ""
     assert f"note: {found[0]}" in capsys.readouterr().out
 
@@ -137,14 +150,16 @@ def test_real_machine_code_is_read(nvcc, tmp_path):
         'extern "C" __global__ void spill(int* x) {'
         "  int a[1024]; for (int i = 0; i < *x; ++i) a[i] = x[i]; *x = a[x[1]]; }"
     )
-    targets = [f"-gencode=arch=compute_{target},code=sm_{target}" for target in ("80", "120a")]
-    subprocess.run([nvcc, "-fatbin", *targets, source, "-o", library], check=True)
-    assert machine_code.cubins(library) == {"80": 1, "120a": 1}
-    (kernel,) = machine_code.kernels(library, "120a")
+    # A family target must be told from the chip's own, where the compiler has both.
+    targets = archs.complete(["80", "120a", "120"], toolkit.release_of(nvcc))
+    flags = [f"-gencode=arch=compute_{target},code=sm_{target}" for target in targets]
+    subprocess.run([nvcc, "-fatbin", *flags, source, "-o", library], check=True)
+    assert machine_code.cubins(library) == dict.fromkeys(targets, 1)
+    (kernel,) = machine_code.kernels(library, targets[-1])
     assert kernel.name == "spill" and kernel.stack_bytes >= 4096
     assert kernel.holds("STL") and not kernel.holds("HMMA")
     wheel = make_wheel(tmp_path, content=library.read_bytes())
-    assert "holds code for 80 120a; expected" in refusals(wheel)
+    assert f"holds code for {' '.join(targets)}; expected" in refusals(wheel)
 
 
 def test_a_refused_wheel_is_not_released(tmp_path, monkeypatch, capfd):
@@ -156,7 +171,14 @@ def test_a_refused_wheel_is_not_released(tmp_path, monkeypatch, capfd):
         else:
             run(module, *arguments, failure=failure)
 
+    monkeypatch.setattr(toolkit, "find_nvcc", lambda environ: None)
     monkeypatch.setattr(release, "run_module", build_without_binaries)
     with pytest.raises(BuildError, match="refused"):
         release.release(tmp_path / "dist")
     assert "holds 0 files" in capfd.readouterr().out and not (tmp_path / "dist").exists()
+
+
+def test_a_compiler_without_family_targets_makes_no_release(tmp_path, monkeypatch):
+    monkeypatch.setattr(toolkit, "release_of", lambda nvcc: (12, 8))
+    with pytest.raises(BuildError, match=r"CUDA 12\.9 or later"):
+        release.release(tmp_path / "dist")

@@ -7,7 +7,7 @@ namespace {
 
 [[noreturn]] void refuse() {
   fail(kNVTENotSupported,
-       "this build has no fused attention kernels; they need 90a or 120a in NVTE_CUDA_ARCHS");
+       "this build has no fused attention kernels; they need 90 or 120 in NVTE_CUDA_ARCHS");
 }
 
 }  // namespace

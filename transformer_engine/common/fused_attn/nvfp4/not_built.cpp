@@ -7,7 +7,7 @@ namespace {
 
 [[noreturn]] void refuse() {
   fail(kNVTENotSupported,
-       "this build has no NVFP4 attention kernels; they need 120a in NVTE_CUDA_ARCHS");
+       "this build has no NVFP4 attention kernels; they need 120 in NVTE_CUDA_ARCHS");
 }
 
 }  // namespace
