@@ -12,9 +12,10 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - {python: "3.10", extras: ""} # JAX needs 3.11
-          - {python: "3.13", extras: jax}
-    runs-on: ubuntu-24.04
+          - {os: ubuntu-24.04, python: "3.10", extras: ""} # JAX needs 3.11
+          - {os: ubuntu-24.04, python: "3.13", extras: jax}
+          - {os: ubuntu-24.04-arm, python: "3.12", extras: jax}
+    runs-on: ${{ matrix.os }}
     timeout-minutes: 60
     env:
       EXTRAS: ${{ matrix.extras }}
