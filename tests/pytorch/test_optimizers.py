@@ -215,7 +215,7 @@ def test_moments_that_a_client_made_and_empty_groups(device):
         filled.state[param] = {name: torch.zeros_like(param) for name in ("exp_avg", "exp_avg_sq")}
     take_steps(2, plain, filled)
     assert_same(params, params_of(plain))
-    assert [group.get("step") for group in filled.param_groups] == [None, 2]
+    assert [group.get("step") for group in filled.param_groups] == [2, 2]
 
 
 @pytest.mark.filterwarnings("ignore:Detected call of")  # a replay is not a call of step

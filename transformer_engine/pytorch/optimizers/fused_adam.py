@@ -11,14 +11,16 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from transformer_engine.common.arguments import check_bool, check_choice, check_number, refuse
-from transformer_engine.pytorch.optimizers import masters
+from transformer_engine.pytorch.optimizers import masters, missed_steps
+from transformer_engine.pytorch.optimizers.missed_steps import Count, MissedSteps
+from transformer_engine.pytorch.quantization import default_device
 from transformer_engine.pytorch.tensor import QuantizedTensor
 from transformer_engine.pytorch.tensor.storage import check_wide_dtype
 
 _MASTER = "master_param"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _BATCH_ELEMENTS = 2**25  # FP32 copies exist for this many values at a time, or one parameter's
-_NO_BIAS_CORRECTION = 1e30  # a step count at which the kernel's 1 - beta^step is 1
+_NO_BIAS_CORRECTION = 2**62  # a step count at which the kernel's 1 - beta^step is 1
 
 
 def _batches(params: list[Tensor]) -> Iterator[list[Tensor]]:
@@ -55,6 +57,19 @@ def _check_group(group: dict[str, Any]) -> None:
         check_wide_dtype("the dtype of a tensor in params", param.dtype)
 
 
+def _kernel_steps(counts: list[int] | Tensor, device: torch.device) -> list[Tensor]:
+    """The kernel takes an FP32 scalar for each parameter. Equal counts share one."""
+    if isinstance(counts, Tensor):
+        return list(counts.to(device, torch.float32).unbind())
+    scalars = {n: torch.full((), n, dtype=torch.float32, device=device) for n in set(counts)}
+    return [scalars[count] for count in counts]
+
+
+def _is_always_compared(param: Tensor) -> bool:
+    """A stamp shows every write to a quantized tensor, but not one through a plain `.data`."""
+    return param.is_cpu and not isinstance(param, QuantizedTensor)
+
+
 def _is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
@@ -67,12 +82,13 @@ class FusedAdam(torch.optim.Optimizer):
         capturable: keep each group's `lr` and `step` in tensors on its device, for CUDA graphs.
         master_weights: update an FP32 copy of each 16-bit parameter, and round that into the
             parameter. A quantized parameter always has such a copy.
-        exp_avg_dtype, exp_avg_sq_dtype: float32 or bfloat16.
+        exp_avg_dtype, exp_avg_sq_dtype: float32, or bfloat16, which is rounded stochastically.
         use_decoupled_grad: read `param.decoupled_grad`, of any float type, not `param.grad`.
         store_param_remainders: of a BF16 parameter's master, keep only the 16 bits that it lacks.
         set_grad_none: the default of `zero_grad`'s argument.
 
-    Steps are counted per group, in `group["step"]`.
+    `group["step"]` counts the optimizer's steps. The bias correction of a parameter counts only
+    those in which it had a gradient.
     """
 
     _step_supports_amp_scaling = True  # else GradScaler refuses FP16 gradients
@@ -110,33 +126,44 @@ class FusedAdam(torch.optim.Optimizer):
         self.adam_w_mode, self.capturable = adam_w_mode, capturable
         self.master_weights, self.store_param_remainders = master_weights, store_param_remainders
         self.use_decoupled_grad, self.set_grad_none = use_decoupled_grad, set_grad_none
+        self._missed = MissedSteps()
+        self._stamps: dict[Tensor, tuple[int, ...]] = {}  # of parameters, after their last update
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, defaults | {"bias_correction": bias_correction})
 
     def __getstate__(self) -> dict[str, Any]:
         names = (
             *("moment_dtypes", "adam_w_mode", "capturable", "master_weights"),
-            *("store_param_remainders", "use_decoupled_grad", "set_grad_none"),
+            *("store_param_remainders", "use_decoupled_grad", "set_grad_none", "_missed"),
         )
         return super().__getstate__() | {name: getattr(self, name) for name in names}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """`load_state_dict` ends here too."""
+        super().__setstate__({"_missed": MissedSteps(), "_stamps": {}} | state)
+        self._place_counters(self.param_groups)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         self.param_groups.pop()
         _check_group(param_group)
-        self._place_counters(param_group)
+        param_group.setdefault("step", 0)
         self.param_groups.append(param_group)
+        self._place_counters([g for g in self.param_groups if g is param_group or not g["params"]])
 
-    def _place_counters(self, group: dict[str, Any]) -> None:
-        if not group["params"]:
-            return
-        step = int(group.get("step", 0))
-        if self.capturable:
-            device = group["params"][0].device
+    def _place_counters(self, groups: list[dict[str, Any]]) -> None:
+        """An empty group has the device of the others, and their count if it has none."""
+        devices = [group["params"][0].device for group in self.param_groups if group["params"]]
+        for group in groups:
+            if "step" not in group:
+                group["step"] = max(int(other.get("step", 0)) for other in self.param_groups)
+            if not self.capturable:
+                group["step"] = int(group["step"])
+                continue
+            own = [param.device for param in group["params"][:1]]
+            device = (own or devices or [default_device()])[0]
             group["lr"] = torch.as_tensor(group["lr"], dtype=torch.float32, device=device)
-            group["step"] = torch.tensor(step, dtype=torch.int32, device=device)
-        else:
-            group["step"] = step
+            group["step"] = torch.as_tensor(group["step"], dtype=torch.int32, device=device)
 
     def _state_dtypes(self, param: Tensor) -> dict[str, torch.dtype]:
         if isinstance(param, QuantizedTensor):
@@ -150,11 +177,22 @@ class FusedAdam(torch.optim.Optimizer):
     def _is_own_master(param: Tensor) -> bool:
         return param.dtype == torch.float32 and not isinstance(param, QuantizedTensor)
 
+    def _has_master(self, param: Tensor) -> bool:
+        """Whether an FP32 tensor apart from the parameter holds its values."""
+        if self._is_own_master(param):
+            return False
+        master = self.state[param].get(_MASTER)
+        return master is not None and master.dtype == torch.float32
+
     @torch.no_grad()
     def initialize_state(self, param: Tensor, store_param_remainders: bool | None = None) -> None:
         """Makes whatever state `param` lacks, as its first step would."""
         if store_param_remainders and not self.store_param_remainders:
             raise ValueError("store_param_remainders must be given to the constructor as well")
+        groups = (group for group in self.param_groups if id(param) in map(id, group["params"]))
+        self._initialize(param, {} if "exp_avg" in self.state[param] else next(groups, {}))
+
+    def _initialize(self, param: Tensor, group: dict[str, Any]) -> None:
         state = self.state[param]
         for name, dtype in self._state_dtypes(param).items():
             if name in state:
@@ -164,6 +202,8 @@ class FusedAdam(torch.optim.Optimizer):
                     "a CUDA graph would reset FusedAdam's state at each replay; take one step, or "
                     "call initialize_state for each parameter, before capturing"
                 )
+            if name == "exp_avg":
+                self._missed.set(group, param, group.get("step", 0))
             if name != _MASTER or dtype == torch.int16:
                 layout = torch.contiguous_format
                 state[name] = torch.zeros_like(param, dtype=dtype, memory_format=layout)
@@ -186,6 +226,18 @@ class FusedAdam(torch.optim.Optimizer):
             for param, tensor in zip(params, stored, strict=True)
         ]
         return masters.widen(joined)
+
+    def _adopt_changes(self, params: list[Tensor]) -> None:
+        """Keeps a master from overwriting values that were loaded into its parameter.
+
+        Comparing them takes three more passes over a parameter, so a GPU does it only if the stamp
+        shows a write, or in a CUDA graph, whose replays cannot look at the stamp.
+        """
+        capturing = _is_capturing()
+        for param in params:
+            unchanged = self._stamps.get(param) == masters.stamp(param)
+            if capturing or not unchanged or _is_always_compared(param):
+                masters.adopt_changes(param, self.state[param][_MASTER])
 
     def _write(self, params: list[Tensor], name: str, values: list[Tensor]) -> None:
         """Stores FP32 values. Those of a master go to its parameter too."""
@@ -216,6 +268,8 @@ class FusedAdam(torch.optim.Optimizer):
                 f"unscaled_state is {unscaled_state.dtype} {list(unscaled_state.shape)}; expected "
                 f"floats of shape {list(param.shape)}"
             )
+        if state_name in _MOMENTS and "exp_avg" not in self.state[param]:
+            self._initialize(param, {})  # moments from elsewhere have the group's count
         self.initialize_state(param)
         self._write([param], state_name, [unscaled_state.to(param.device, torch.float32)])
 
@@ -228,7 +282,7 @@ class FusedAdam(torch.optim.Optimizer):
         for param in params:
             state = self.state[param]
             if not self._state_dtypes(param).keys() <= state.keys():
-                self.initialize_state(param)
+                self._initialize(param, group)
             form = (torch.strided, param.shape, param.device)
             for name, tensor in (("a gradient", self._gradient(param)), *state.items()):
                 if name != "step" and (tensor.layout, tensor.shape, tensor.device) != form:
@@ -242,11 +296,8 @@ class FusedAdam(torch.optim.Optimizer):
         self, group: dict[str, Any], params: list[Tensor], scaler: dict[str, Tensor]
     ) -> None:
         device = params[0].device
-        step = group["step"] if group["bias_correction"] else _NO_BIAS_CORRECTION
-        if isinstance(step, Tensor):
-            step = step.to(device, torch.float32)
-        else:
-            step = torch.full((), step, dtype=torch.float32, device=device)
+        counts = self._missed.counts(group, params)
+        steps = counts if group["bias_correction"] else [_NO_BIAS_CORRECTION] * len(params)
         lr = group["lr"]
         values = {name: self._read(params, name) for name in (_MASTER, *_MOMENTS)}
         kernel = torch._fused_adamw_ if self.adam_w_mode else torch._fused_adam_
@@ -256,7 +307,7 @@ class FusedAdam(torch.optim.Optimizer):
             values["exp_avg"],
             values["exp_avg_sq"],
             [],
-            [step] * len(params),
+            _kernel_steps(steps, device),
             lr=lr.to(device, torch.float32) if isinstance(lr, Tensor) else lr,
             beta1=group["betas"][0],
             beta2=group["betas"][1],
@@ -267,8 +318,28 @@ class FusedAdam(torch.optim.Optimizer):
             **{name: tensor.to(device) for name, tensor in scaler.items()},
         )
         for name, tensors in values.items():
-            self._write(params, name, tensors)
+            if self.moment_dtypes.get(name) != torch.bfloat16:
+                self._write(params, name, tensors)
+                continue
+            own_counts = counts.to(device).unbind() if isinstance(counts, Tensor) else counts
+            for param, value, count in zip(params, tensors, own_counts, strict=True):
+                stored = self.state[param][name]
+                if stored.dtype == torch.bfloat16:
+                    masters.round_stochastically(value, stored, count)
+                else:  # a client made it
+                    masters.write([stored], [value])
         torch.autograd.graph.increment_version(params)  # which the kernel does not
+
+    def _count_step(
+        self, group: dict[str, Any], updated: list[Tensor], overflow: Tensor | None
+    ) -> None:
+        taken: Count = 1
+        if overflow is not None and self.capturable:
+            taken = 1 - overflow.to(group["step"])
+        group["step"] += taken
+        if len(updated) < len(group["params"]):
+            idle = [p for p in group["params"] if self._gradient(p) is None and self.state.get(p)]
+            self._missed.add(group, idle, taken)
 
     def _scaler_inputs(self) -> dict[str, Tensor]:
         """What GradScaler attaches for the length of a step, under the kernel's names."""
@@ -290,16 +361,16 @@ class FusedAdam(torch.optim.Optimizer):
         overflow = scaler.get("found_inf")
         if overflow is not None and not self.capturable and overflow.item():
             return loss
+        if unplaced := [group for group in self.param_groups if "step" not in group]:
+            self._place_counters(unplaced)  # Megatron fills and replaces groups
         work = [(group, self._with_gradients(group)) for group in self.param_groups]
+        mastered = [param for _, params in work for param in params if self._has_master(param)]
+        self._adopt_changes(mastered)
         for group, params in work:
-            if not group["params"]:
-                continue
-            group.setdefault("step", 0)  # Megatron fills and replaces groups
-            group["step"] += 1
-            if overflow is not None and self.capturable:
-                group["step"] -= overflow.to(group["step"])
+            self._count_step(group, params, overflow)
             for batch in _batches(params):
                 self._update(group, batch, scaler)
+        self._stamps.update((param, masters.stamp(param)) for param in mastered)
         return loss
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
@@ -340,11 +411,18 @@ class FusedAdam(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         self._alias_own_masters()  # copying or moving a parameter parts it from its alias
-        return super().state_dict()
+
+        def add_missed_steps(_: object, saved: dict[str, Any]) -> None:
+            for own, group in zip(self.param_groups, saved["param_groups"], strict=True):
+                group["bias_correction"] = self._missed.encode(own)
+
+        with self.register_state_dict_post_hook(add_missed_steps, prepend=True):
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes the state of torch.optim.Adam and AdamW."""
         states: dict[Tensor, dict[str, Tensor]] = {}
+        missed: dict[Tensor, int] = {}
 
         # PyTorch would round the state to each parameter's dtype, so it is passed around that.
         def take_out(_: object, given: dict[str, Any]) -> dict[str, Any]:
@@ -352,17 +430,21 @@ class FusedAdam(torch.optim.Optimizer):
             for own, group in zip(self.param_groups, groups, strict=False):
                 _refuse_options(group)
                 saved = [given["state"].get(key, {}) for key in group["params"]]
-                group.setdefault("step", max((state.get("step", 0) for state in saved), default=0))
-                for param, state in zip(own["params"], saved, strict=False):
+                if not saved:
+                    continue
+                group.setdefault("step", max(int(state.get("step", 0)) for state in saved))
+                group["bias_correction"], counts = missed_steps.decode(group, saved)
+                for param, state, count in zip(own["params"], saved, counts, strict=False):
                     if state:
-                        states[param] = self._loaded_state(param, state)
+                        states[param], missed[param] = self._loaded_state(param, state), count
             return {"state": {}, "param_groups": groups}
 
         def put_back(_: object) -> None:
             self.state.update(states)
             self._alias_own_masters()
             for group in self.param_groups:
-                self._place_counters(group)
+                for param in group["params"]:
+                    self._missed.set(group, param, missed.get(param, 0))
 
         with (
             self.register_load_state_dict_pre_hook(take_out),

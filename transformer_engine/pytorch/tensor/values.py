@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
+
+
+class _InPlaceMath(threading.local):
+    seen = False  # whether this thread has computed into a quantized tensor, other than by a copy
+
+
+IN_PLACE_MATH = _InPlaceMath()  # optimizers/guard.py resets and reads it
+_COPIES = (torch.ops.aten.copy_.default, torch.ops.aten._foreach_copy_.default)
 
 
 class StandIn(Tensor):
@@ -109,4 +118,5 @@ def _run_dequantized(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for tensor in given if isinstance(given, list | tuple) else [given]:
             if isinstance(tensor, StandIn):
                 tensor._whole()._assign(values[id(tensor._whole())])
+                IN_PLACE_MATH.seen |= func not in _COPIES
     return tree_map_only(Tensor, lambda tensor: stand_ins.get(id(tensor), tensor), result)
