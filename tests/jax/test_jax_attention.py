@@ -105,6 +105,18 @@ def test_the_diagonal_ends_where_a_padding_mask_does(lengths):
     check(arrays, expected, hidden, attn_mask_type="padding_causal_bottom_right")
 
 
+@pytest.mark.parametrize("first_key", [0, 9], ids=["redundant", "hides_more"])
+def test_a_mask_array_applies_under_the_causal_type(first_key):
+    arrays = arrays_of(jnp.bfloat16, keys=QUERIES)
+    rows, columns = np.indices((QUERIES, QUERIES))
+    hidden = (columns > rows) | (columns < first_key)
+    expected = exact_step(*arrays, window=(-1, 0), bias=np.where(hidden, -np.inf, 0))
+    step = check(arrays, expected, hidden)
+    if not first_key:  # the fused kernel ran
+        unmasked = jax.jit(step_of(dot_product_attention))
+        assert all(map(np.array_equal, step(*arrays), unmasked(*arrays)))
+
+
 PACKED = [(0, slice(3, 20)), (0, slice(20, 21)), (0, slice(30, 70)), (1, slice(5, 60))]
 
 

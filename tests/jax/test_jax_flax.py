@@ -127,13 +127,20 @@ def test_cross_attention_is_flaxs():
     assert error(jax.jit(ours.apply)(variables, *inputs)[0].swapaxes(0, 1), expected) < 1e-6
 
 
-def test_self_attention_stays_itself_under_jit_or_warns():
+def test_self_attention_stays_itself_under_jit():
     attention = modules.MultiHeadAttention(16, 4, 2, scale_attn_logits=True)
     variables = random_params(attention, X)
     same_array = jax.jit(lambda x: attention.apply(variables, x, x))(X)[0]
     assert error(jax.jit(attention.apply)(variables, X)[0], same_array) < 1e-6
-    with pytest.warns(RuntimeWarning, match="leave inputs_kv out"):
-        jax.eval_shape(attention.apply, variables, X, X)
+    assert error(jax.jit(attention.apply)(variables, X, X)[0], same_array) < 1e-6
+
+
+def test_a_padding_mask_applies_under_the_default_mask_type():
+    layer = modules.TransformerLayer(64, 32, 4, hidden_dropout=0, attention_dropout=0)
+    variables = random_params(layer, X)
+    apply = jax.jit(lambda x, mask: layer.apply(variables, x, None, mask))
+    hidden = (jnp.arange(X.shape[1]) < 3)[None, None, None]
+    assert error(apply(X, hidden)[:, 3:], apply(X[:, 3:], None)) < 1e-5
 
 
 def test_initializers_may_box_their_kernels():

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -54,6 +55,21 @@ def _lengths_under(hidden: Array, batch: int, queries: int, keys: int) -> Sequen
     return SequenceDescriptor.from_seqlens([jnp.broadcast_to(end, (batch,)) for end in ends])
 
 
+def _fused_if_redundant(problem: Attention, extras: reference.Extras, name: str) -> Array:
+    """Models often pass a causal mask array along with the causal type, where it hides nothing."""
+    assert extras.hidden is not None
+    check_attention(problem)
+
+    # Recomputed, because both branches would otherwise keep room for the scores until backward.
+    @jax.checkpoint
+    def masked() -> Array:
+        return reference.forward(problem, extras)[0]
+
+    hides = reference.hides_any(problem, extras.hidden)
+    out: Array = jax.lax.cond(hides, masked, lambda: attend(problem, name))
+    return out
+
+
 def dot_product_attention(
     query: Array,
     key: Array,
@@ -75,8 +91,8 @@ def dot_product_attention(
     core runs it in linear memory, unless there is a mask array, a bias, an offset or dropout.
 
     Args:
-        mask: a SequenceDescriptor, or an array whose true entries hide their scores. Only the mask
-            types with padding and "arbitrary" read an array.
+        mask: a SequenceDescriptor, or an array whose true entries hide their scores. An array
+            applies on top of the mask type.
         bias: like a mask array, it broadcasts to [batch, heads, queries, keys].
         window_size: the keys seen to the left and right of a query's own; -1 is all. Without a
             causal mask, the last query stands at the last key.
@@ -100,9 +116,9 @@ def dot_product_attention(
     descriptor, hidden = SequenceDescriptor(), None
     if isinstance(mask, SequenceDescriptor):
         descriptor = mask
-    elif mask is not None and (kind.padding or kind.arbitrary):
+    elif mask is not None:
         hidden = _broadcastable("mask", check_array("mask", mask), scores) != 0
-        if kind.bottom_right:
+        if kind.padding and kind.bottom_right:
             descriptor = _lengths_under(hidden, batch, queries, keys)
     check_callable("dropout", dropout)
     if bias is not None:
@@ -117,9 +133,16 @@ def dot_product_attention(
         sequences, beyond = descriptor.locate(batch, (queries, keys), max_segments_per_seq)
         problem = Attention(q, k, v, sequences, scale, band, deterministic)
         extras = extras._replace(dropout=dropout)
-        if q.dtype in HALF_DTYPES and q.size and k.size and all(x is None for x in extras):
+        fusable = q.dtype in HALF_DTYPES and q.size and k.size
+        if fusable and all(x is None for x in extras):
             check_attention(problem)
             out = attend(problem, checkpoint_name)
+        elif (
+            fusable
+            and not (kind.padding or kind.arbitrary)
+            and all(x is None for x in extras._replace(hidden=None))
+        ):
+            out = _fused_if_redundant(problem, extras, checkpoint_name)
         else:
             out = reference.forward(problem, extras)[0]
         return out if beyond is None else jnp.where(beyond[..., None, None], jnp.nan, out)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,6 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from transformer_engine.common.arguments import refuse
-from transformer_engine.common.attention import mask_type_of
 from transformer_engine.jax import sharding as axes
 from transformer_engine.jax.array_arguments import check_floats
 from transformer_engine.jax.attention import SequenceDescriptor
@@ -41,7 +39,7 @@ class MultiHeadAttention(CheckedModule):
     """A norm, the projections to queries, keys and values, their attention, and one more product.
 
     Returns the output, and the norm's if asked for or else None. It is self-attention if
-    `inputs_kv` is None or `inputs_q` itself; other keys and values do not pass through the norm.
+    `inputs_kv` is None or equals `inputs_q`; other keys and values do not pass through the norm.
 
     Attributes:
         fuse_qkv_params: one kernel "qkv" if the three have one input and shape, or else "query" and
@@ -138,24 +136,16 @@ class MultiHeadAttention(CheckedModule):
 
         if self.fuse_qkv_params and x_kv is None and groups == heads:
             return self._project("qkv", x, heads, [query_init, init, init], self.input_layernorm)
-        qkv, x = self._project("query", x, heads, [query_init], self.input_layernorm)
+        qkv, normalized = self._project("query", x, heads, [query_init], self.input_layernorm)
+        if x_kv is None:
+            x_kv = normalized
+        elif self.input_layernorm and (x_kv.shape, x_kv.dtype) == (x.shape, x.dtype):
+            # jit and remat make two arrays of one that is given twice, so only values can tell.
+            x_kv = jnp.where(jnp.array_equal(x_kv, x, equal_nan=True), normalized, x_kv)
         for name in ("kv",) if self.fuse_qkv_params else ("key", "value"):
             inits = [init] * (2 if self.fuse_qkv_params else 1)
-            qkv += self._project(name, x if x_kv is None else x_kv, groups, inits)[0]
-        return qkv, x
-
-    @nn.nowrap
-    def _others(self, x: Array, inputs_kv: Array) -> Array:
-        """The tokens of cross-attention."""
-        x_kv = check_tokens("inputs_kv", inputs_kv)
-        causal = mask_type_of("attn_mask_type", self.attn_mask_type).causal
-        if causal and self.input_layernorm and x_kv.shape == x.shape:
-            message = (
-                "inputs_kv is another array than inputs_q, so it skips the norm. jit and remat "
-                "make two of an array that is given twice: for self-attention, leave inputs_kv out"
-            )
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
-        return x_kv
+            qkv += self._project(name, x_kv, groups, inits)[0]
+        return qkv, normalized
 
     @nn.nowrap
     def _cache(self, k: Array, v: Array) -> list[Any] | None:
@@ -193,7 +183,8 @@ class MultiHeadAttention(CheckedModule):
             "MultiHeadAttention", low_rank_adaptation_scope=(self.low_rank_adaptation_scope, "none")
         )
         x = check_tokens("inputs_q", inputs_q)
-        x_kv = None if inputs_kv is None or inputs_kv is inputs_q else self._others(x, inputs_kv)
+        is_self = inputs_kv is None or inputs_kv is inputs_q
+        x_kv = None if is_self else check_tokens("inputs_kv", inputs_kv)
         (q, k, v), normalized = self._qkv(x, x_kv)
         cache, mask_type = self._cache(k, v) if decode else None, self.attn_mask_type
         first = cache[2].value if cache else 0

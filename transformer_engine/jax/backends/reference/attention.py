@@ -50,6 +50,14 @@ def _visible(problem: Attention, queries: _Places, keys: _Places) -> Array:
     return seen & ((left < 0) | (ahead >= -left)) & ((right < 0) | (ahead <= right))
 
 
+def hides_any(problem: Attention, hidden: Array) -> Array:
+    """Whether the mask hides a key that its query would see otherwise."""
+    lengths_q, lengths_kv, starts_q, starts_kv = problem.sequences
+    queries = _places(problem.q.shape[1], lengths_q, starts_q)
+    keys = _places(problem.k.shape[1], lengths_kv, starts_kv)
+    return (_visible(problem, queries, keys) & hidden).any()
+
+
 def forward(problem: Attention, extras: Extras | None = None) -> list[Array]:
     """The output, and the log-sum-exp [batch, heads, queries]."""
     q, k, v, (lengths_q, lengths_kv, starts_q, starts_kv), scale, *_ = problem
