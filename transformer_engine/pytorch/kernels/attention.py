@@ -22,6 +22,7 @@ from transformer_engine.pytorch.backends.attention import (
 )
 from transformer_engine.pytorch.backends.block_table import check_entries
 from transformer_engine.pytorch.backends.pages import check_pages, readable_by
+from transformer_engine.pytorch.backends.redundant_masks import has_redundant_mask
 from transformer_engine.pytorch.kernels.attention_routes import (
     choose,
     choose_backward,
@@ -173,6 +174,8 @@ def _as_rows(per_row: Tensor) -> Tensor:
 def forward(inputs: Inputs, sinks: Tensor | None, options: Options) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp. `inputs.rng` may be overwritten."""
     problem = _describe(inputs, options)
+    if inputs.mask is not None and has_redundant_mask(problem, inputs):
+        return forward(inputs._replace(mask=None), sinks, options)
     if problem.packed or problem.padded:
         _check_values("q", inputs.q, problem.max_q, inputs.cu_seqlens_q, inputs.lengths_q)
         if inputs.page_table is None:
@@ -206,6 +209,9 @@ def backward(
         options = options._replace(quantization="none", switches=switches)
         out, lse = forward(inputs, sinks, options)
     problem = _describe(inputs, options)
+    if inputs.mask is not None and has_redundant_mask(problem, inputs):
+        inputs = inputs._replace(mask=None)
+        problem = _describe(inputs, options)
     if _is_empty(problem):
         bias = inputs.bias
         dbias = torch.zeros_like(bias) if bias is not None and options.bias_grad else None
