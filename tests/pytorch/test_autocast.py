@@ -28,7 +28,7 @@ def test_nesting_and_exceptions(layer):
 
 
 def test_overlapping_autocasts_leave_nothing_behind(layer):
-    """As when two threads enter and leave in turn."""
+    """As when two generators enter and leave in turn."""
     x = torch.randn(16, 64)
     plain, nvfp4 = (train_step(layer, x, recipe)[0] for recipe in (None, NVFP4))
     first, second = te.autocast(recipe=MXFP8), te.autocast(recipe=NVFP4)

@@ -1,5 +1,6 @@
 """Recipes under checkpointing, compilation, tracing and graph capture."""
 
+import copy
 import functools
 import gc
 import weakref
@@ -125,22 +126,50 @@ def test_what_happens_before_backward_does_not_matter(any_target, run):
     assert_same(x.grad, expected)
 
 
-def test_somebody_elses_checkpoint():
-    class Recompute(torch.autograd.Function):
-        @staticmethod
-        def forward(context, x):
-            context.save_for_backward(x)
-            return model(x)
+def recompute(context, dy):
+    x = context.saved_tensors[0].detach().requires_grad_()
+    with torch.enable_grad():
+        context.function(x).backward(dy)
+    return None, x.grad
 
-        @staticmethod
-        def backward(context, dy):
-            x = context.saved_tensors[0].detach().requires_grad_()
-            with torch.enable_grad():
-                model(x).backward(dy)
-            return x.grad
 
-    model = mlp("cpu")
-    assert_trains_alike(model, Recompute.apply, [STEADY_NVFP4], "cpu")
+def remember(context, inputs, output=None):
+    context.function = inputs[0]
+    context.save_for_backward(inputs[1])
+
+
+def oddly_named(self, function, x):
+    remember(self, (function, x))
+    return function(x)
+
+
+def drops_its_context(context, function, x):
+    remember(context, (function, x))
+    del context
+    return function(x)
+
+
+OWN_CHECKPOINTS = {
+    "other-names": {"forward": oddly_named},
+    "decorated": {"forward": torch.amp.custom_fwd(oddly_named, device_type="cpu")},
+    "dropped-context": {"forward": drops_its_context},
+    "setup-context": {"forward": lambda function, x: function(x), "setup_context": remember},
+}
+
+
+@pytest.mark.parametrize("methods", OWN_CHECKPOINTS.values(), ids=OWN_CHECKPOINTS)
+def test_a_users_own_checkpoint_follows_the_recipe(device, methods):
+    members = {name: staticmethod(f) for name, f in (methods | {"backward": recompute}).items()}
+    run = type("Recompute", (torch.autograd.Function,), members).apply
+    model, x = mlp(device), torch.randn(40, 48, device=device)
+    twin = copy.deepcopy(model)
+
+    def nested(x):
+        return run(model[2], run(lambda x: model[1](run(model[0], x)), x))
+
+    for growth, recipe in enumerate([STEADY_NVFP4, None, *[RECIPES["delayed"]] * 3], 1):
+        got = train_step(model, growth * x, recipe, forward=nested)
+        assert_same(got, train_step(twin, growth * x, recipe))
 
 
 @each_checkpoint

@@ -22,7 +22,14 @@ from transformer_engine.common.spec import CastSpec
 from transformer_engine.pytorch.kernels import route_for
 from transformer_engine.pytorch.kernels.scale_updates import after_outermost_autocast
 from transformer_engine.pytorch.state.checkpoints import pin_checkpoints
-from transformer_engine.pytorch.state.current import STATE, Scope, Setting, WeightInit
+from transformer_engine.pytorch.state.current import (
+    STATE,
+    Scope,
+    Setting,
+    ThreadState,
+    WeightInit,
+    this_thread,
+)
 from transformer_engine.pytorch.state.manager import FP8GlobalStateManager
 
 __all__ = [
@@ -61,7 +68,8 @@ def _check_group(group: object) -> None:
 class autocast:
     """Quantizes the layers that are called inside. Backward follows its forward, wherever it runs.
 
-    Works as a context manager or a decorator. The setting is global to the process.
+    Works as a context manager or a decorator. The setting holds for the calling thread, for the
+    backward passes that it starts and for the replicas of its nn.DataParallel.
 
     Two arguments matter only to DelayedScaling. With `calibrating`, layers note their amaxes even
     if the autocast is disabled, and the scales follow when it is left. `amax_reduction_group` is
@@ -83,7 +91,7 @@ class autocast:
         self._enabled, self._calibrating = enabled, calibrating
         self._recipe = get_default_fp8_recipe() if recipe is None else recipe
         self._group, self._graph = amax_reduction_group, _graph
-        self._scopes: list[Scope] = []
+        self._entries: list[tuple[ThreadState, Scope]] = []  # threads may share this object
 
     def __enter__(self) -> None:
         recipe, enabled = self._recipe, self._enabled
@@ -99,13 +107,23 @@ class autocast:
             attention_quantization_for(recipe) if enabled else "none",
         )
         pin_checkpoints()
-        self._scopes.append(STATE.enter(setting))
+        thread = this_thread()
+        self._entries.append((thread, thread.enter(setting)))
+
+    def _take_entry(self) -> tuple[ThreadState, Scope]:
+        """This thread's last. A generator may also leave in another thread than it entered in."""
+        if torch.compiler.is_compiling():
+            return self._entries.pop()
+        thread, entries = this_thread(), self._entries[::-1]
+        entry = next((entry for entry in entries if entry[0] is thread), entries[0])
+        self._entries.remove(entry)
+        return entry
 
     def __exit__(self, exception: object = None, *details: object) -> None:
-        scope = self._scopes.pop()
-        STATE.leave(scope)
-        if not scope.setting.traced and STATE.scope.setting.recipe is None:
-            after_outermost_autocast(scope.setting, exception is not None)
+        thread, scope = self._take_entry()
+        thread.leave(scope)
+        if not scope.setting.traced and thread.scope.setting.recipe is None:
+            after_outermost_autocast(thread.scope, scope.setting, exception is not None)
 
     def __call__(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         @functools.wraps(function)
@@ -142,7 +160,7 @@ def quantized_model_init(
     recipe: Recipe | None = None,
     preserve_high_precision_init_val: bool = False,
 ) -> Iterator[None]:
-    """Linear layers that are built inside hold their weights only in the recipe's format.
+    """Linear layers that this thread builds inside hold their weights only in the recipe's format.
 
     Layers built without gradients hold no column copy, and take half the memory. With
     `preserve_high_precision_init_val`, each weight's `get_high_precision_init_val()` gives the
@@ -151,19 +169,20 @@ def quantized_model_init(
     check_bool("enabled", enabled)
     check_bool("preserve_high_precision_init_val", preserve_high_precision_init_val)
     spec = packed_spec(plan_for(get_default_fp8_recipe() if recipe is None else recipe).w)
-    outer = STATE.weight_init
-    STATE.weight_init = WeightInit(spec if enabled else None, preserve_high_precision_init_val)
+    thread = this_thread()
+    outer = thread.weight_init
+    thread.weight_init = WeightInit(spec if enabled else None, preserve_high_precision_init_val)
     try:
         yield
     finally:
-        STATE.weight_init = outer
+        thread.weight_init = outer
 
 
 fp8_model_init = quantized_model_init
 
 
 def set_matmul_precision(precision: str) -> None:
-    """Chooses "exact", "default" or "fast" products for the forward passes from now on."""
+    """Chooses "exact", "default" or "fast" GEMMs for later forward passes, in all threads."""
     check_choice("precision", precision, PRECISIONS)
     STATE.precision = precision
 

@@ -12,11 +12,9 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from transformer_engine.common.arguments import refuse
 from transformer_engine.pytorch.state.checkpoints import pin_checkpoints
-from transformer_engine.pytorch.state.current import STATE
+from transformer_engine.pytorch.state.current import STATE, this_thread
 
 _OPTIONS = ("context_fn", "determinism_check", "debug", "preserve_rng_state", "early_stop")
-# (is a checkpoint's pass, is the second one) for each region that is open, outermost first.
-_regions = [(False, False)]
 
 
 @contextlib.contextmanager
@@ -34,21 +32,22 @@ def activation_recompute_forward(
             "recompute_phase=True outside a checkpoint's backward cannot find the delayed scales "
             "of the first pass; use te.checkpoint, or a recipe other than DelayedScaling"
         )
-    _regions.append((activation_recompute, recompute_phase))
+    regions = this_thread().regions
+    regions.append((activation_recompute, recompute_phase))
     try:
         yield
     finally:
-        _regions.pop()
+        regions.pop()
 
 
 def is_fp8_activation_recompute_enabled() -> bool:
     """Whether a checkpoint's pass is running, under an enabled autocast."""
-    return _regions[-1][0] and STATE.plan() is not None
+    return this_thread().regions[-1][0] and STATE.plan() is not None
 
 
 def in_fp8_activation_recompute_phase() -> bool:
     """Whether a checkpoint's second pass is running, quantized or not."""
-    return _regions[-1][1]
+    return this_thread().regions[-1][1]
 
 
 def _frozen(states: dict[str, Any]) -> dict[str, Any]:

@@ -188,7 +188,7 @@ def _beta_for(weight: Any, beta: float) -> float:
         return beta
     if torch.compiler.is_compiling():
         return 0.0
-    backward = situation.backward_id() if STATE.scope.replay is None else STATE.outer_backward
+    backward = situation.backward_id() if STATE.scope.replay is None else STATE.scope.outer_backward
     again, _overwritten_in[weight] = _overwritten_in.get(weight) == backward, backward
     return float(again)
 

@@ -14,6 +14,9 @@ from transformer_engine.pytorch.backends.reference import scales
 from transformer_engine.pytorch.kernels.operators import is_traced
 from transformer_engine.pytorch.kernels.routes import backend_for
 
+# Transformer Engine's entries for each product: x, w and y; then dy and dx. y and dx stay unused.
+FORWARD_ENTRIES, GRADIENT_ENTRIES = 3, 2
+
 
 def fresh(tensors: int, steps: int, device: torch.device) -> AmaxHistory:
     zeros = torch.zeros(tensors, dtype=torch.float32, device=device)
@@ -36,17 +39,8 @@ def spans_ranks(group: Any) -> bool:
     return is_set_up and distributed.get_world_size(group) > 1
 
 
-def _reduce_over_ranks(histories: Sequence[AmaxHistory], group: Any) -> None:
-    amaxes = [history.amax for history in histories]
-    joined = torch.cat(amaxes)
-    torch.distributed.all_reduce(joined, torch.distributed.ReduceOp.MAX, group)
-    torch._foreach_copy_(amaxes, joined.split([len(amax) for amax in amaxes]))
-
-
-def update(histories: Sequence[AmaxHistory], rule: ScaleUpdate, largest: float, group: Any) -> None:
+def update(histories: Sequence[AmaxHistory], rule: ScaleUpdate, largest: float) -> None:
     """One step for histories of one length and device. `largest` is that of their FP8 format."""
-    if rule.reduce and spans_ranks(group):
-        _reduce_over_ranks(histories, group)
     find_amax, find_scale = rule.amax_algorithm, rule.scale_algorithm
     most_recent, target = find_amax == "most_recent", largest * 2.0**-rule.margin
 

@@ -16,13 +16,16 @@ from transformer_engine.common.recipe import Format
 from transformer_engine.common.spec import CastSpec
 from transformer_engine.pytorch.backends.interface import AmaxHistory, Delayed
 from transformer_engine.pytorch.kernels import scale_updates
-from transformer_engine.pytorch.kernels.amax_history import fitted, fresh
+from transformer_engine.pytorch.kernels.amax_history import (
+    FORWARD_ENTRIES,
+    GRADIENT_ENTRIES,
+    fitted,
+    fresh,
+)
 from transformer_engine.pytorch.state import situation
 from transformer_engine.pytorch.state.checkpoints import pin_checkpoints
 from transformer_engine.pytorch.state.current import STATE, Setting
 
-# Transformer Engine's entries for each product: x, w and y; then dy and dx. y and dx stay unused.
-FORWARD_ENTRIES, GRADIENT_ENTRIES = 3, 2
 _GRADIENT, _OPEN_AUTOCAST = "gradient", "autocast"  # tickets; any other spells out an autocast
 
 _serials = itertools.count()
@@ -87,10 +90,11 @@ class DelayedState:
             forward = self._prepare(setting.scale_update, setting.group, device)
             replay = STATE.scope.replay
             if replay is not None:
-                found = (snapshots[self] for snapshots in replay if self in snapshots)
+                found = (taken[self] for taken in replay if self in taken)
                 return next(found, forward.scale), torch.zeros_like(forward.amax)
-            if STATE.snapshots is not None and self not in STATE.snapshots:
-                STATE.snapshots[self] = forward.scale.clone()
+            snapshots = STATE.scope.pending.snapshots
+            if snapshots is not None and self not in snapshots:
+                snapshots[self] = forward.scale.clone()
         scale_updates.mark_forward(self, setting, situation.is_capturing(device))
         return forward.scale, forward.amax
 
@@ -101,8 +105,11 @@ class DelayedState:
             before, self.hybrid = self.gradient_range(), not self.hybrid
             rescaled = (scale * (self.gradient_range() / before)).nan_to_num()
             scale.copy_(torch.where(scale == 1, scale, rescaled))  # 1 has seen no amax yet
-        scale_updates.mark_gradient(self)
+        self.mark_gradient()
         return scale, amax
+
+    def mark_gradient(self) -> None:
+        scale_updates.mark_gradient(self)
 
     def for_forward(self, product: int, device: torch.device) -> Delayed | None:
         """The entry of a product's input, under the open autocast. The next is its weight's."""

@@ -11,24 +11,23 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
 from torch._C import _autograd
-from torch.autograd.function import BackwardCFunction
 
 from transformer_engine.pytorch.state import situation
-from transformer_engine.pytorch.state.current import STATE
+from transformer_engine.pytorch.state.current import STATE, this_thread
+from transformer_engine.pytorch.state.reentrant import running_functions
 
 
 class Pinned:
-    """A function that always runs under the setting of the moment when this was made.
+    """Runs functions under the setting of the moment when this was made.
 
-    Its layers cast with the delayed scales that they had in the first pass, and record no amax.
+    Their layers cast with the delayed scales that they had in the first pass, and record no amax.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Any = None) -> None:
         self._function = function
         self._setting, self._precision = STATE.scope.setting, STATE.current_precision()
         self._snapshots = list(STATE.scope.replay or ())
@@ -36,53 +35,47 @@ class Pinned:
 
     def follow_scales(self) -> bool:
         """Makes the layers that run next keep their scales. False if that was so already."""
-        if STATE.scope.replay is not None:
+        scope = STATE.scope
+        if scope.replay is not None:
             return False
-        if STATE.snapshots is None:
-            STATE.snapshots = {}
-        if self._snapshots and self._snapshots[-1] is STATE.snapshots:
+        pending = scope.pending
+        if pending.snapshots is None:
+            pending.snapshots = {}
+        if self._snapshots and self._snapshots[-1] is pending.snapshots:
             return False
-        self._snapshots.append(STATE.snapshots)
+        self._snapshots.append(pending.snapshots)
         return True
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.run(self._function, *args, **kwargs)
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if STATE.scope.replay is None:
-            STATE.outer_backward = situation.backward_id()
-        scope = STATE.enter(self._setting)
+        thread = this_thread()
+        scope = thread.enter(self._setting)
+        if scope.replay is None:
+            scope.outer_backward = situation.backward_id()
         scope.precision, scope.replay, scope.afterwards = self._precision, self._snapshots, set()
         try:
             result = function(*args, **kwargs)
         finally:
-            STATE.leave(scope)
+            thread.leave(scope)
         for task in scope.afterwards:
             task()
         return result
 
-
-def _pin_backward(node: Any) -> None:
-    weak_node, apply = weakref.ref(node), type(node).apply  # the node must not own itself
-    node.apply = pinned = Pinned(lambda *gradients: apply(weak_node(), *gradients))
-    if hasattr(node, "apply_boxed"):  # what newer releases call for compiled code
-        boxed = type(node).apply_boxed
-        node.apply_boxed = lambda *gradients: pinned.run(boxed, weak_node(), *gradients)
+    def attach(self, node: Any) -> None:
+        """Makes an autograd function's backward run under the setting."""
+        weak_node, kind = weakref.ref(node), type(node)  # the node must not own itself
+        node.apply = lambda *gradients: self.run(kind.apply, weak_node(), *gradients)
+        if hasattr(node, "apply_boxed"):  # what newer releases call for compiled code
+            node.apply_boxed = lambda *boxed: self.run(kind.apply_boxed, weak_node(), *boxed)
 
 
 def _pin_reentrant() -> None:
     """Such a checkpoint, PyTorch's or not, is an autograd function whose forward is running."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        code = frame.f_code
-        if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
-            node = frame.f_locals.get(code.co_varnames[0])
-            if isinstance(node, BackwardCFunction):
-                if not isinstance(node.apply, Pinned):
-                    _pin_backward(node)
-                elif not node.apply.follow_scales():
-                    return
-        frame = frame.f_back
+    for pinned, is_new in running_functions(Pinned):
+        if not (is_new or pinned.follow_scales()):
+            return
 
 
 def _checkpoint_behind(pack_hook: Any) -> Any:
@@ -123,7 +116,7 @@ def _pin() -> bool:
 
 def __getattr__(name: str) -> bool:
     if name == "_pinned_by_guard":
-        STATE.compiled_calls += 1
+        STATE.scope.pending.compiled_calls += 1
         return _pin()
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

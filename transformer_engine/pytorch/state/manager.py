@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from transformer_engine.common.recipe import MXFP8BlockScaling, Recipe
-from transformer_engine.pytorch.state.current import STATE, Scope, Setting, WeightInit
+from transformer_engine.pytorch.state import threads
+from transformer_engine.pytorch.state.current import STATE, this_thread
 
 
 class _WithDepth(type):
@@ -51,5 +52,6 @@ class FP8GlobalStateManager(metaclass=_WithDepth):
 
     @staticmethod
     def reset() -> None:
-        """Forgets every autocast and quantized_model_init that was not left."""
-        STATE.scope, STATE.snapshots, STATE.weight_init = Scope(Setting(), None), None, WeightInit()
+        """Forgets every autocast and quantized_model_init that this thread has not left."""
+        this_thread().reset()
+        threads.share_with_backward(None)
