@@ -7,6 +7,9 @@ casts it again only if that changed. This reads the weight once, and waits for n
 
 from __future__ import annotations
 
+import functools
+import itertools
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -17,15 +20,28 @@ from transformer_engine.pytorch import kernels
 from transformer_engine.pytorch.kernels import Delayed, Fusion, Quantized
 
 
+@functools.cache
+def _period(rows: int, width: int) -> int:
+    """A distance at which no two words of one row, or of one column, lie apart."""
+    longer = itertools.count(max(rows, width) * 8 // 5 + 1)  # a period of width + 1 is a diagonal
+    return next(period for period in longer if math.gcd(period, width) == 1)
+
+
 def _checksum(weight: Tensor) -> Tensor:
-    """The bits of each stored row added up, and the first row itself, which shows their order."""
+    """The weight's bits as integer words, and the sum of every `_period`th word.
+
+    Each word of a row or a column goes into another sum, so any change to one row or one column
+    shows, and so does a swap of two. Changes elsewhere would have to cancel in every sum.
+    """
     rows = (weight.T if weight.T.is_contiguous() else weight).contiguous()
     per_word = 8 // rows.element_size()
     if rows.shape[1] % per_word == 0 and rows.storage_offset() % per_word == 0:
-        words = rows.view(-1).view(torch.int64).view(len(rows), -1)
+        words = rows.view(-1).view(torch.int64)
     else:
-        words = rows.view(torch.int16 if per_word == 4 else torch.int32)
-    return torch.cat((words.sum(1), words[0]))
+        words = rows.view(-1).view(torch.int16 if per_word == 4 else torch.int32)
+    period = _period(len(rows), len(words) // len(rows))
+    whole = len(words) // period * period
+    return torch.cat((words[:whole].view(-1, period).sum(0), words[whole:]))
 
 
 class _Entry(NamedTuple):
