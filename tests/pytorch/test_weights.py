@@ -99,6 +99,73 @@ def test_a_weight_that_is_used_twice_overwrites_main_grad_once(device, run):
     torch.testing.assert_close(weight.main_grad, 2 * once)
 
 
+def compiled(function):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, backend="aot_eager")
+
+
+def checkpointed(function, reentrant=False):
+    return lambda *args: te.checkpoint(function, *args, use_reentrant=reentrant)
+
+
+ARRANGEMENTS = {
+    "eager": lambda function: function,
+    "reentrant": lambda function: checkpointed(function, True),
+    "hooks": checkpointed,
+    "compiled": compiled,
+    "compiled-in-checkpoint": lambda function: checkpointed(compiled(function), True),
+    "checkpoint-in-compiled": lambda function: compiled(checkpointed(function)),
+}
+
+
+@pytest.mark.parametrize("arrange", ARRANGEMENTS.values(), ids=ARRANGEMENTS)
+def test_main_grad_holds_every_microbatch_in_any_order(device, arrange):
+    layer = te.Linear(32, 32, fuse_wgrad_accumulation=True, device=device)
+    plain, xs = copy.deepcopy(layer), torch.randn(3, 16, 32, device=device)
+    plain.fuse_wgrad_accumulation = False
+    train_step(plain, xs, None, forward=lambda x: plain(plain(plain(x))))
+    layer.weight.main_grad = torch.full_like(layer.weight, torch.nan)
+    run = arrange(lambda x, first: layer(layer(layer(x, first), first)))
+    for order in ([[0], [1], [2]], [[2], [0], [1]], [[0, 1, 2]]):
+        before = layer.weight.main_grad.clone()
+        losses = [run(x.clone().requires_grad_(), i == 0).sum() for i, x in enumerate(xs)]
+        assert_same(layer.weight.main_grad, before)
+        for together in order:
+            sum(losses[index] for index in together).backward()
+            with torch.no_grad():
+                layer(xs[0], True)  # an evaluation begins no step
+        torch.testing.assert_close(layer.weight.main_grad, plain.weight.grad)
+
+
+def test_the_next_steps_forward_may_precede_the_last_backward(device):
+    layer = te.Linear(4, 4, fuse_wgrad_accumulation=True, device=device)
+    layer.weight.main_grad, x = torch.zeros_like(layer.weight), torch.ones(1, 4, device=device)
+    layer(x, True).sum().backward()
+    last, following = layer(2 * x, False), layer(8 * x, True)
+    for y, expected in ((last, 3), (following, 8)):
+        y.sum().backward()
+        assert (layer.weight.main_grad == expected).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(64, 64), (100, 6), (3, 200)])
+def test_the_cache_notices_signs_and_order(device, dtype, shape):
+    layer = te.Linear(shape[1], shape[0], params_dtype=dtype, device=device)
+    x, data = torch.randn(8, shape[1], dtype=dtype, device=device), layer.weight.data
+    changes = [
+        *(row.neg_ for row in data[:12]),
+        *(column.neg_ for column in data.T[:12]),
+        data[1:, 3::4].neg_,
+        lambda: data[1].copy_(data[1].roll(4)),
+        lambda: data[1:].copy_(data[1:].flip(0)),
+    ]
+    with te.autocast():
+        layer(x, is_first_microbatch=True)
+        for change in changes:
+            change()
+            assert_same(layer(x, is_first_microbatch=False), layer(x))
+
+
 @pytest.mark.parametrize("recipe", [None, MXFP8])
 def test_main_grad_as_megatron_uses_it(device, recipe):
     layer = LAYERS["linear"](

@@ -8,11 +8,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from transformer_engine.common.activations import Activation
 from transformer_engine.common.plan import LinearPlan
 from transformer_engine.pytorch.functional import product, sharded_product
+from transformer_engine.pytorch.functional.main_grad import (
+    Accumulation,
+    Handle,
+    checked,
+    placeholder_gradient,
+    target_of,
+)
 from transformer_engine.pytorch.functional.parallel import Sharding
 from transformer_engine.pytorch.functional.product import Kept
 from transformer_engine.pytorch.kernels import (
@@ -27,10 +33,6 @@ from transformer_engine.pytorch.kernels import (
     run_sequence,
 )
 from transformer_engine.pytorch.kernels.delayed import DelayedState
-from transformer_engine.pytorch.state import situation
-from transformer_engine.pytorch.state.current import STATE
-
-_overwritten_in = WeakIdKeyDictionary()  # by weight, the backward pass that last did so
 
 
 class Dense(NamedTuple):
@@ -43,7 +45,7 @@ class Dense(NamedTuple):
     scaling: DelayedState | None = None
     product: int = 0  # which of `scaling`'s products this is
     delayed: Delayed | None = None  # its entry for this pass
-    main_grad_beta: float | None = None  # weight.main_grad = dw + beta * weight.main_grad
+    accumulation: Accumulation | Handle | None = None  # if dw goes to weight.main_grad
     keep_input: bool = False  # keep x itself for backward, and cast it again there
     sharding: Sharding | None = None  # if other ranks hold the rest of this product
     watcher: Callable[[Tensor, Tensor], Tensor] | None = None  # sees x and y, and gives y back
@@ -66,7 +68,7 @@ class Note(NamedTuple):
     product: int
     dy: Any  # the spec that those scales are for
     main_grad_of: Any  # the weight, if its gradient goes to its main_grad
-    main_grad_beta: float
+    accumulation: Any
     sharding: Sharding | None
 
     def gradient_scales(self) -> Delayed | None:
@@ -118,10 +120,16 @@ def note_for(layer: Dense, plan: LinearPlan | None, wanted: Wanted, cast: bool =
     scaling, dy = (
         (None, None) if plan is None or layer.delayed is None else (layer.scaling, plan.dy)
     )
-    accumulates = wanted.dw is not None and layer.main_grad_beta is not None
-    weight, beta = layer.weight if accumulates else None, layer.main_grad_beta or 0.0
+    weight = layer.weight if wanted.dw is not None and layer.accumulation is not None else None
     return Note(
-        plan if cast else None, wanted, scaling, layer.product, dy, weight, beta, layer.sharding
+        plan if cast else None,
+        wanted,
+        scaling,
+        layer.product,
+        dy,
+        weight,
+        layer.accumulation,
+        layer.sharding,
     )
 
 
@@ -161,56 +169,19 @@ def forward(
     return Result(made, x_kept, w_kept, note_for(layer, plan, wanted, cast))
 
 
-def _main_grad(weight: Any) -> Tensor:
-    main_grad = getattr(weight, "main_grad", None)
-    if not isinstance(main_grad, Tensor):
-        raise AttributeError(
-            "fuse_wgrad_accumulation adds the gradient to weight.main_grad, which is not set; "
-            "give each weight one, such as torch.zeros(weight.shape, device=weight.device)"
-        )
-    fits = main_grad.shape == weight.shape and main_grad.device == weight.device
-    dtypes = (torch.float32, weight.dtype)
-    if not (fits and main_grad.is_contiguous() and main_grad.dtype in dtypes):
-        raise ValueError(
-            f"weight.main_grad is {main_grad.dtype} {list(main_grad.shape)} on {main_grad.device}; "
-            f"expected contiguous float32 or {weight.dtype} {list(weight.shape)} on {weight.device}"
-        )
-    return main_grad
-
-
 def main_grads_of(notes: Sequence[Note]) -> list[Tensor]:
-    return [_main_grad(note.main_grad_of) for note in notes if note.main_grad_of is not None]
+    return [checked(note.main_grad_of) for note in notes if note.main_grad_of is not None]
 
 
-def _beta_for(weight: Any, beta: float) -> float:
-    """A weight that is used twice overwrites its main_grad only once in a backward pass."""
-    if beta != 0 and not getattr(weight, "overwrite_main_grad", False):
-        return beta
-    if torch.compiler.is_compiling():
-        return 0.0
-    backward = situation.backward_id() if STATE.scope.replay is None else STATE.scope.outer_backward
-    again, _overwritten_in[weight] = _overwritten_in.get(weight) == backward, backward
-    return float(again)
-
-
-def main_grad_for(note: Note) -> tuple[Tensor | None, float]:
+def main_grad_for(note: Note, dy: Tensor) -> tuple[Tensor | None, float]:
     """The weight's main_grad, if the gradient goes there, and the factor on what that holds."""
-    weight, beta = note.main_grad_of, note.main_grad_beta
-    return (None, beta) if weight is None else (_main_grad(weight), _beta_for(weight, beta))
+    weight = note.main_grad_of
+    return (None, 0.0) if weight is None else target_of(weight, note.accumulation, dy)
 
 
 def is_aligned(main_grad: Tensor) -> bool:
     """As a recording needs it."""
     return is_traced(main_grad) or main_grad.data_ptr() % 16 == 0
-
-
-def placeholder_gradient(weight: Any) -> Tensor | None:
-    """Megatron's hooks run only if the weight gets a gradient, which it then drops unread."""
-    if not hasattr(weight, "grad_added_to_main_grad"):
-        return None
-    weight.grad_added_to_main_grad = True
-    make = torch.zeros if getattr(weight, "zero_out_wgrad", False) else torch.empty
-    return make(weight.shape, dtype=weight.dtype, device=weight.device)
 
 
 def backward(
@@ -229,7 +200,7 @@ def backward(
     made of this product's output, `y`.
     """
     plan, wanted, weight = note.plan, note.wanted, note.main_grad_of
-    main_grad, beta = main_grad_for(note)
+    main_grad, beta = main_grad_for(note, dy)
     targets = (wanted.dx if dx is None else dx, wanted.dw if main_grad is None else main_grad)
     sharding = note.sharding
 

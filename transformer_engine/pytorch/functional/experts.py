@@ -17,6 +17,7 @@ from torch import Tensor
 from transformer_engine.common.plan import LinearPlan
 from transformer_engine.pytorch.functional import dense, product
 from transformer_engine.pytorch.functional.dense import Dense, Note, Wanted
+from transformer_engine.pytorch.functional.main_grad import placeholder_gradient
 from transformer_engine.pytorch.kernels import Delayed, Fusion, is_traced
 from transformer_engine.pytorch.kernels.batches import run_batch
 from transformer_engine.pytorch.kernels.delayed import GRADIENT_ENTRIES, of_product
@@ -145,11 +146,11 @@ def _batch_backward(
     plan, wanted, height = notes[0].plan, notes[0].wanted, dy.shape[1]
     targets, betas, dws = [], [], []
     for note in notes:
-        target, beta = dense.main_grad_for(note)
+        target, beta = dense.main_grad_for(note, dy)
         if target is None and wanted.dw is not None:
             target = dy.new_empty(height, group.width, dtype=wanted.dw)
         weight = note.main_grad_of
-        dws.append(target if weight is None else dense.placeholder_gradient(weight))
+        dws.append(target if weight is None else placeholder_gradient(weight))
         targets.append(target)
         betas.append(beta)
     dbiases = [

@@ -20,6 +20,7 @@ from transformer_engine.common.plan import LinearPlan
 from transformer_engine.pytorch.backends.reference.activations import apply as activate
 from transformer_engine.pytorch.functional import dense, experts, saving
 from transformer_engine.pytorch.functional.dense import Dense, Note, Wanted
+from transformer_engine.pytorch.functional.main_grad import Handle
 from transformer_engine.pytorch.functional.norm import Normalization, normalize
 from transformer_engine.pytorch.kernels import WIDE_DTYPES, Norm, norm_backward, norm_of, place
 from transformer_engine.pytorch.state import situation
@@ -209,18 +210,16 @@ def _apply(job: _Job, x: Tensor) -> Tensor:
         y = run(job, matrix, *(_distinct(parameters) if compiling else parameters))
     else:
         y = _forward(job, matrix, [False] * (2 + len(parameters)))[0]
+    for layer in job.layers if compiling else ():
+        if isinstance(layer.accumulation, Handle) and layer.accumulation.zero is not None:
+            y = y + layer.accumulation.zero
     return y if x.dim() == 2 else y.view(*(tokens or x.shape[:-1]), y.shape[1])
 
 
 def _unfused(x: Tensor, layer: Dense, plan: LinearPlan | None, dtype: torch.dtype) -> Tensor:
     if plan is None and layer.scaling is not None:
         layer.scaling.calibrate(layer.product, x, layer.weight)
-    if (
-        plan is None
-        and not layer.packed
-        and layer.main_grad_beta is None
-        and layer.sharding is None
-    ):
+    if plan is None and not layer.packed and layer.accumulation is None and layer.sharding is None:
         return torch.nn.functional.linear(x, layer.weight, layer.bias)
     return _apply(_Job([layer], plan, dtype, None, None, None), x)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from transformer_engine.pytorch.functional import main_grad
 from transformer_engine.pytorch.graph.hazards import RefuseRedrawing, check_leaves, rng_state
 from transformer_engine.pytorch.graph.module_state import ModuleTensors, main_grad_of
 from transformer_engine.pytorch.graph.pool import Activations, Graph, Pool
@@ -36,7 +37,9 @@ class Capture:
         self._leaves = [*self._inputs, *self.tensors.aliases]
         self._results: list[Any] = []  # the leaves of what the module returns
         self._gradients: list[Tensor | None] = []  # of self._leaves
-        self._overwritten: list[Tensor] = []  # the main_grads that a first microbatch replaces
+        self._overwritten: set[int] = (
+            set()
+        )  # main_grads that a first microbatch replaces, by address
         self._backward: Graph | None = None
 
     def _outputs(self) -> list[Tensor]:
@@ -100,7 +103,7 @@ class Capture:
             for grad in found:
                 grad.fill_(math.inf)
             self._trial(is_first_microbatch=True)
-            self._overwritten = [grad for grad in found if not grad.isposinf().any()]
+            self._overwritten = {grad.data_ptr() for grad in found if not grad.isposinf().any()}
 
     def capture_forward(self) -> None:
         self._forward = self._pool.capture(self._run_forward)
@@ -113,8 +116,16 @@ class Capture:
             self._activations.last = self._backward.position
 
     def __call__(self, inputs: Sequence[Tensor], is_first_microbatch: bool) -> Any:
-        leaves = (*inputs, *self.tensors.parameters())
-        outputs = iter(_Replay.apply(self, is_first_microbatch, *leaves))
+        parameters = self.tensors.parameters()
+        accumulations = [
+            (
+                grad,
+                main_grad.join(param, is_first_microbatch and grad.data_ptr() in self._overwritten),
+            )
+            for param in parameters
+            if (grad := main_grad_of(param)) is not None
+        ]
+        outputs = iter(_Replay.apply(self, accumulations, *inputs, *parameters))
         results = [next(outputs) if isinstance(r, Tensor) else r for r in self._results]
         return tree_unflatten(results, self._structure)
 
@@ -139,8 +150,9 @@ class Capture:
         wanted = [dy for dy, y in zip(dys, self._outputs(), strict=True) if y.requires_grad]
         for static, given in zip(self._dys, wanted, strict=True):
             static.copy_(given)
-        if ctx.is_first_microbatch and self._overwritten:
-            torch._foreach_zero_(self._overwritten)
+        stale = [grad for grad, accumulation in ctx.accumulations if accumulation.claim_overwrite()]
+        if stale:
+            torch._foreach_zero_(stale)
         self._pool.replay(self._backward)
         for param, alias in zip(self.tensors.parameters(), self.tensors.aliases, strict=True):
             if getattr(alias, "grad_added_to_main_grad", False):
@@ -152,8 +164,8 @@ class Capture:
 
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, capture: Capture, is_first_microbatch: bool, *leaves: Tensor) -> Any:
-        ctx.capture, ctx.is_first_microbatch = capture, is_first_microbatch
+    def forward(ctx: Any, capture: Capture, accumulations: list[Any], *leaves: Tensor) -> Any:
+        ctx.capture, ctx.accumulations = capture, accumulations
         return capture.replay_forward(ctx, leaves)
 
     @staticmethod

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformer_engine.common.arguments import check_callable, check_choice, check_count
 from transformer_engine.common.plan import LinearPlan
 from transformer_engine.common.spec import CastSpec
+from transformer_engine.pytorch.functional import main_grad
 from transformer_engine.pytorch.functional.linear import Dense
 from transformer_engine.pytorch.functional.parallel import Sharding, divide, has_one_scale
 from transformer_engine.pytorch.kernels import Delayed, Quantized, is_traced, place
@@ -244,7 +245,7 @@ class DenseModule(TransformerEngineBaseModule):
         """
         scaling = None if STATE.scope.setting.scale_update is None else self._scaling
         packed = isinstance(weight, QuantizedTensor)
-        copies = beta = delayed = sharding = None
+        copies = accumulation = delayed = sharding = None
         if scaling is not None and plan is not None:
             if self.save_original_input:
                 raise NotImplementedError(
@@ -262,13 +263,23 @@ class DenseModule(TransformerEngineBaseModule):
         elif is_first_microbatch is not None and plan is not None:
             copies = self._cached_copies(product, weight, plan, delayed, is_first_microbatch)
         if self.fuse_wgrad_accumulation:
-            beta = 0.0 if is_first_microbatch else 1.0
+            accumulation = main_grad.join(weight, is_first_microbatch)
         if self.is_split or self.context_groups:
             sharding = self._sharding(mode, plan, delayed)
         keep = self.save_original_input
         watcher = None if self._watchers is None else self._watchers.get(product)
         return Dense(
-            weight, bias, copies, packed, scaling, product, delayed, beta, keep, sharding, watcher
+            weight,
+            bias,
+            copies,
+            packed,
+            scaling,
+            product,
+            delayed,
+            accumulation,
+            keep,
+            sharding,
+            watcher,
         )
 
 
