@@ -140,11 +140,10 @@ def test_the_lengths_of_one_side_do_not_silently_replace_a_padding_mask(device):
             module(*qkv, mask, **{name: sums})
 
 
-def test_only_some_mask_types_read_the_mask(device):
+def test_an_arbitrary_mask(device):
     qkv, hidden = inputs(device), torch.rand(1, 4, 6, 6, device=device) < 0.4
     expected = batched_formula(*qkv, mask=hidden[0])
     assert_same_function(layer(attn_mask_type="arbitrary")(*qkv, hidden), expected, qkv)
-    assert torch.equal(layer()(*qkv, hidden), layer()(*qkv))
 
 
 def test_biases(device):

@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 
 import transformer_engine.pytorch as te
+from transformer_engine.pytorch.kernels import attention as kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*slow reference")
 PAGED = {"is_paged": True, "page_size": 3}
@@ -137,7 +138,7 @@ def test_misuse_raises_and_leaves_the_cache_usable():
     other.pre_step({0: 6})
     with pytest.raises(ValueError, match="num_heads_kv"):
         model(x, inference_params=other)
-    with pytest.raises(NotImplementedError, match="attention_mask"):
+    with pytest.raises(TypeError, match="attention_mask"):
         model(x, inference_params=other, self_attn_mask_type="arbitrary")
     with pytest.raises(ValueError, match="needs page_size"):
         te.InferenceParams(1, 9, is_paged=True)
@@ -156,3 +157,110 @@ def test_a_small_pool_of_pages_is_reused_and_running_out_loses_nothing():
         cache.pre_step({name: 1})
         y = model(x[:, 7:], inference_params=cache)
         assert_close(y, model(x)[:, 7:], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_backward_pass_through_the_cache_raises(compiled):
+    core, cache = te.DotProductAttention(2, 8, qkv_format="bshd"), te.InferenceParams(1, 9)
+    q, k, v = torch.randn(3, 1, 4, 2, 8)
+    torch.compiler.reset()
+    run = torch.compile(core, fullgraph=True, backend="aot_eager") if compiled else core
+    cache.pre_step({0: 4})
+    y = run(q, k, v.requires_grad_(), inference_params=cache)
+    assert_close(y, core(q, k, v))
+    with pytest.raises(NotImplementedError, match="inference_params has no gradient"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("options", [{}, {"layer_number": 1}])
+def test_a_shared_layer_needs_a_cache_for_each_application(options):
+    layer, x = Model("cpu", **options)[0], torch.randn(1, 6, 32)
+    first, second = te.InferenceParams(1, 9), te.InferenceParams(1, 9)
+    for part in x.split([5, 1], 1):
+        first.pre_step({0: part.shape[1]})
+        second.pre_step({0: part.shape[1]})
+        middle = layer(part, inference_params=first)
+        with pytest.raises(ValueError, match="called twice"):
+            layer(middle, inference_params=first)
+        y = layer(middle, inference_params=second)
+    assert_close(y, layer(layer(x))[:, 5:], rtol=1e-4, atol=1e-4)
+
+
+def test_a_shared_layer_is_refused_in_compiled_code():
+    core, cache = te.DotProductAttention(2, 8, qkv_format="bshd"), te.InferenceParams(1, 9)
+
+    def twice(x):
+        y = core(x, x, x, inference_params=cache).view_as(x)
+        return core(y, y, y, inference_params=cache)
+
+    cache.pre_step({0: 4})
+    torch.compiler.reset()
+    with pytest.raises(ValueError, match="called twice"):
+        torch.compile(twice, backend="eager")(torch.randn(1, 4, 2, 8))
+
+
+def test_a_step_may_run_again():
+    model, cache, x = Model("cpu"), te.InferenceParams(1, 9), torch.randn(1, 6, 32)
+    cache.pre_step({0: 5})
+    for _ in range(2):  # as in a warm-up
+        model(torch.ones(1, 5, 32), inference_params=cache)
+    cache.repeat_step()
+    model(x[:, :5], inference_params=cache)
+    cache.pre_step({0: 1})
+    assert_close(model(x[:, 5:], inference_params=cache), model(x)[:, 5:], rtol=1e-4, atol=1e-4)
+    with pytest.raises(ValueError, match="missed the earlier steps"):
+        Model("cpu")(x[:, 5:], inference_params=cache)
+
+
+@pytest.mark.parametrize("paging", [{}, PAGED], ids=["plain", "paged"])
+def test_left_padding_with_a_mask_over_the_cache(device, paging):
+    model, cache = Model(device), te.InferenceParams(2, 12, **paging)
+    x = torch.randn(2, 8, 32, device=device)
+    padding = (torch.arange(8) < torch.tensor([[0], [3]]))[:, None, None].to(device)
+    for start, end in ((0, 6), (6, 8)):
+        cache.pre_step({0: end - start, 1: end - start})
+        y = model(x[:, start:end], attention_mask=padding[..., :end], inference_params=cache)
+    assert_close(y[:1], model(x[:1])[:, -2:], rtol=1e-4, atol=1e-4)
+    assert_close(y[1:], model(x[1:, 3:])[:, -2:], rtol=1e-4, atol=1e-4)
+    with pytest.raises(ValueError, match="attention_mask covers 2 keys"):
+        model(x[:, 6:], attention_mask=padding[..., 6:], inference_params=cache)
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled", "captured"])
+@pytest.mark.parametrize("paging", [{}, PAGED], ids=["plain", "paged"])
+def test_single_tokens_are_not_padded_to_a_prompt_beside_them(device, way, paging, monkeypatch):
+    if way == "captured" and device.type == "cpu":
+        pytest.skip("needs a GPU")
+    dtype, tolerance = (torch.float32, 1e-4) if device.type == "cpu" else (torch.float16, 1e-2)
+    core, cache = (
+        te.DotProductAttention(2, 64, qkv_format="thd"),
+        te.InferenceParams(24, 99, **paging),
+    )
+    texts, rows = torch.randn(24, 99, 2, 64, device=device, dtype=dtype), []
+    whole = core(texts, texts, texts, qkv_format="bshd")
+
+    def step(x):
+        return core(x, x, x, inference_params=cache)
+
+    cache.pre_step(dict.fromkeys(range(24), 2))
+    step(texts[:, :2].flatten(0, 1))
+    added = [1] * 9 + [90, 0, 20] + [1] * 11 + [25]
+    cache.pre_step(dict(enumerate(added)))
+    x, expected = (
+        torch.cat([t[i, 2 : 2 + n] for i, n in enumerate(added)]) for t in (texts, whole)
+    )
+    forward = kernels.forward
+    monkeypatch.setattr(
+        kernels,
+        "forward",
+        lambda i, *rest: rows.append(i.q.shape[:-2].numel()) or forward(i, *rest),
+    )
+    torch.compiler.reset()
+    y = (torch.compile(step, fullgraph=True, backend="aot_eager") if way == "compiled" else step)(x)
+    if way == "captured":
+        rows.clear()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            y = step(x)
+        graph.replay()
+    assert_close(y, expected, rtol=tolerance, atol=tolerance)
+    assert len(x) <= sum(rows) < 1.2 * len(x)

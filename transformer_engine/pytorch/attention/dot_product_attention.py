@@ -13,16 +13,25 @@ from transformer_engine.common.arguments import check_choice, check_count, refus
 from transformer_engine.common.attention import MaskType, mask_type_of
 from transformer_engine.pytorch.attention.context_parallel import attend_over_ranks, context_ranks
 from transformer_engine.pytorch.attention.inference import InferenceParams, check_cache
+from transformer_engine.pytorch.attention.masked import MaskedCall, check_mask, options_for_mask
 from transformer_engine.pytorch.attention.options import (
     BIAS_TYPES,
     FORMATS,
     default_alibi_slopes,
 )
-from transformer_engine.pytorch.attention.padding import check_padding_source, padded_attention
+from transformer_engine.pytorch.attention.padding import (
+    as_pair,
+    check_padding_source,
+    is_of_padded_batch,
+    is_padding_mask,
+    padded_attention,
+    without_queries,
+)
 from transformer_engine.pytorch.functional.attention import attention, autocast_to
 from transformer_engine.pytorch.functional.attention_checks import (
     check_finite,
     check_indices,
+    check_qkv,
     check_tensor,
     check_window,
 )
@@ -63,6 +72,12 @@ def _ragged(
         same = real[0] is real[1]
         options["lengths_kv"] = lengths if same else _lengths("cu_seqlens_kv", real[1], q)
     return options
+
+
+def _has_diagonal(options: dict[str, Any]) -> bool:
+    """Whether the result depends on where a query stands among the keys."""
+    by_distance = options["alibi_slopes"] is not None or options["blocks"] is not None
+    return bool(options["causal"] or options["window"] != (-1, -1) or by_distance)
 
 
 class DotProductAttention(TransformerEngineBaseModule):
@@ -209,22 +224,55 @@ class DotProductAttention(TransformerEngineBaseModule):
         }
 
     def _attend(
-        self, q: Tensor, k: Tensor, v: Tensor, kind: MaskType, mask: Any, options: dict[str, Any]
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        kind: MaskType,
+        mask: Any,
+        options: dict[str, Any],
+        cu_seqlens: tuple[Tensor | None, ...],
     ) -> Tensor:
-        needs_mask = kind.padding and not ("cu_seqlens_q" in options or "lengths_q" in options)
-        if self.context_ranks.groups:
-            if kind.arbitrary or needs_mask or options["bias"] is not None:
-                raise NotImplementedError(
-                    "cp_group takes no attention_mask or core_attention_bias; for padding, give "
-                    "cu_seqlens_q and _kv"
-                )
-            q, k, v = autocast_to(q), autocast_to(k), autocast_to(v)
-            own: Tensor = attend_over_ranks(q, k, v, self.context_ranks, options)
-            return own
+        q, k, v = autocast_to(q), autocast_to(k), autocast_to(v)
+        ranks, has_lengths = self.context_ranks, "cu_seqlens_q" in options or "lengths_q" in options
+        needs_mask = kind.padding and not has_lengths
+        if ranks.groups and (kind.arbitrary or needs_mask or options["bias"] is not None):
+            raise NotImplementedError(
+                "cp_group takes no attention_mask or core_attention_bias; for padding, give "
+                "cu_seqlens_q and _kv"
+            )
         if kind.arbitrary:
             return attention(q, k, v, mask=check_tensor("attention_mask", mask), **options)[0]
-        if not needs_mask:
+        if needs_mask:
+            return self._attend_to_real_tokens(q, k, v, mask, options)
+        if mask is None or (q.dim() == 3 and is_of_padded_batch(mask, k, options["cu_seqlens_kv"])):
+            return self._attend_with(q, k, v, options)
+
+        check_qkv(q, k, v, packed=q.dim() == 3)
+        tokens_must_stay = has_lengths or ranks.groups or isinstance(options["blocks"], BlockLists)
+        if is_padding_mask(mask, k) and not tokens_must_stay:
+            # Every fused kernel takes padding, and the mask need not be read.
+            if not _has_diagonal(options):
+                return padded_attention(q, k, v, *as_pair(mask, False), **options)
+            if isinstance(mask, (tuple, list)) or self._is_self_attention(q, k):
+                return self._attend_to_real_tokens(q, k, v, mask, options)
+        of_queries, of_keys = as_pair(mask, False)
+        call = MaskedCall(q, k, v, check_mask(of_keys, q, k, ranks), options, ranks, cu_seqlens)
+        out = self._attend_with(q, k, v, options | options_for_mask(call, self))
+        return out if of_queries is None else without_queries(out, of_queries)
+
+    def _attend_with(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+        if not self.context_ranks.groups:
             return attention(q, k, v, **options)[0]
+        own: Tensor = attend_over_ranks(q, k, v, self.context_ranks, options)
+        return own
+
+    def _is_self_attention(self, q: Tensor, k: Tensor) -> bool:
+        return self.attention_type == "self" and q.shape[1] == k.shape[1]
+
+    def _attend_to_real_tokens(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
+    ) -> Tensor:
         if mask is None:
             raise ValueError(
                 "a padding attn_mask_type needs attention_mask or cu_seqlens_q and _kv"
@@ -233,12 +281,7 @@ class DotProductAttention(TransformerEngineBaseModule):
             raise NotImplementedError(
                 "BlockLists take no padding mask, which moves tokens; give cu_seqlens_q and _kv"
             )
-        if not isinstance(mask, (tuple, list)):
-            covers_queries = self.attention_type == "self" and q.shape[1] == k.shape[1]
-            mask = mask if covers_queries else None, mask
-        if len(mask) != 2:
-            raise ValueError("attention_mask must be a tensor, or a pair for queries and keys")
-        return padded_attention(autocast_to(q), autocast_to(k), autocast_to(v), *mask, **options)
+        return padded_attention(q, k, v, *as_pair(mask, self._is_self_attention(q, k)), **options)
 
     def forward(
         self,
@@ -279,10 +322,11 @@ class DotProductAttention(TransformerEngineBaseModule):
         """Returns [s, b, h * d], [b, s, h * d] or [tokens, h * d], as the format has it.
 
         Args:
-            attention_mask: True hides. Read only by the padding types, as [b, 1, 1, s] or a pair of
-                those for queries and keys, and by "arbitrary", broadcast to [b, h, sq, skv].
-            cu_seqlens_q, cu_seqlens_kv: running sums of the lengths, [b + 1]. They take the place
-                of a padding mask. The `_padded` ones say where "thd" sequences start.
+            attention_mask: True hides, on top of what the mask type hides. [b, 1, 1, s], or a pair
+                of those for queries and keys, marks padding. Any other broadcasts to
+                [b, h, sq, skv].
+            cu_seqlens_q, cu_seqlens_kv: running sums of the lengths, [b + 1]. With them a padding
+                type needs no mask. The `_padded` ones say where "thd" sequences start.
             bottom_right_diagonal: aligns a window or ALiBi where the mask type is not causal;
                 True if None.
             qkv_layer, kv_layer: those tensors in one, stacked along `qkv_interleave_dim`.
@@ -326,20 +370,24 @@ class DotProductAttention(TransformerEngineBaseModule):
                 if self.context_ranks.groups:
                     refuse("attention with cp_group", inference_params=(inference_params, None))
                 _check_cached(inference_params, kind, attention_mask, core_attention_bias)
-                layer = inference_params.claim(self, self.layer_number)
-                packed = qkv_format == "thd"
-                out = inference_params.attend(layer, q, k, v, packed, bottom_right=True, **options)
+                if qkv_format == "thd" and cu_seqlens_q_padded is not cu_seqlens_q:
+                    refuse("inference_params", cu_seqlens_q_padded=(cu_seqlens_q_padded, None))
+                options |= {"bottom_right": True, "mask": attention_mask}
+                out = inference_params.attend(self, self.layer_number, (q, k, v), options)
             else:
                 options["bottom_right"] = (
                     kind.bottom_right if kind.causal else bottom_right_diagonal
                 )
                 if kind.padding and qkv_format != "thd":
                     check_padding_source(attention_mask, cu_seqlens_q, cu_seqlens_kv)
+                real, padded = (
+                    (cu_seqlens_q, cu_seqlens_kv),
+                    (cu_seqlens_q_padded, cu_seqlens_kv_padded),
+                )
                 if qkv_format == "thd" or cu_seqlens_q is not None or cu_seqlens_kv is not None:
-                    padded = cu_seqlens_q_padded, cu_seqlens_kv_padded
-                    options |= _ragged(q, (cu_seqlens_q, cu_seqlens_kv), padded)
+                    options |= _ragged(q, real, padded)
                     options["max_seqlen_q"], options["max_seqlen_kv"] = max_seqlen_q, max_seqlen_kv
-                out = self._attend(q, k, v, kind, attention_mask, options)
+                out = self._attend(q, k, v, kind, attention_mask, options, real + padded)
         return (out.transpose(0, 1) if qkv_format == "sbhd" else out).flatten(-2).contiguous()
 
     def _dropout_state(self, dropout: float) -> Any:
@@ -367,8 +415,7 @@ def _unstack(
 
 def _check_cached(cache: object, kind: MaskType, mask: object, bias: object) -> None:
     check_cache(cache)
-    if kind.arbitrary or (kind.padding and mask is not None) or bias is not None:
-        raise NotImplementedError(
-            "inference_params takes no attention_mask or core_attention_bias; pad at the end, and "
-            "give the lengths to pre_step"
-        )
+    if bias is not None:
+        raise NotImplementedError("inference_params takes no core_attention_bias")
+    if kind.arbitrary or mask is not None:
+        check_tensor("attention_mask", mask)

@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from transformer_engine.common.arguments import check_choice, check_count, refuse
-from transformer_engine.common.spec import ceil_div
+from transformer_engine.pytorch.attention.cache_gradients import refuse_gradients
+from transformer_engine.pytorch.attention.layer_cache import APPLIED_TWICE, LayerCache
 from transformer_engine.pytorch.attention.options import FORMATS
+from transformer_engine.pytorch.attention.packed_steps import (
+    Group,
+    attend_in_groups,
+    group_by_length,
+)
 from transformer_engine.pytorch.attention.page_table import PageTable
 from transformer_engine.pytorch.attention.rope import angles_at, check_angles, positions_of
-from transformer_engine.pytorch.functional.attention import attention, autocast_to
-from transformer_engine.pytorch.functional.attention_checks import check_qkv
+from transformer_engine.pytorch.backends.attention import FEW_QUERIES
+from transformer_engine.pytorch.functional.attention import autocast_to
+from transformer_engine.pytorch.functional.attention_checks import check_extra, check_qkv
+from transformer_engine.pytorch.functional.block_lists import BlockLists
 from transformer_engine.pytorch.module.base import resolve_device
 from transformer_engine.pytorch.state.situation import is_capturing
 
@@ -27,7 +35,8 @@ def _optional_count(name: str, value: int | None) -> int | None:
 class InferenceParams:
     """Keys and values of earlier tokens, for every layer of a model.
 
-    Call `pre_step` before each pass through the model, and give this object to every layer.
+    Call `pre_step` before each pass through the model, and give this object to every layer. A
+    layer that is applied several times in a pass needs another InferenceParams each time.
 
     Args:
         max_batch_size, max_sequence_length: the room in each layer's cache.
@@ -72,7 +81,9 @@ class InferenceParams:
         self._pages = PageTable(*room, page_size, total_num_pages) if is_paged else None
         self.sequences: dict[Hashable, int] = {}  # each one's length, with this step's tokens
         self._added: list[int] = []
-        self._owners: dict[int, int] = {}  # the module that used each layer number in this step
+        self._owners: dict[Hashable, int] = {}  # the module that used each cache in this step
+        self._ran_eagerly: set[Hashable] = set()
+        self._groups: dict[torch.device, list[Group]] = {}  # of this step, if it is packed
         self._caches: dict[Hashable, tuple[Tensor, Tensor]] = {}
         # The tokens before this step and in it, [2, max_batch_size]. They are updated in place,
         # so that a captured graph follows.
@@ -113,10 +124,14 @@ class InferenceParams:
             self._move_rows(list(totals))
         else:
             self._pages.assign(totals)
-        self.sequences, self._added, self._owners = totals, added, {}
+        self.sequences, self._added, self._owners, self._groups = totals, added, {}, {}
         with torch.inference_mode():
             for counts in self._counts.values():
                 counts.copy_(self._host_counts())
+
+    def repeat_step(self) -> None:
+        """Lets the model run this step again, with other tokens that replace those it added."""
+        self._owners = {}
 
     def get_seqlens_pre_step(self) -> Tensor:
         """Each sequence's length before this step, on the CPU."""
@@ -164,9 +179,9 @@ class InferenceParams:
 
     def _cache_for(self, layer: Hashable, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         for name, wanted, found in (
-            ("num_heads_kv", self.num_heads_kv, k.shape[2]),
-            ("head_dim_k", self.head_dim_k, k.shape[3]),
-            ("head_dim_v", self.head_dim_v, v.shape[3]),
+            ("num_heads_kv", self.num_heads_kv, k.shape[-2]),
+            ("head_dim_k", self.head_dim_k, k.shape[-1]),
+            ("head_dim_v", self.head_dim_v, v.shape[-1]),
             ("dtype", self.dtype, k.dtype),
         ):
             if wanted is not None and wanted != found:
@@ -178,25 +193,37 @@ class InferenceParams:
             self._caches[layer] = _zeros(room, k), _zeros(room, v)
         for cache, new in zip(self._caches[layer], (k, v), strict=True):
             same_kind = cache.dtype == new.dtype and cache.device == new.device
-            if not same_kind or cache.shape[2:] != new.shape[2:]:
+            if not same_kind or cache.shape[2:] != new.shape[-2:]:
                 raise ValueError(
                     f"the cache of layer {layer} holds {cache.dtype} {list(cache.shape[2:])} on "
-                    f"{cache.device}, not {new.dtype} {list(new.shape[2:])} on {new.device}"
+                    f"{cache.device}, not {new.dtype} {list(new.shape[-2:])} on {new.device}"
                 )
         return self._caches[layer]
 
-    def claim(self, module: torch.nn.Module, layer_number: int | None) -> Hashable:
-        """The name of the module's cache."""
-        if layer_number is None:
-            return id(module)
+    def _claim(self, module: torch.nn.Module, layer: Hashable) -> bool:
+        """Notes that the module uses the layer's cache; returns whether it has in this step."""
         if torch.compiler.is_compiling():
-            return layer_number
-        if self._owners.setdefault(layer_number, id(module)) != id(module):
+            # Compiled code must not depend on these notes, unless no eager step has checked it.
+            if layer in self._ran_eagerly:
+                return False
+            if layer in self._owners:
+                raise ValueError(APPLIED_TWICE)
+            self._owners[layer] = id(module)
+            return False
+        if layer not in self._ran_eagerly:
+            if layer not in self._caches and sum(self.sequences.values()) > sum(self._added):
+                raise ValueError(
+                    "this layer missed the earlier steps of inference_params, so it has no keys "
+                    "and values for their tokens; call reset() and start the sequences again"
+                )
+            self._ran_eagerly.add(layer)
+        is_repeat = layer in self._owners
+        if self._owners.setdefault(layer, id(module)) != id(module):
             raise ValueError(
-                f"two layers have layer_number={layer_number}, and would overwrite each other's "
+                f"two layers have layer_number={layer}, and would overwrite each other's "
                 "cache in inference_params; number them apart, or not at all"
             )
-        return layer_number
+        return is_repeat
 
     def angles_for(self, x: Tensor, freqs: Tensor, qkv_format: str) -> Tensor:
         """The angles of this step's tokens, by their places in their sequences."""
@@ -209,59 +236,73 @@ class InferenceParams:
         edges = torch.nn.functional.pad(added.cumsum(0), (1, 0)) if qkv_format == "thd" else None
         return angles_at(freqs, positions_of(x, qkv_format, before, edges))
 
-    @torch.no_grad()
     def attend(
-        self, layer: Hashable, q: Tensor, k: Tensor, v: Tensor, packed: bool, **options: Any
+        self,
+        module: torch.nn.Module,
+        layer_number: int | None,
+        qkv: Sequence[Tensor],
+        options: dict[str, Any],
     ) -> Tensor:
-        """Appends k and v, as bshd or thd, to the layer's cache, and attends to all of it."""
-        q, k, v = autocast_to(q), autocast_to(k), autocast_to(v)
+        """Appends k and v, as bshd or thd, to the module's cache, and attends to all of it."""
+        q, k, v = (autocast_to(x) for x in qkv)
+        packed = q.dim() == 3
         check_qkv(q, k, v, packed)
         if q.shape[-3] != k.shape[-3]:
             raise ValueError("with inference_params, query and key must hold the same new tokens")
         before, added = self._counts_for(q, "thd" if packed else "bshd")
-        if not packed:
-            return self._attend(layer, q, k, v, before, added, options)
-        # Each sequence gets a row, and its results go back to its tokens.
-        tokens = q.shape[0]
-        longest = min(self.max_ctx_len or tokens, tokens) if _is_replayed(q) else max(self._added)
-        steps = torch.arange(longest, device=q.device)
-        index = ((added.cumsum(0) - added)[:, None] + steps).where(steps < added[:, None], tokens)
-        known = index.clamp(max=tokens - 1)
-        rows = self._attend(layer, q[known], k[known], v[known], before, added, options)
-        return rows.new_zeros(tokens + 1, *rows.shape[2:]).index_put_((index,), rows)[:tokens]
+        end = None if _is_replayed(q) else max(self.sequences.values())
+        if options["mask"] is not None:
+            options = options | {"mask": self._checked_mask(options["mask"], q, end)}
+        layer = id(module) if layer_number is None else layer_number
+        # The capture of a graph repeats the step of its warm-up.
+        is_repeat = self._claim(module, layer) and not is_capturing(q.device)
+        with torch.no_grad():
+            cache = LayerCache(*self._cache_for(layer, k, v), self._pages)
+            if packed:
+                cache.append(k, v, before, added, is_repeat)
+                out = self._attend_packed(cache, q, before, added, options)
+            elif end and not is_repeat and self._is_uniform(q, end):
+                out = cache.append_and_attend_uniformly(q, k, v, end, options)
+            else:
+                cache.append(k, v, before, added, is_repeat)
+                out = cache.attend(q, added, before + added, end, options)
+        return refuse_gradients(out, q, k, v, options["sinks"])
 
-    def _attend(
-        self,
-        layer: Hashable,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        before: Tensor,
-        added: Tensor,
-        options: dict[str, Any],
-    ) -> Tensor:
+    def _is_uniform(self, q: Tensor, end: int) -> bool:
+        """Whether every row of an unpaged cache has the same length, and adds all its tokens."""
         batch, length = q.shape[:2]
-        keys, values = self._cache_for(layer, k, v)
-        pages, end = self._pages, None if _is_replayed(q) else max(self.sequences.values())
-        alike = end and self._added == [length] * batch and min(self.sequences.values()) == end
-        if end and alike and pages is None:
-            keys[:batch, end - length : end], values[:batch, end - length : end] = k, v
-            return attention(q, keys[:batch, :end], values[:batch, :end], **options)[0]
-        steps = torch.arange(length, device=q.device)
-        positions, real = before[:, None] + steps, steps < added[:, None]
-        if pages is None:
-            rows = torch.arange(batch, device=q.device)[:, None]
-            place = rows, positions.where(real, self.max_sequence_length)
+        alike = self._added == [length] * batch and min(self.sequences.values()) == end
+        return alike and self._pages is None
+
+    def _checked_mask(self, mask: Tensor, q: Tensor, end: int | None) -> Tensor:
+        if q.dim() == 3:
+            raise NotImplementedError('inference_params takes no attention_mask with "thd"')
+        keys = mask.shape[-1] if mask.dim() else 1
+        if end is not None and 1 != keys < end:
+            raise ValueError(
+                f"attention_mask covers {keys} keys, but with inference_params it must cover the "
+                f"cached ones too, which makes {end}"
+            )
+        shape = q.shape[0], q.shape[2], q.shape[1], keys
+        return check_extra("attention_mask", mask, "bool", shape, q)
+
+    def _attend_packed(
+        self, cache: LayerCache, q: Tensor, before: Tensor, added: Tensor, options: dict[str, Any]
+    ) -> Tensor:
+        tokens, totals = q.shape[0], before + added
+        if _is_replayed(q):
+            longest = min(self.max_ctx_len or tokens, tokens)
+            if longest > FEW_QUERIES and options["blocks"] is None:
+                return cache.attend_packed(q, added, totals, longest, options)
+            groups = [Group(longest, None)]
         else:
-            place = pages.locate(positions, real)
-        keys[place], values[place] = k, v
-        if pages is not None:
-            used = None if end is None else ceil_div(end, pages.size)
-            options = options | {"page_table": pages.on(q.device)[:batch, :used]}
-        else:
-            used = end if q.is_cpu else None  # a GPU skips the unused room, and might copy a slice
-            keys, values = keys[:batch, :used], values[:batch, :used]
-        return attention(q, keys, values, lengths_q=added, lengths_kv=before + added, **options)[0]
+            if q.device not in self._groups:
+                lengths = list(self.sequences.values())
+                self._groups[q.device] = group_by_length(self._added, lengths, q.device)
+            groups = self._groups[q.device]
+            if isinstance(options["blocks"], BlockLists):  # they are made for the whole batch
+                groups = [Group(max(self._added), max(self.sequences.values()))]
+        return attend_in_groups(cache, q, added, totals, groups, options)
 
 
 def check_cache(inference_params: object) -> None:
@@ -273,7 +314,7 @@ def _zeros(room: tuple[int, int], like: Tensor) -> Tensor:
     """Memory that can be written in inference mode and out of it."""
     compiling = torch.compiler.is_compiling()
     with contextlib.nullcontext() if compiling else torch.inference_mode(False):
-        return torch.zeros(*room, *like.shape[2:], dtype=like.dtype, device=like.device)
+        return torch.zeros(*room, *like.shape[-2:], dtype=like.dtype, device=like.device)
 
 
 def _is_replayed(x: Tensor) -> bool:

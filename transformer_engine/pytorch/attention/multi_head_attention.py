@@ -326,6 +326,9 @@ class MultiheadAttention(TensorParallelModule):
         if self.attention_type == "self":
             refuse("self-attention", encoder_output=(encoder_output, None))
             memory = projected
+            if cu_seqlens_kv is None and cu_seqlens_kv_padded is None:  # the same tokens
+                cu_seqlens_kv, cu_seqlens_kv_padded = cu_seqlens_q, cu_seqlens_q_padded
+                max_seqlen_kv = max_seqlen_q if max_seqlen_kv is None else max_seqlen_kv
         else:
             refuse("cross-attention", inference_params=(inference_params, None))
             self._check_tokens("encoder_output", encoder_output)

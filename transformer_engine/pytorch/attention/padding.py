@@ -29,6 +29,41 @@ def check_padding_source(mask: object, cu_seqlens_q: object, cu_seqlens_kv: obje
         )
 
 
+def as_pair(mask: Any, covers_queries: bool) -> tuple[Any, Any]:
+    """The masks of the queries, or None, and of the keys."""
+    if not isinstance(mask, (tuple, list)):
+        return mask if covers_queries else None, mask
+    if len(mask) != 2:
+        raise ValueError("attention_mask must be a tensor, or a pair for queries and keys")
+    return mask[0], mask[1]
+
+
+def is_padding_mask(mask: object, k: Tensor) -> bool:
+    """Whether it has one entry for each key of a sequence, or is a pair."""
+    if isinstance(mask, Tensor):
+        return mask.dim() == 4 and mask.shape[1:] == (1, 1, k.shape[1])
+    return isinstance(mask, (tuple, list))
+
+
+def is_of_padded_batch(mask: object, k: Tensor, cu_seqlens: object) -> bool:
+    """Whether a mask given with packed keys is the padding mask that they were packed by.
+
+    It has a row for each sequence, and the tokens that it hides are gone.
+    """
+    of_keys = as_pair(mask, False)[1]
+    if not (isinstance(of_keys, Tensor) and isinstance(cu_seqlens, Tensor)) or of_keys.dim() != 4:
+        return False
+    shape = of_keys.shape
+    return shape[:3] == (cu_seqlens.numel() - 1, 1, 1) and (shape[0], shape[3]) != (1, k.shape[0])
+
+
+def without_queries(out: Tensor, mask: object) -> Tensor:
+    """The output, with zeros for the queries that a padding mask hides."""
+    shape = out.shape[0] if out.dim() == 4 else 1, 1, 1, out.shape[-3]
+    hidden = check_extra("attention_mask", mask, "bool", shape, out)
+    return out.masked_fill(hidden.movedim(3, 1) if out.dim() == 4 else hidden.view(-1, 1, 1), 0)
+
+
 def _real_first(mask: object, x: Tensor) -> tuple[Tensor, Tensor]:
     """The order [b, s] that moves each sequence's padding to its end, and the real lengths."""
     batch, length = x.shape[:2]

@@ -53,8 +53,8 @@ class PageTable:
             self._tables[device] = self._on_host().to(device)
         return self._tables[device]
 
-    def locate(self, positions: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
-        """The page and the row in it for each of [batch, tokens] positions."""
+    def locate(self, sequences: Tensor, positions: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+        """The page and the row in it for each position in a sequence."""
         entries = (positions // self.size).where(real, 0)
-        pages = self.on(positions.device).gather(1, entries).where(real, self.count)
+        pages = self.on(positions.device)[sequences, entries].where(real, self.count)
         return pages, positions % self.size

@@ -1,0 +1,60 @@
+"""A boolean mask as block lists, with which the fused kernels apply it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from transformer_engine.pytorch.backends.attention import BLOCK, FEW_QUERIES, Problem, count_blocks
+from transformer_engine.pytorch.backends.block_table import WHOLE
+from transformer_engine.pytorch.functional.block_lists import MOST_SPARSE, BlockLists
+from transformer_engine.pytorch.kernels.attention_first_use import card_of
+from transformer_engine.pytorch.kernels.attention_routes import BACKENDS
+
+
+def lists_of_mask(mask: Tensor, queries: int, keys: int) -> BlockLists:
+    """Block lists that hide what `mask` [1 or b, 1 or h, 1 or sq, 1 or skv] hides, without a wait.
+
+    Every block gets a bit pattern, since their number may not depend on the mask's values.
+    """
+    rows, columns = count_blocks(queries), count_blocks(keys)
+    hidden = mask.expand(-1, -1, queries, keys)
+    hidden = pad(hidden, (0, columns * BLOCK - keys, 0, rows * BLOCK - queries), value=True)
+    bits = 1 << torch.arange(8, device=mask.device, dtype=torch.uint8)
+    packed = (~hidden.unflatten(-1, (-1, 8)) * bits).sum(-1, dtype=torch.uint8)
+    blocks = packed.unflatten(3, (columns, -1)).unflatten(2, (rows, -1)).transpose(3, 4)
+    patterns = blocks.contiguous().view(torch.int32)  # [b, h, rows, columns, 128, 4]
+    words = patterns.flatten(-2)
+    counts, indices, *_ = BlockLists.from_matrix((words != 0).any(-1))
+    own = torch.arange(indices.numel(), device=mask.device, dtype=torch.int32).view(indices.shape)
+    chosen = own.masked_fill((words == -1).all(-1), WHOLE).gather(-1, indices.long())
+    return BlockLists(counts, indices, chosen, patterns.flatten(0, 3))
+
+
+@torch.compiler.assume_constant_result
+def _has_sparse_kernel(device: torch.device, dtype: torch.dtype, width: int, width_v: int) -> bool:
+    sizes = 1, 1, 1, BLOCK, BLOCK, width, width_v
+    problem = Problem(device, dtype, *sizes, 1.0, training=True, extras=("blocks",))
+    card = card_of(device)
+    rows = [row for row in BACKENDS if row.ours and card.startswith(row.cards)]
+    return any(row.backend.why_not(problem) is None for row in rows)
+
+
+def suits_sparse_kernel(q: Tensor, v: Tensor, options: dict[str, Any]) -> bool:
+    """Whether a fused kernel takes this bshd call with block lists."""
+    if options["dropout"] or options.get("softcap") or q.shape[1] <= FEW_QUERIES:
+        return False
+    if any(options.get(name) is not None for name in ("bias", "alibi_slopes", "blocks")):
+        return False
+    return _has_sparse_kernel(q.device, q.dtype, q.shape[3], v.shape[3])
+
+
+def mask_options(mask: Tensor, queries: int, keys: int, as_lists: bool) -> dict[str, Any]:
+    """The options with which the attention function applies a mask with four axes."""
+    patterns = mask.shape[0] * mask.shape[1] * count_blocks(queries) * count_blocks(keys)
+    if as_lists and 0 < patterns <= MOST_SPARSE:
+        return {"blocks": lists_of_mask(mask, queries, keys)}
+    return {"mask": mask}

@@ -1,0 +1,154 @@
+"""Applies an attention_mask on top of the mask type.
+
+Megatron passes a full causal mask along with the "causal" type. Such a mask is redundant, and the
+kernels that take no mask can run.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from transformer_engine.pytorch.attention.context_parallel import ContextRanks, places
+from transformer_engine.pytorch.attention.mask_lists import mask_options, suits_sparse_kernel
+from transformer_engine.pytorch.attention.readings import can_read, read_once
+from transformer_engine.pytorch.backends.attention import Inputs, Problem
+from transformer_engine.pytorch.backends.redundant_masks import hides_any
+from transformer_engine.pytorch.backends.visibility import Visibility
+from transformer_engine.pytorch.functional.attention_checks import check_extra, check_indices
+from transformer_engine.pytorch.functional.top_k_blocks import TopKBlocks
+from transformer_engine.pytorch.state.situation import is_capturing
+
+# The layers whose latest mask was redundant. A graph's capture goes by its warm-up.
+_HAD_REDUNDANT_MASK: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+_RAGGED = ("cu_seqlens_q", "cu_seqlens_kv", "lengths_q", "lengths_kv")
+
+
+class MaskedCall(NamedTuple):
+    """A call of attention, as far as it decides which keys a query sees."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor  # True hides
+    options: dict[str, Any]  # of the attention function
+    ranks: ContextRanks
+    cu_seqlens: tuple[Tensor | None, ...]  # the caller's, from which the options' lengths come
+
+
+def check_mask(mask: object, q: Tensor, k: Tensor, ranks: ContextRanks) -> Tensor:
+    """The mask with four axes. Under context parallelism an axis may cover all ranks' tokens."""
+    sizes = [q.shape[-3], k.shape[-3]]
+    if ranks.size > 1 and isinstance(mask, Tensor):
+        for axis in range(-min(mask.dim(), 2), 0):
+            if mask.shape[axis] == sizes[axis] * ranks.size:
+                sizes[axis] *= ranks.size
+    batch = q.shape[0] if q.dim() == 4 else 1
+    return check_extra("attention_mask", mask, "bool", (batch, q.shape[-2], *sizes), q)
+
+
+def _visibility(call: MaskedCall) -> Visibility:
+    """What the queries of all ranks see without the mask."""
+    options, device = call.options, call.q.device
+    q, k = (
+        x.new_empty(()).expand(*x.shape[:-3], x.shape[-3] * call.ranks.size, 1, 1)
+        for x in (call.q, call.k)
+    )
+    ragged = [
+        None
+        if (x := options.get(name)) is None
+        else check_indices(name, x, None, device).to(device)
+        for name in _RAGGED
+    ]
+    left, right = options["window"]
+    problem = Problem(
+        device=device,
+        dtype=q.dtype,
+        batch=q.shape[0] if ragged[0] is None else ragged[0].shape[0] - 1,
+        heads=1,
+        kv_heads=1,
+        max_q=q.shape[-3],
+        max_kv=k.shape[-3],
+        head_dim=1,
+        head_dim_v=1,
+        scale=1.0,
+        left=left,
+        right=0 if options["causal"] else right,
+        bottom_right=options["bottom_right"],
+    )
+    return Visibility(problem, Inputs(q, k, k, *ragged))
+
+
+def _own_tokens(x: Tensor, edges: Tensor | None, ranks: ContextRanks) -> Tensor:
+    """The indices of this rank's tokens among those of all ranks."""
+    sequence, position = places(x, -3, edges, ranks.size, ranks.rank)
+    return position if edges is None else position + edges.to(x.device)[sequence]
+
+
+def hides_more(call: MaskedCall) -> Tensor:
+    """Whether the mask hides a key that its query would see otherwise, as a boolean on the GPU."""
+    seen, mask, ranks = _visibility(call), call.mask, call.ranks
+    first, end = seen.first, seen.end
+    if ranks.size > 1 and mask.shape[2] != first.shape[1]:
+        rows = _own_tokens(call.q, call.options.get("cu_seqlens_q"), ranks)
+        first, end = first[:, rows], end[:, rows]
+    if ranks.size > 1 and mask.shape[3] == call.k.shape[-3]:
+        keys = _own_tokens(call.k, call.options.get("cu_seqlens_kv"), ranks)
+        first, end = torch.searchsorted(keys, first), torch.searchsorted(keys, end)
+    return hides_any(mask, first, end)
+
+
+def _what_refuses_masks(call: MaskedCall) -> str | None:
+    if call.ranks.groups:
+        return "cp_group"
+    if call.q.dim() == 3:
+        return 'qkv_format="thd"'
+    blocks = call.options["blocks"]
+    if isinstance(blocks, TopKBlocks) and blocks.applies_to(call.q.shape[1], call.k.shape[1]):
+        return "TopKBlocks"
+    return None
+
+
+def _refusal(owner: str) -> str:
+    return (
+        f"{owner} takes no attention_mask that hides more than attn_mask_type does; for padding "
+        "or documents, give cu_seqlens_q and _kv"
+    )
+
+
+def _is_redundant(call: MaskedCall, layer: torch.nn.Module) -> bool:
+    band = tuple(call.options[name] for name in ("causal", "window", "bottom_right"))
+    settings = band, call.q.shape[:-2], call.k.shape[:-2], call.ranks.size, call.ranks.rank
+    return read_once(layer, call.mask, call.cu_seqlens, settings, lambda: not hides_more(call))
+
+
+def options_for_mask(call: MaskedCall, layer: torch.nn.Module) -> dict[str, Any]:
+    """The options with which the attention function applies the mask; none if it is redundant.
+
+    Compiled and captured code cannot read the mask, and serves later masks too. So it applies even
+    a redundant mask, if a fused kernel can.
+    """
+    q, mask, refuser = call.q, call.mask, _what_refuses_masks(call)
+    if can_read(mask):
+        if _is_redundant(call, layer):
+            _HAD_REDUNDANT_MASK.add(layer)
+            return {}
+        _HAD_REDUNDANT_MASK.discard(layer)
+        if refuser:
+            raise NotImplementedError(_refusal(refuser))
+    elif refuser:
+        torch._assert_async(~hides_more(call), _refusal(refuser))
+        return {}
+    as_lists = suits_sparse_kernel(q, call.v, call.options)
+    capturing = not torch.compiler.is_compiling() and is_capturing(q.device)
+    if capturing and not as_lists and layer in _HAD_REDUNDANT_MASK:
+        message = (
+            "attention_mask hides more than attn_mask_type does, but the CUDA graph was warmed up "
+            "with a mask that did not; warm it up with this mask"
+        )
+        torch._assert_async(~hides_more(call), message)
+        return {}
+    return mask_options(mask, q.shape[1], call.k.shape[1], as_lists)
