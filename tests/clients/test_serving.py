@@ -31,8 +31,10 @@ def packed_weights(model):
 
 
 @each_recipe
-@pytest.mark.parametrize("layout", ["compressed-tensors", "modelopt"])
-@pytest.mark.parametrize(("name", "count"), [("llama", 14), ("gpt2", 8)])
+@pytest.mark.parametrize(
+    ("name", "count", "layout"),
+    [("llama", 14, "compressed-tensors"), ("llama", 14, "modelopt"), ("gpt2", 8, "modelopt")],
+)
 def test_a_folder_alone_gives_the_trained_model(
     language_model, tmp_path, name, count, layout, recipe
 ):
@@ -135,11 +137,24 @@ def test_the_report_command(folder, capsys):
     assert "NVFP4: 14 of 14 layers are over" in printed and "FP8 block: 0 of 14" in printed
 
     (folder / "text.txt").write_text("\n".join(WORDS * 80), "utf-8-sig", newline="\r\n")
+    for file in (folder / "lm").glob("*.json"):
+        file.write_text(file.read_text("utf-8"), "utf-8-sig")
     assert main(command.split()) == 0 and capsys.readouterr().out == printed
     for file in (folder / "lm").glob("tokenizer*"):
         file.unlink()
     assert main(["report", "lm", "--tokens", "8"]) == 0
     assert "random tokens" in capsys.readouterr().err
+
+
+def test_a_report_that_cannot_be_finished_leaves_the_old_one(folder, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError("No space left on device")
+
+    (folder / "r.json").write_text("old")
+    before = set(folder.iterdir())
+    monkeypatch.setattr("os.fsync", full_disk)
+    assert main(["report", "lm", "--tokens", "4", "--recipes", "MXFP8", "--json", "r.json"]) == 1
+    assert (folder / "r.json").read_text() == "old" and set(folder.iterdir()) == before
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """te.convert on plain PyTorch models. tests/clients has Hugging Face's."""
 
 import copy
+import fnmatch
 import pickle
 
 import pytest
@@ -272,3 +273,24 @@ def test_nothing_changes_on_an_error(options, error, message):
     with pytest.raises(error, match=message):
         te.convert(model, **options)
     assert classes(model) == before
+
+
+@pytest.mark.parametrize("pattern", ["{}.0", "{}.*"])
+def test_a_long_skip_list_is_not_matched_against_every_layer(monkeypatch, pattern):
+    model, tries = nn.ModuleList(nn.Sequential(nn.Linear(1, 1)) for _ in range(300)), []
+    match = fnmatch.fnmatchcase
+    monkeypatch.setattr(fnmatch, "fnmatchcase", lambda *pair: tries.append(pair) or match(*pair))
+    report = te.convert(model, [pattern.format(n) for n in range(300) if n != 12])
+    assert report.converted == ("12.0",) and len(tries) < 300
+
+
+def test_routers_are_left_alone_and_other_gates_are_not():
+    def gated(**others):
+        return nn.ModuleDict({"gate": nn.Linear(8, 8), **others})
+
+    moe = gated(experts=nn.ModuleList([gated()]), shared_expert_gate=nn.Linear(8, 1))
+    report = te.convert(nn.ModuleDict({"moe": moe, "mlp": gated(up=nn.Linear(8, 8))}))
+    assert report.converted == ("moe.experts.0.gate", "mlp.gate", "mlp.up")
+    assert report.skipped == dict.fromkeys(
+        ("moe.gate", "moe.shared_expert_gate"), "a router of experts"
+    )

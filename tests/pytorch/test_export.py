@@ -4,12 +4,15 @@ import copy
 import gc
 import json
 import pickle
+import shutil
+import sys
 import weakref
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import assert_same, train_step
+from safetensors import safe_open
 from served import (
     LAYOUTS,
     MXFP8,
@@ -25,9 +28,9 @@ from served import (
 
 import transformer_engine.pytorch as te
 from transformer_engine.common.recipe import DelayedScaling, NVFP4BlockScaling
-from transformer_engine.pytorch.serving import exporting
+from transformer_engine.pytorch.serving import exporting, folders
 
-FIXTURES = Path(__file__).parent / "fixtures" / "checkpoints_v1"
+FIXTURES = Path(__file__).parent / "fixtures"
 RECIPES = {"nvfp4": NVFP4, "mxfp8": MXFP8}
 each_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
@@ -230,6 +233,7 @@ def test_stacked_experts_are_stored_as_they_are_with_a_warning(tmp_path):
 def test_nothing_is_overwritten_unasked_and_other_files_stay(tmp_path):
     model, folder = converted(), tmp_path / "new" / "checkpoint"
     te.export(model, folder, NVFP4, "modelopt", max_shard_bytes=2000)
+    (folder / "model-backup.safetensors").write_text("mine too")
     (folder / "notes").mkdir()
     (folder / "notes" / "config.json").write_text("mine")
     before = files_in(tmp_path)
@@ -241,7 +245,12 @@ def test_nothing_is_overwritten_unasked_and_other_files_stay(tmp_path):
 
     te.export(model, folder, MXFP8, overwrite=True)
     names = {file.relative_to(folder).as_posix() for file in files_in(tmp_path)}
-    assert names == {"config.json", "model.safetensors", "notes/config.json"}
+    assert names == {
+        "config.json",
+        "model.safetensors",
+        "model-backup.safetensors",
+        "notes/config.json",
+    }
     assert (folder / "notes" / "config.json").read_text() == "mine"
     assert len({(folder / name).stat().st_mode for name in names}) == 1
 
@@ -252,15 +261,104 @@ def test_an_interrupted_export_leaves_the_old_checkpoint(tmp_path, monkeypatch, 
     before, rename = files_in(tmp_path), Path.rename
 
     def interrupt(source, target):
-        if failing == "write_json" or ".partial" in source.name:
+        if failing == "write_json" or source.name == "new":
             raise KeyboardInterrupt
         return rename(source, target)
 
+    monkeypatch.setattr(folders, "_exchange", lambda *_: False)
     monkeypatch.setattr(Path if failing == "rename" else exporting, failing, interrupt)
-    for name in ("old", "new"):
+    for name in ("old", "other"):
         with pytest.raises(KeyboardInterrupt):
             te.export(converted(), tmp_path / name, MXFP8, overwrite=True)
     assert files_in(tmp_path) == before and len(list(tmp_path.iterdir())) == 1
+
+
+@pytest.mark.parametrize("can_exchange", [True, False])
+def test_a_kill_at_any_step_of_an_overwrite_loses_nothing(tmp_path, monkeypatch, can_exchange):
+    """A copy of the disk after each step is what a kill at that moment would leave."""
+    old, new, disk, kills = converted(), converted(), tmp_path / "disk", []
+    (te.export(old, disk / "c", NVFP4, max_shard_bytes=4000) / "notes.txt").write_text("mine")
+    can_exchange = can_exchange and sys.platform != "win32"
+
+    def with_a_copy(step):
+        def run_step(*arguments):
+            result = step(*arguments)
+            kills.append(shutil.copytree(disk, tmp_path / str(len(kills))))
+            return result
+
+        return run_step
+
+    with monkeypatch.context() as patch:
+        if not can_exchange:
+            patch.setattr(folders, "_exchange", lambda *_: False)
+        for owner, step in ((Path, "rename"), (folders, "_carry_over"), (folders, "_exchange")):
+            patch.setattr(owner, step, with_a_copy(getattr(owner, step)))
+        te.export(new, disk / "c", NVFP4, "modelopt", overwrite=True)
+
+    is_new = []
+    for kill in kills:
+        assert (kill / "c" / "config.json").exists() or not can_exchange
+        loaded = te.load(Model(), kill / "c")
+        is_new.append(torch.equal(loaded.embed.weight, new.embed.weight))
+        expected = run(new if is_new[-1] else old, tokens(), NVFP4)
+        assert_same(run(loaded, tokens(), NVFP4), expected)
+        te.export(new, kill / "c", MXFP8, overwrite=True)
+        assert [path.name for path in kill.iterdir()] == ["c"]
+        assert (kill / "c" / "notes.txt").read_text() == "mine"
+    assert is_new[-1] and not any(is_new[:-1]) and len(kills) >= 3
+
+
+def test_an_export_clears_neither_a_running_one_nor_a_users_folder(tmp_path):
+    model, folder = converted(), tmp_path / "c"
+    for name in ("c.old-20261231", "c.partial-results"):
+        (tmp_path / name).mkdir()
+
+    def calibration(_):
+        te.export(converted(), folder, MXFP8)
+        model(tokens())
+
+    te.export(model, folder, NVFP4, calibration=calibration, overwrite=True)
+    assert_same(run(te.load(Model(), folder), tokens(), NVFP4), run(model, tokens(), NVFP4))
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_wrappers_inside_a_model_leave_no_trace_in_the_names(tmp_path):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    def wrapped(model):
+        model.block.k_proj = checkpoint_wrapper(model.block.k_proj)
+        model.block = torch.compile(model.block, backend="eager")
+        return model
+
+    plain = Model()
+    model = wrapped(copy.deepcopy(plain))
+    for name, each in (("plain", plain), ("wrapped", model)):
+        te.convert(each, skip="*.down_proj")
+        te.export(each, tmp_path / name, NVFP4)
+    assert as_bytes(tensors_in(tmp_path / "wrapped")) == as_bytes(tensors_in(tmp_path / "plain"))
+    assert (
+        len({(tmp_path / name / "config.json").read_text() for name in ("plain", "wrapped")}) == 1
+    )
+    loaded = te.load(wrapped(Model()), tmp_path / "plain")
+    with torch.compiler.set_stance("force_eager"):
+        assert_same(run(loaded, tokens(), NVFP4), run(plain, tokens(), NVFP4))
+
+
+@each_recipe
+def test_weights_that_training_quantized_from_bf16(tmp_path, recipe):
+    model = converted()
+    te.export(model, tmp_path / "fp32", recipe, cast_from=torch.bfloat16, dtype=torch.bfloat16)
+    te.export(model.bfloat16(), tmp_path / "bf16", recipe)
+    assert as_bytes(tensors_in(tmp_path / "fp32")) == as_bytes(tensors_in(tmp_path / "bf16"))
+
+
+def test_a_buffer_may_be_infinite_but_not_nan(tmp_path):
+    model = converted()
+    model.register_buffer("mask", torch.tensor([0, -torch.inf]))
+    assert_same(tensors_in(te.export(model, tmp_path / "a", dtype=torch.half))["mask"], model.mask)
+    model.mask[0] = torch.nan
+    with pytest.raises(ValueError, match="mask holds NaN"):
+        te.export(model, tmp_path / "b")
 
 
 def with_a_large_bias():
@@ -269,9 +367,9 @@ def with_a_large_bias():
     return model
 
 
-def spoiled():
+def spoiled(name="block.up_proj.weight", value=torch.nan):
     model = converted()
-    model.block.up_proj.weight.detach()[3, 4] = torch.nan
+    model.get_parameter(name).detach().view(-1)[5] = value
     return model
 
 
@@ -284,6 +382,10 @@ def spoiled():
         ({"model": te.Linear(32, 8, device="meta")}, ValueError, "weight is on the meta device"),
         ({"model": spoiled()}, ValueError, "block.up_proj.weight holds NaN"),
         ({"model": with_a_large_bias(), "dtype": torch.half}, ValueError, "q_proj.bias .* beyond"),
+        ({"model": spoiled("embed.weight")}, ValueError, "embed.weight holds NaN"),
+        ({"model": spoiled("block.q_proj.bias", torch.inf)}, ValueError, "bias holds NaN or inf"),
+        ({"model": spoiled(value=1e6), "cast_from": torch.half}, ValueError, "range of cast_from"),
+        ({"cast_from": "bf16"}, TypeError, "cast_from is"),
         ({"folder": ""}, TypeError, "folder must be"),
         ({"recipe": "nvfp4"}, TypeError, "recipe must be"),
         ({"recipe": DelayedScaling()}, ValueError, "recipe is a DelayedScaling"),
@@ -319,15 +421,25 @@ def export_fixture(folder, recipe, layout):
 
 @each_layout
 @pytest.mark.parametrize("name", RECIPES)
-def test_version_1_is_still_written_and_read(tmp_path, name, layout):
-    fixture = FIXTURES / f"{layout}-{name}"
-    export_fixture(tmp_path, RECIPES[name], layout)
-    assert as_bytes(tensors_in(tmp_path)) == as_bytes(tensors_in(fixture))
-    for file in fixture.glob("*.json"):
-        then, now = (json.loads(f.read_text()) for f in (file, tmp_path / file.name))
-        assert then | {"producer": None} == now | {"producer": None}
-
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_version_is_still_read(version, name, layout):
+    fixture = FIXTURES / f"checkpoints_v{version}" / f"{layout}-{name}"
     model, x = fixture_model(), torch.randn(4, 32)
     te.convert(model)
     for key, layer in te.load(fixture_model(), fixture).items():
         assert_same(run(layer, x, RECIPES[name]), run(model[key], x, RECIPES[name]))
+
+
+@each_layout
+@pytest.mark.parametrize("name", RECIPES)
+def test_version_2_is_still_written(tmp_path, name, layout):
+    def described(folder):
+        with safe_open(folder / "model.safetensors", "pt") as opened:
+            header = opened.metadata()
+        files = {f.name: json.loads(f.read_text()) for f in folder.glob("*.json")}
+        return header, {key: content | {"producer": None} for key, content in files.items()}
+
+    fixture = FIXTURES / "checkpoints_v2" / f"{layout}-{name}"
+    export_fixture(tmp_path, RECIPES[name], layout)
+    assert as_bytes(tensors_in(tmp_path)) == as_bytes(tensors_in(fixture))
+    assert described(tmp_path) == described(fixture)

@@ -98,7 +98,8 @@ def test_the_amax_comes_back_exactly_unless_the_scale_was_changed(tmp_path, layo
     assert [layer.weight._amax_rowwise.item() for layer in layers] == amaxes
 
     with safe_open(tmp_path / SINGLE, "pt") as file:
-        metadata = file.metadata()
+        notes = json.loads(file.metadata()["transformer_engine"])
+    metadata = {"transformer_engine": json.dumps(notes | {"crc32": {}})}
     key, factor = (
         ("0.weight_scale_2", 2) if layout == "modelopt" else ("0.weight_global_scale", 0.5)
     )
@@ -171,10 +172,37 @@ def test_a_file_that_is_cut_anywhere_names_the_tensor_there(tmp_path):
         (whole + b"\0", "cannot read"),
         (b"<html>Not found</html>", "cannot read"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-        (whole.replace(b'\\"version\\": 1', b'\\"version\\": 2'), "format version 2"),
+        (whole.replace(b'\\"version\\": 2', b'\\"version\\": 3'), "format version 3"),
     ):
         file.write_bytes(content)
         assert_refused(tmp_path, message)
+
+
+@pytest.mark.parametrize("recipe", [NVFP4, MXFP8])
+def test_a_changed_bit_in_any_tensor_is_noticed(tmp_path, recipe):
+    file = te.export(converted(), tmp_path, recipe, calibration=tokens()) / SINGLE
+    whole = file.read_bytes()
+    start = 8 + int.from_bytes(whole[:8], "little")
+    header = json.loads(whole[8:start])
+    del header["__metadata__"]
+    for key, entry in header.items():
+        damaged = bytearray(whole)
+        damaged[start + random.Random(key).randrange(*entry["data_offsets"])] ^= 1
+        file.write_bytes(damaged)
+        assert_refused(tmp_path, f"tensor {key} in .* fails its checksum")
+    file.write_bytes(whole[:-512] + bytes(512))  # as a download into a preallocated file leaves it
+    assert_refused(tmp_path, "fails its checksum")
+
+
+def test_files_of_two_exports_are_not_mixed(tmp_path):
+    ours, other = (te.export(converted(), tmp_path / n, NVFP4, max_shard_bytes=2500) for n in "ab")
+    for file in ours.glob("model*"):
+        content = file.read_bytes()
+        file.write_bytes((other / file.name).read_bytes())
+        assert_refused(ours, "is from another export")
+        file.write_bytes(content)
+    (te.export(converted(), tmp_path / "c", NVFP4) / SINGLE).rename(ours / SINGLE)
+    assert_refused(ours, "holds two checkpoints")
 
 
 def test_our_shards_and_their_faults(tmp_path):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import json
 import os
 import sys
@@ -18,9 +17,10 @@ from torch import Tensor
 
 import transformer_engine.pytorch as te
 from transformer_engine.cli.common import recipes
+from transformer_engine.common.atomic_files import write_text
 from transformer_engine.pytorch.quantization import default_device
 from transformer_engine.pytorch.serving.files import MODELOPT_CONFIG
-from transformer_engine.pytorch.serving.huggingface import model_class
+from transformer_engine.pytorch.serving.huggingface import model_class, readable
 
 _CHARACTERS_PER_TOKEN = 64  # more than text has, so that no more of a large file is read
 # The classes whose loss takes the input's own tokens as labels.
@@ -28,9 +28,12 @@ _LANGUAGE_MODELS = ("CausalLM", "LMHeadModel", "MaskedLM", "ConditionalGeneratio
 
 
 def _check_output(flag: str, file: Path | None) -> None:
-    if file is not None and (
-        file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK)
-    ):
+    if file is None:
+        return
+    # A file is written beside its place and renamed, so its folder must be writable too.
+    is_stream = file.exists() and not file.is_file()
+    needed = [file] * file.exists() + [file.resolve().parent] * (not is_stream)
+    if file.is_dir() or not all(os.access(path, os.W_OK) for path in needed):
         raise ValueError(f"{flag} is {file}, which cannot be written")
 
 
@@ -47,15 +50,15 @@ def _text(file: Path | None, tokens: int) -> str:
     return text
 
 
-def _model(name: str, device: torch.device) -> Any:
+def _model(name: str, source: str, device: torch.device) -> Any:
     transformers = import_module("transformers")
     dtype = "auto" if device.type == "cuda" else torch.float32  # which a CPU multiplies faster
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         if getattr(config, "quantization_config", None) or Path(name, MODELOPT_CONFIG).exists():
             raise ValueError("it is quantized already; the report needs the original weights")
         kind = model_class(config) or transformers.AutoModel
-        model = kind.from_pretrained(name, dtype=dtype, trust_remote_code=False)
+        model = kind.from_pretrained(source, dtype=dtype, trust_remote_code=False)
     except Exception as error:  # each of the libraries behind this has errors of its own
         raise ValueError(f"cannot load MODEL {name}: {error}") from None
     if model.main_input_name != "input_ids":
@@ -66,14 +69,17 @@ def _model(name: str, device: torch.device) -> Any:
     return model.to(device)
 
 
-def _tokens(model: Any, text: str, options: argparse.Namespace) -> Tensor:
+def _tokens(model: Any, source: str, text: str, options: argparse.Namespace) -> Tensor:
     """[1, at most --tokens]."""
     limit = getattr(model.config, "max_position_embeddings", None) or options.tokens
     count, tokenizer = min(options.tokens, limit), None
-    with contextlib.suppress(OSError, ValueError):
+    try:
         tokenizer = import_module("transformers").AutoTokenizer.from_pretrained(
-            options.model, trust_remote_code=False
+            source, trust_remote_code=False
         )
+    except (OSError, ValueError) as error:
+        if any(Path(source).glob("tokenizer*")):
+            raise ValueError(f"cannot load the tokenizer of {options.model}: {error}") from None
     # Without files, transformers makes one that knows only special tokens and perhaps a space.
     if tokenizer is not None and len(tokenizer) > len(tokenizer.all_special_ids) + 1:
         count = min(count, tokenizer.model_max_length)
@@ -101,8 +107,9 @@ def _measure(options: argparse.Namespace) -> te.PrecisionReport:
     _check_output("--json", options.json)
     _check_output("--html", options.html)
     text, device = _text(options.text, options.tokens), options.device or default_device()
-    model = _model(options.model, device)
-    batch = {"input_ids": _tokens(model, text, options).to(device)}
+    with readable(options.model) as source:
+        model = _model(options.model, source, device)
+        batch = {"input_ids": _tokens(model, source, text, options).to(device)}
     if type(model).__name__.endswith(_LANGUAGE_MODELS):
         batch["labels"] = batch["input_ids"]
     elif model.config.is_encoder_decoder:
@@ -120,9 +127,9 @@ def run(options: argparse.Namespace) -> int:
             print(f"\n{recipe}: {len(skip)} of {len(report.layers)} layers are over the budget")
             print(f"te.convert(model, skip={json.dumps(skip)})")
         if options.json is not None:
-            options.json.write_text(report.to_json(), encoding="utf-8")
+            write_text(options.json, report.to_json())
         if options.html is not None:
-            options.html.write_text(report.to_html(options.model), encoding="utf-8")
+            write_text(options.html, report.to_html(options.model))
     except (OSError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import fnmatch
 import re
@@ -11,10 +12,10 @@ import torch
 from torch.nn import Module
 
 from transformer_engine.common.arguments import check_bool
+from transformer_engine.pytorch.layer_names import fused_groups, is_router
 from transformer_engine.pytorch.layer_usage import Usage, usage
 from transformer_engine.pytorch.module import converted
 from transformer_engine.pytorch.module.linear import Linear
-from transformer_engine.pytorch.module.shared_scales import fused_groups
 
 Skip = str | Callable[[str, Module], object]
 
@@ -57,11 +58,27 @@ def _linear_layers(model: Module) -> dict[Module, list[str]]:
     return layers
 
 
-def _matches(pattern: str, name: str) -> bool:
-    """Whether the pattern names this layer or a module around it."""
-    parts = name.split(".")
-    paths = (".".join(parts[:count]) for count in range(1, len(parts) + 1))
-    return any(path == pattern or fnmatch.fnmatchcase(path, pattern) for path in paths)
+class _Paths:
+    """Finds layers by their own names, and by those of the modules around them."""
+
+    def __init__(self, places: list[tuple[str, Module]]) -> None:
+        self._layers: dict[str, set[Module]] = {}
+        for name, layer in places:
+            parts = name.split(".")
+            for count in range(1, len(parts) + 1):
+                self._layers.setdefault(".".join(parts[:count]), set()).add(layer)
+        self._sorted = sorted(self._layers)
+
+    def matching(self, pattern: str) -> set[Module]:
+        """Only the paths that start as a glob does are tried, so a long list of them is quick."""
+        found = set(self._layers.get(pattern, ()))
+        start = re.split(r"[*?[]", pattern)[0]
+        if start != pattern:
+            first, end = (bisect.bisect_left(self._sorted, start + s) for s in ("", "\U0010ffff"))
+            for path in self._sorted[first:end]:
+                if fnmatch.fnmatchcase(path, pattern):
+                    found |= self._layers[path]
+        return found
 
 
 def skipped_layers(
@@ -70,12 +87,12 @@ def skipped_layers(
     """Those that `skip` names, of these layers with all their names."""
     rules = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     places = [(name, layer) for layer, names in layers.items() for name in names]
-    skipped = set()
+    paths, skipped = _Paths(places), set()
     for rule in [] if skip is None else rules:
         if isinstance(rule, str):
-            found = {layer for name, layer in places if _matches(rule, name)}
+            found = paths.matching(rule)
             if not found:
-                inner = any(_matches(f"*.{rule}", name) for name, _ in places)
+                inner = paths.matching(f"*.{rule}")
                 hint = f"; '*.{rule}' would" if inner else "; see model.named_modules()"
                 raise ValueError(f"skip has {rule!r}, which matches no linear layer{hint}")
             skipped |= found
@@ -139,6 +156,8 @@ def survey(
             skipped[name] = "named by skip"
         elif layer in heads:
             skipped[name] = "the output head"
+        elif is_router(model, name):
+            skipped[name] = "a router of experts"
         elif reason := converted.why_not(layer):
             skipped[name] = reason
         elif all(use.weight_read and not use.called for use in usages):

@@ -6,43 +6,19 @@ served as it was trained only if training casts each of them with the amax of al
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Parameter
 
 from transformer_engine.pytorch.tensor import NVFP4Tensor
 
-# The names of such layers within their parent.
-_FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("query", "key", "value"),
-    ("q", "k", "v"),
-    ("wq", "wk", "wv"),
-    ("q_lin", "k_lin", "v_lin"),
-    ("to_q", "to_k", "to_v"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("wi_0", "wi_1"),
-)
-_FAMILIES = {name: family for family in _FUSED for name in family}
-
 # The other layers' tables of parameters. They follow a weight that is replaced, and unlike the
 # layers themselves they make no reference cycle.
 Peers = tuple[dict[str, Any], ...]
-
-
-def fused_groups(names: Iterable[str]) -> list[list[str]]:
-    """The sets of two or more among these layers that a server joins."""
-    groups: dict[tuple[object, ...], list[str]] = {}
-    for name in names:
-        parent, _, child = name.rpartition(".")
-        if child in _FAMILIES:
-            groups.setdefault((parent, _FAMILIES[child]), []).append(name)
-    return [group for group in groups.values() if len(group) > 1]
 
 
 def amax_of(weights: Sequence[Tensor]) -> Tensor:
@@ -66,3 +42,26 @@ def peer_weights(peers: Peers, shards: bool = False) -> list[Tensor]:
         weights = [getattr(weight, "_local_tensor", weight) for weight in weights]
     kinds = (Tensor, Parameter, NVFP4Tensor)
     return [w for w in weights if type(w) in kinds and w.numel() > 0 and not w.is_meta]
+
+
+def _sharded_amax(weights: list[Any], like: Tensor) -> Tensor:
+    """The amax of DTensors that are sharded alike, rounded as FSDP2 will round their values."""
+    shards = [weight._local_tensor for weight in weights if weight._local_tensor.numel() > 0]
+    amax = amax_of(shards or [like.new_zeros(1)]).to(like.device, like.dtype).float().reshape(1)
+    for dim, placement in enumerate(weights[0].placements):
+        if not placement.is_replicate():
+            dist.all_reduce(amax, dist.ReduceOp.MAX, weights[0].device_mesh.get_group(dim))
+    return amax[0]
+
+
+def peers_amax(peers: Peers, weight: Tensor) -> Tensor | None:
+    """The amax of the peers of a layer that is about to cast `weight`, on that weight's device.
+
+    Where FSDP2 gathers layers one by one, the peers are sharded now, and the ranks exchange it.
+    """
+    whole = peer_weights(peers)
+    if len(whole) < len(peers):
+        weights: list[Any] = [table.get("weight") for table in peers]
+        if sharded := [peer for peer in weights if hasattr(peer, "placements")]:
+            whole.append(_sharded_amax(sharded, weight))
+    return amax_of(whole).to(weight.device) if whole else None

@@ -28,9 +28,10 @@ from transformer_engine.pytorch import kernels
 from transformer_engine.pytorch.conversion import check_model, survey
 from transformer_engine.pytorch.functional import dense
 from transformer_engine.pytorch.kernels.casts import quantize_with_amax
+from transformer_engine.pytorch.layer_names import fused_groups
 from transformer_engine.pytorch.module import converted
 from transformer_engine.pytorch.module.dense import DenseModule
-from transformer_engine.pytorch.module.shared_scales import amax_of, fused_groups
+from transformer_engine.pytorch.module.shared_scales import amax_of
 from transformer_engine.pytorch.precision.report import PrecisionReport
 from transformer_engine.pytorch.precision.result import LayerPrecision
 from transformer_engine.pytorch.quantization import autocast, get_matmul_precision

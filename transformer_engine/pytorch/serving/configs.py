@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,49 +24,79 @@ _MODELOPT_FORMATS = {"NVFP4": "nvfp4", "W4A16_NVFP4": "nvfp4", "MXFP8": "mxfp8"}
 class Scheme(NamedTuple):
     format: str
     quantizes_inputs: bool
-    ignored: list[str]  # the linear layers that stay in high precision
+    ignored: list[str]  # the layers that stay in high precision
+
+
+def _group(format: str, quantizes_inputs: bool, target: str) -> Json:
+    weights = _CT_ARGUMENTS[format] | {
+        "type": "float",
+        "symmetric": True,
+        "scale_dtype": str(FORMATS[format].scale_dtype),
+        "dynamic": False,
+    }
+    inputs = weights | {"dynamic": "local" if format == "nvfp4" else True}
+    return {
+        "targets": [target],
+        "format": _CT_NAMES[format],
+        "weights": weights,
+        "input_activations": inputs if quantizes_inputs else None,
+    }
 
 
 def _compressed_tensors(scheme: Scheme) -> Json:
-    weights = _CT_ARGUMENTS[scheme.format] | {
-        "type": "float",
-        "symmetric": True,
-        "scale_dtype": str(FORMATS[scheme.format].scale_dtype),
-        "dynamic": False,
-    }
-    inputs = weights | {"dynamic": "local" if scheme.format == "nvfp4" else True}
-    group = {
-        "targets": ["Linear"],
-        "format": _CT_NAMES[scheme.format],
-        "weights": weights,
-        "input_activations": inputs if scheme.quantizes_inputs else None,
-    }
+    groups = {"group_0": _group(scheme.format, scheme.quantizes_inputs, "Linear")}
+    if scheme.format == "nvfp4" and any(name.endswith(".experts") for name in scheme.ignored):
+        # transformers (5.17 to 5.27) does not look at `ignore` for experts, and fails on those that
+        # lack `weight_packed`. It takes them as they are if an 8-bit group has a target with
+        # "experts" in it. This target matches no layer, so the group means nothing to a server.
+        groups["group_1"] = _group("mxfp8", False, "re:^experts_are_not_quantized$")
     return {
         "quant_method": COMPRESSED_TENSORS.name,
         "format": _CT_NAMES[scheme.format],
         "quantization_status": "compressed",
-        "config_groups": {"group_0": group},
+        "config_groups": groups,
         "ignore": scheme.ignored,
     }
 
 
-def _modelopt(scheme: Scheme) -> Json:
-    quantization = {
+def _modelopt(scheme: Scheme) -> tuple[Json, Json]:
+    """The same facts for config.json, which vLLM reads, and for ModelOpt's own file."""
+    producer = {"producer": {"name": "transformer_engine", "version": __version__}}
+    algorithm = {
         "quant_algo": ("" if scheme.quantizes_inputs else "W4A16_") + scheme.format.upper(),
         "group_size": FORMATS[scheme.format].spec.block,
-        "kv_cache_quant_algo": None,
-        "exclude_modules": scheme.ignored,
     }
-    producer = {"name": "transformer_engine", "version": __version__}
-    return {"producer": producer, "quantization": quantization}
+    in_config = {"quant_method": MODELOPT.name, **algorithm, "ignore": scheme.ignored}
+    quantization = algorithm | {"kv_cache_quant_algo": None, "exclude_modules": scheme.ignored}
+    return in_config, producer | {"quantization": quantization}
 
 
 def describe(layout: Layout, scheme: Scheme, model_config: Json) -> dict[str, Json]:
     """The JSON files of a checkpoint, by name."""
-    config = {key: value for key, value in model_config.items() if key != "quantization_config"}
     if layout is COMPRESSED_TENSORS:
-        return {CONFIG: config | {"quantization_config": _compressed_tensors(scheme)}}
-    return {CONFIG: config, MODELOPT_CONFIG: _modelopt(scheme)}
+        return {CONFIG: model_config | {"quantization_config": _compressed_tensors(scheme)}}
+    in_config, own_file = _modelopt(scheme)
+    return {CONFIG: model_config | {"quantization_config": in_config}, MODELOPT_CONFIG: own_file}
+
+
+def ignore_list(unquantized: Iterable[str], quantized: Iterable[str]) -> list[str]:
+    """The layers that a server must not build as quantized ones, from the keys of matrices.
+
+    vLLM builds all experts of a block as one layer. It looks that layer up by the block's name, or
+    by the names of expert 0's projections, whatever the checkpoint calls them.
+    """
+
+    def experts_of(key: str) -> str | None:
+        found = re.match(r"(.*\.)?experts(?=\.|$)", key)
+        return found[0] if found else None
+
+    layers = {key.removesuffix(".weight") for key in quantized}
+    ignored = [key.removesuffix(".weight") for key in unquantized]
+    with_quantized = set(map(experts_of, layers))
+    for experts in dict.fromkeys(map(experts_of, ignored)):
+        if experts is not None and experts not in with_quantized:
+            ignored += [experts, *(f"{experts}.0.{role}_proj" for role in ("gate", "up", "down"))]
+    return [name for name in dict.fromkeys(ignored) if name not in layers]
 
 
 def _section(parent: Json, key: str, file: Path) -> Json:
@@ -96,6 +128,8 @@ def _compressed_tensors_formats(config: Json, file: Path) -> set[str]:
 
 
 def _modelopt_formats(config: Json, file: Path) -> set[str]:
+    if "quantization" in config:
+        config = _section(config, "quantization", file)
     algorithm = config.get("quant_algo")
     format = _MODELOPT_FORMATS.get(str(algorithm).upper())
     if format is None:
@@ -124,7 +158,7 @@ def identify(folder: Path) -> tuple[Layout, set[str]]:
     method = config.get("quant_method")
     if method == COMPRESSED_TENSORS.name:
         return COMPRESSED_TENSORS, _compressed_tensors_formats(config, file)
-    if method == MODELOPT.name:
+    if str(method).startswith(MODELOPT.name):  # vLLM also has modelopt_fp4
         return MODELOPT, _modelopt_formats(config, file)
     raise NotImplementedError(
         f"quant_method in {file} is {method!r}; te.load reads 'compressed-tensors' and 'modelopt'"

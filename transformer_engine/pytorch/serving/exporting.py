@@ -5,30 +5,36 @@ from __future__ import annotations
 import itertools
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn import Module
 
 from transformer_engine.common.arguments import check_bool, check_choice, check_count, first_of
 from transformer_engine.common.plan import plan_for
 from transformer_engine.common.recipe import Recipe
 from transformer_engine.common.spec import CastSpec
-from transformer_engine.pytorch import kernels
 from transformer_engine.pytorch.conversion import Skip, check_model, skipped_layers, survey
-from transformer_engine.pytorch.kernels.casts import quantize_with_amax
+from transformer_engine.pytorch.layer_names import fused_groups, is_router
+from transformer_engine.pytorch.module import converted
 from transformer_engine.pytorch.module.dense import DenseModule
-from transformer_engine.pytorch.module.shared_scales import amax_of, fused_groups, peer_weights
+from transformer_engine.pytorch.module.shared_scales import amax_of, peer_weights
 from transformer_engine.pytorch.quantization import get_default_fp8_recipe
-from transformer_engine.pytorch.serving import configs, huggingface
+from transformer_engine.pytorch.serving import configs, huggingface, mixed_precision
 from transformer_engine.pytorch.serving.calibration import Calibration, calibrate, check_calibration
-from transformer_engine.pytorch.serving.files import Entry, Note, write_json, write_tensors
+from transformer_engine.pytorch.serving.contents import Contents
+from transformer_engine.pytorch.serving.files import write_json, write_tensors
 from transformer_engine.pytorch.serving.folders import as_folder, replacing
-from transformer_engine.pytorch.serving.layouts import FORMATS, LAYOUTS, Layout, to_stored
-from transformer_engine.pytorch.serving.slots import plain_slots, unwrapped
+from transformer_engine.pytorch.serving.layouts import (
+    COMPRESSED_TENSORS,
+    FORMATS,
+    LAYOUTS,
+    MODELOPT,
+    Layout,
+)
+from transformer_engine.pytorch.serving.slots import unwrapped
 from transformer_engine.pytorch.tensor import QuantizedTensor
 from transformer_engine.pytorch.tensor.storage import check_wide_dtype
 from transformer_engine.pytorch.weight_products import (
@@ -38,6 +44,9 @@ from transformer_engine.pytorch.weight_products import (
     products_of,
     qualified,
 )
+
+# In the ModelOpt layout, vLLM builds no quantized layer whose name holds one of these.
+_VISION = ("vision_tower", "vision_model", "visual")
 
 
 def _weight_spec(recipe: Recipe) -> CastSpec:
@@ -50,15 +59,36 @@ def _weight_spec(recipe: Recipe) -> CastSpec:
     return spec
 
 
-def _choose(
-    model: Module, skip: Skip | Iterable[Skip] | None
-) -> tuple[list[Product], list[Product]]:
-    """The products to quantize, and the others."""
+def _fit_for_servers(model: Module, chosen: list[Product], layout: Layout) -> list[Product]:
+    """Leaves out, or refuses, the layers of a Hugging Face model that others would misread."""
+    chosen = [product for product in chosen if not is_router(model, product.path)]
+    transposed = [product.path for product in chosen if converted.is_conv1d(product.layer)]
+    if layout is COMPRESSED_TENSORS and transposed:
+        raise NotImplementedError(
+            f"{first_of(transposed)} is a Conv1D, and transformers would load random values for "
+            "it from a compressed-tensors checkpoint; pass format='modelopt', which te.load reads"
+        )
+    vision = [p for p in chosen if layout is MODELOPT and any(part in p.path for part in _VISION)]
+    if trained := [product.path for product in vision if isinstance(product.layer, DenseModule)]:
+        warnings.warn(
+            f"{first_of(trained)} is quantized, and vLLM refuses that of a vision model in this "
+            "layout; for vLLM, name it in skip or pass format='compressed-tensors'",
+            stacklevel=5,
+        )
+        return chosen
+    left_out = {product.name for product in vision}
+    return [product for product in chosen if product.name not in left_out]
+
+
+def _choose(model: Module, skip: Skip | Iterable[Skip] | None, layout: Layout) -> list[Product]:
+    """The GEMMs whose weights are quantized."""
     products = products_of(model)
     layers: set[Module] = {p.layer for p in products if isinstance(p.layer, DenseModule)}
     layers = layers or set(map(model.get_submodule, survey(model).converted))
     layers -= skipped_layers({product.layer: [product.path] for product in products}, skip)
     chosen = [p for p in products if p.layer in layers and all(p.matrix().shape)]
+    if huggingface.is_pretrained(model):
+        chosen = _fit_for_servers(model, chosen, layout)
     if not chosen:
         raise ValueError("model has no linear layer to quantize, or skip names them all")
     if stacked := [n for n, p in model.named_parameters() if p.dim() == 3 and "expert" in n]:
@@ -72,10 +102,10 @@ def _choose(
                 "all or none",
                 stacklevel=4,
             )
-    return chosen, [product for product in products if product.name not in names]
+    return chosen
 
 
-def _check_weight(product: Product, spec: CastSpec) -> None:
+def _check_weight(product: Product, spec: CastSpec, cast_from: torch.dtype) -> None:
     name, weight = qualified(product.path, next(iter(product.parts))), product.matrix()
     check_wide_dtype(f"the dtype of {name}", weight.dtype)
     FORMATS[spec.format].shapes(name, *weight.shape)
@@ -86,20 +116,36 @@ def _check_weight(product: Product, spec: CastSpec) -> None:
                 f"{name} is held in {held.format}, but recipe casts weights to {spec.format}; "
                 "give the recipe that the model was built or loaded with"
             )
-    if not amax_of([plain_values(weight)]).isfinite():
+    amax = amax_of([plain_values(weight)])
+    if not amax.isfinite():
         raise ValueError(f"{name} holds NaN or infinity")
+    if not amax.to(cast_from).isfinite():
+        raise ValueError(f"{name} holds values beyond the range of cast_from={cast_from}")
 
 
-def _weight_amaxes(products: list[Product], share_scales: bool) -> dict[str, float]:
-    """NVFP4's amax of each weight."""
+def _shared(amaxes: dict[str, float], groups: list[list[str]]) -> dict[str, float]:
+    """Gives each group's members the largest amax among them."""
+    shared = dict(amaxes)
+    for group in groups:
+        shared |= dict.fromkeys(group, max(shared[name] for name in group))
+    return shared
+
+
+def _weight_amaxes(
+    products: list[Product], groups: list[list[str]], cast_from: dict[str, torch.dtype]
+) -> dict[str, float]:
+    """NVFP4's amax of each weight. The layers of a group get the same."""
     forward = {}
     for product in products:
         weight, peers = product.matrix(), getattr(product.layer, "_scale_peers", ())
-        others = [] if isinstance(weight, QuantizedTensor) else peer_weights(peers)
-        forward[product.name] = float(amax_of([weight, *others]))
-    amaxes = dict(forward)
-    for group in fused_groups(forward) if share_scales else ():
-        amaxes |= dict.fromkeys(group, max(forward[name] for name in group))
+        if isinstance(weight, QuantizedTensor):
+            amax = amax_of([weight])
+        else:
+            amax = amax_of([weight, *peer_weights(peers)])
+            if cast_from[product.name] != weight.dtype:
+                amax = amax.to(cast_from[product.name])
+        forward[product.name] = float(amax)
+    amaxes = _shared(forward, groups)
     ours = (product.name for product in products if isinstance(product.layer, DenseModule))
     if changed := [name for name in ours if amaxes[name] != forward[name]]:
         warnings.warn(
@@ -109,54 +155,6 @@ def _weight_amaxes(products: list[Product], share_scales: bool) -> dict[str, flo
             stacklevel=4,
         )
     return amaxes
-
-
-def _row_copy(weight: Tensor, spec: CastSpec, amax: float | None) -> kernels.Operand:
-    """What the forward pass multiplies."""
-    if isinstance(weight, QuantizedTensor):
-        row = weight.copies().row
-        if row is not None and (row.amax is None or float(row.amax) == amax):
-            return row
-    values = plain_values(weight)
-    if amax is None:
-        row = kernels.quantize(values, spec, True, False).row
-    else:
-        shared = values.new_tensor([amax], dtype=torch.float32)
-        row = quantize_with_amax(values, spec, False, shared).row
-    assert row is not None
-    return row
-
-
-def _packed_entry(
-    product: Product, layout: Layout, spec: CastSpec, amax: float | None, input_amax: float | None
-) -> Entry:
-    row = _row_copy(product.matrix(), spec, amax)
-    pieces = (t.cpu().split(list(product.parts.values())) for t in to_stored(product.name, row))
-    entry = Entry({}, {})
-    for part, codes, scales in zip(product.parts, *pieces, strict=True):
-        key = qualified(product.path, part)
-        keys = layout.keys(key, spec.format)
-        entry.tensors.update({keys.codes: codes, keys.scales: scales})
-        for name, value in ((keys.weight_global, amax), (keys.input_global, input_amax)):
-            if value is not None:
-                entry.tensors[name] = layout.global_scale(value)
-        entry.notes[key] = Note(amax, row.spec.square)
-    return entry
-
-
-def _plain_entries(
-    model: Module, packed: list[Product], dtype: torch.dtype | None
-) -> Iterator[Entry]:
-    """A tied tensor is stored once, under its first name."""
-    for slot, *_ in plain_slots(model, packed):
-        tensor = slot.tensor
-        is_cast = isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point()
-        wanted = dtype if dtype is not None and is_cast else tensor.dtype
-        values = plain_values(tensor)
-        stored = values.to("cpu", wanted, copy=True).contiguous()
-        if wanted != values.dtype and int(stored.isinf().sum()) > int(values.isinf().sum()):
-            raise ValueError(f"{slot.key} holds values beyond the range of dtype={dtype}")
-        yield Entry({slot.key: stored}, {})
 
 
 @torch.no_grad()
@@ -170,6 +168,7 @@ def export(
     skip: Skip | Iterable[Skip] | None = None,
     share_scales: bool = True,
     dtype: torch.dtype | None = None,
+    cast_from: torch.dtype | None = None,
     tokenizer: Any = None,
     max_shard_bytes: int = 5_000_000_000,
     overwrite: bool = False,
@@ -186,7 +185,10 @@ def export(
             without which a server quantizes only the weights. MXFP8 has no use for them.
         skip: layers to store in high precision, as in `convert`.
         share_scales: give q, k and v, and gate and up, one NVFP4 scale even if training did not.
-        dtype: of the parameters that are not quantized; their own if None.
+        dtype: of the parameters that are not quantized; their own if None. What transformers keeps
+            in FP32 is not narrowed.
+        cast_from: the dtype in which training handed the weights to their layers. If None, that
+            in which FSDP2 gathers the same layers in this process, or else the weights' own.
         tokenizer: is saved too, by its `save_pretrained`.
         max_shard_bytes: the most that one file holds, unless one weight is larger.
         overwrite: replace the checkpoint in a folder that is not empty. Its other files stay.
@@ -200,30 +202,34 @@ def export(
     check_bool("share_scales", share_scales)
     check_bool("overwrite", overwrite)
     check_count("max_shard_bytes", max_shard_bytes, 1)
-    if dtype is not None:
-        check_wide_dtype("dtype", dtype)
+    for name, value in (("dtype", dtype), ("cast_from", cast_from)):
+        if value is not None:
+            check_wide_dtype(name, value)
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer must have a save_pretrained method, and {tokenizer!r} has none")
     check_whole(model)
+    huggingface.check_merged(model)
 
     with replacing(folder, overwrite) as new:
-        layout, (products, others) = LAYOUTS[format], _choose(model, skip)
+        layout = LAYOUTS[format]
+        products = _choose(model, skip, layout)
+        sources = mixed_precision.cast_dtypes(products, cast_from)
         for product in products:
-            _check_weight(product, spec)
+            _check_weight(product, spec, sources[product.name])
+        contents = Contents(model, products, sources)
         amaxes: dict[str, float] = {}
         inputs: dict[str, float] = {}
         if spec.format == "nvfp4":
-            amaxes = _weight_amaxes(products, share_scales)
-            inputs = {} if calibration is None else calibrate(model, products, recipe, calibration)
+            fused = fused_groups(product.name for product in products) if share_scales else []
+            amaxes = _weight_amaxes(products, fused + contents.joined(), sources)
+            if calibration is not None:
+                inputs = _shared(calibrate(model, products, recipe, calibration), contents.joined())
 
-        packed = (
-            _packed_entry(p, layout, spec, amaxes.get(p.name), inputs.get(p.name)) for p in products
-        )
-        plain = _plain_entries(model, products, dtype)
-        write_tensors(new, itertools.chain(plain, packed), max_shard_bytes)
+        packed = contents.quantized_entries(layout, spec, amaxes, inputs)
+        write_tensors(new, itertools.chain(contents.plain_entries(dtype), packed), max_shard_bytes)
 
-        ignored = list(dict.fromkeys(product.path for product in others))
-        scheme = configs.Scheme(spec.format, spec.format == "mxfp8" or bool(inputs), ignored)
+        quantizes_inputs = spec.format == "mxfp8" or bool(inputs)
+        scheme = configs.Scheme(spec.format, quantizes_inputs, contents.ignored())
         layers = [product.layer for product in products]
         config = huggingface.config_of(model, dtype or products[0].matrix().dtype, layers)
         for name, content in configs.describe(layout, scheme, config).items():

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from transformer_engine.common.arguments import first_of
 
 CONFIG, MODELOPT_CONFIG = "config.json", "hf_quant_config.json"
-SINGLE, INDEX, SHARDS = "model.safetensors", "model.safetensors.index.json", "model-*.safetensors"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_SHARD = "model-{}-of-{}.safetensors"
 
-# What the layouts have no place for goes into each file's header, under this key and version.
-_NOTES, _NOTES_VERSION = "transformer_engine", 1
+# What the layouts have no place for goes into each file's header, and into the index, under this
+# key. Version 2 added checksums, and gave a Hugging Face model the names of save_pretrained.
+_NOTES, _NOTES_VERSION = "transformer_engine", 2
 _MAX_HEADER = 100_000_000  # safetensors' own limit
 
 
@@ -48,24 +52,45 @@ def write_json(file: Path, content: dict[str, Any]) -> None:
     file.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def _save(entry: Entry, file: Path) -> None:
+def checkpoint_files(folder: Path) -> set[str]:
+    """The names of the files that belong to the checkpoint in a folder, whoever wrote it."""
+    shards = folder.glob(_SHARD.format("[0-9]" * 5, "[0-9]" * 5))
+    files = {CONFIG, MODELOPT_CONFIG, SINGLE, INDEX, *(shard.name for shard in shards)}
+    with contextlib.suppress(OSError, ValueError, LookupError, AttributeError, TypeError):
+        listed = read_json(folder / INDEX)["weight_map"].values()
+        files.update(name for name in listed if Path(name).match("*.safetensors"))
+    return files
+
+
+def _checksum(tensor: Tensor) -> int:
+    """The CRC-32 of a contiguous CPU tensor's bytes."""
+    return zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data) if tensor.numel() else 0
+
+
+def _shard_checksum(checksums: dict[str, int]) -> int:
+    return zlib.crc32(json.dumps(checksums, sort_keys=True).encode())
+
+
+def _save(entry: Entry, file: Path) -> int:
+    """Returns the checksum by which the index knows this file."""
     from safetensors.torch import save_file
 
     weights = {key: note._asdict() for key, note in entry.notes.items()}
-    notes = json.dumps({"version": _NOTES_VERSION, "weights": weights})
+    checksums = {key: _checksum(tensor) for key, tensor in entry.tensors.items()}
+    notes = json.dumps({"version": _NOTES_VERSION, "weights": weights, "crc32": checksums})
     save_file(entry.tensors, file, {"format": "pt", _NOTES: notes})
     # safetensors makes a file that only its owner can read; a server may run as someone else.
     file.chmod(file.parent.stat().st_mode & 0o666)
+    return _shard_checksum(checksums)
 
 
 def write_tensors(folder: Path, entries: Iterable[Entry], max_shard_bytes: int) -> None:
     """Holds one shard in memory at a time. An entry above the limit gets a shard to itself."""
-    shards: list[list[str]] = []
+    shards: list[tuple[list[str], int]] = []  # the keys and the checksum of each
     shard, size, total = Entry({}, {}), 0, 0
 
     def flush() -> None:
-        _save(shard, folder / str(len(shards)))
-        shards.append(list(shard.tensors))
+        shards.append((list(shard.tensors), _save(shard, folder / str(len(shards)))))
 
     for tensors, notes in entries:
         added = sum(tensor.nbytes for tensor in tensors.values())
@@ -77,13 +102,15 @@ def write_tensors(folder: Path, entries: Iterable[Entry], max_shard_bytes: int) 
         size, total = size + added, total + added
     flush()
 
-    count, places = len(shards), {}
-    for number, keys in enumerate(shards):
-        name = SINGLE if count == 1 else SHARDS.replace("*", f"{number + 1:05}-of-{count:05}")
+    count, places, checksums = len(shards), {}, {}
+    for number, (keys, checksum) in enumerate(shards):
+        name = SINGLE if count == 1 else _SHARD.format(f"{number + 1:05}", f"{count:05}")
         (folder / str(number)).rename(folder / name)
         places.update(dict.fromkeys(keys, name))
+        checksums[name] = checksum
     if count > 1:
-        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
+        metadata = {"total_size": total, _NOTES: {"version": _NOTES_VERSION, "crc32": checksums}}
+        write_json(folder / INDEX, {"metadata": metadata, "weight_map": places})
 
 
 def _damage(file: Path) -> str | None:
@@ -108,20 +135,31 @@ def _damage(file: Path) -> str | None:
     return None
 
 
-def _notes_in(header: dict[str, str] | None, file: Path) -> dict[str, Note]:
-    if _NOTES not in (header := header or {}):
-        return {}
+class _Header(NamedTuple):
+    """Our entry in a file's header, or in the index. Other writers' files have none."""
+
+    version: int | None
+    notes: dict[str, Note]
+    checksums: dict[str, int]  # by tensor; in the index, by file
+
+
+def _header_in(metadata: object, file: Path) -> _Header:
+    if not isinstance(metadata, dict) or _NOTES not in metadata:
+        return _Header(None, {}, {})
     try:
-        notes = json.loads(header[_NOTES])
-        if notes["version"] == _NOTES_VERSION:
-            return {
+        entry = metadata[_NOTES]
+        entry = json.loads(entry) if isinstance(entry, str) else entry
+        if entry["version"] in range(1, _NOTES_VERSION + 1):
+            notes = {
                 key: Note(note["amax"] and float(note["amax"]), bool(note["square"]))
-                for key, note in notes["weights"].items()
+                for key, note in entry.get("weights", {}).items()
             }
+            checksums = {key: int(value) for key, value in entry.get("crc32", {}).items()}
+            return _Header(entry["version"], notes, checksums)
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
         raise ValueError(f"the {_NOTES} entry in the header of {file} is damaged") from error
     raise ValueError(
-        f"{file} has format version {notes['version']}, but this release reads version "
+        f"{file} has format version {entry['version']}, but this release reads up to version "
         f"{_NOTES_VERSION}; upgrade transformer_engine"
     )
 
@@ -131,10 +169,13 @@ class Reader:
 
     def __init__(self, folder: Path, closing: contextlib.ExitStack) -> None:
         self.folder, self._closing = folder, closing
+        self.version: int | None = None  # of our header
         self.notes: dict[str, Note] = {}
         self._files: dict[str, Any] = {}  # by tensor
+        self._unchecked: dict[str, tuple[int, Path]] = {}  # by tensor: its checksum and its file
         if (folder / SINGLE).exists():
-            opened = self._open(folder / SINGLE, "")
+            self._check_only_one()
+            opened, _ = self._open(folder / SINGLE, "")
             self._files = dict.fromkeys(opened.keys(), opened)
         elif (folder / INDEX).exists():
             self._open_shards(folder / INDEX)
@@ -142,7 +183,16 @@ class Reader:
             raise FileNotFoundError(f"{folder} has neither {SINGLE} nor {INDEX}")
         self.unread = set(self._files)
 
-    def _open(self, file: Path, role: str) -> Any:
+    def _check_only_one(self) -> None:
+        """Copying one export over another can leave the files of both."""
+        index = self.folder / INDEX
+        if index.exists() and _header_in(read_json(index).get("metadata"), index).checksums:
+            raise ValueError(
+                f"{self.folder} holds two checkpoints, {SINGLE} and the shards of {INDEX}; remove "
+                "the one that is outdated"
+            )
+
+    def _open(self, file: Path, role: str) -> tuple[Any, _Header]:
         from safetensors import SafetensorError, safe_open
 
         if not file.is_file():
@@ -151,11 +201,17 @@ class Reader:
             opened = self._closing.enter_context(safe_open(file, "pt"))
         except SafetensorError as error:
             raise ValueError(f"cannot read {file}{role}: {_damage(file) or error}") from None
-        self.notes.update(_notes_in(opened.metadata(), file))
-        return opened
+        header = _header_in(opened.metadata(), file)
+        if header.version is not None and self.version not in (None, header.version):
+            raise ValueError(f"{file} is from another export than the shards before it")
+        self.version = header.version or self.version
+        self.notes.update(header.notes)
+        self._unchecked.update({key: (value, file) for key, value in header.checksums.items()})
+        return opened, header
 
     def _open_shards(self, index: Path) -> None:
-        places = read_json(index).get("weight_map")
+        content = read_json(index)
+        places, expected = content.get("weight_map"), _header_in(content.get("metadata"), index)
         if not isinstance(places, dict):
             raise ValueError(f"{index} has no weight_map from tensors to files")
         shards: dict[str, list[str]] = {}
@@ -165,22 +221,43 @@ class Reader:
             shards.setdefault(name, []).append(key)
         for name, keys in shards.items():
             role = f", the shard of tensor {first_of(keys)}"
-            opened = self._open(self.folder / name, role)
+            opened, header = self._open(self.folder / name, role)
+            checksum = _shard_checksum(header.checksums)
+            if expected.checksums.get(name, checksum) != checksum:
+                raise ValueError(
+                    f"{self.folder / name} is from another export than {INDEX}: their checksums "
+                    "differ"
+                )
             if absent := set(keys) - set(opened.keys()):
                 raise ValueError(f"{index} puts tensor {min(absent)} in {name}, which lacks it")
-            if unlisted := set(opened.keys()) - set(places):
+            if unlisted := set(opened.keys()) - places.keys():
                 raise ValueError(f"{index} omits tensor {min(unlisted)}, which {name} holds")
             self._files.update(dict.fromkeys(keys, opened))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
 
     def __contains__(self, key: str) -> bool:
         return key in self._files
 
-    def read(self, key: str) -> Tensor:
-        """It may be mapped from the file, so whoever keeps it makes a copy."""
+    def _file_of(self, key: str) -> Any:
         if key not in self:
             raise ValueError(f"tensor {key} is missing from {self.folder}")
+        return self._files[key]
+
+    def meta(self, key: str) -> Tensor:
+        """A meta tensor of its shape."""
+        return torch.empty(self._file_of(key).get_slice(key).get_shape(), device="meta")
+
+    def read(self, key: str) -> Tensor:
+        """It may be mapped from the file, so whoever keeps it makes a copy."""
+        tensor: Tensor = self._file_of(key).get_tensor(key)
         self.unread.discard(key)
-        tensor: Tensor = self._files[key].get_tensor(key)
+        if key in self._unchecked:
+            checksum, file = self._unchecked.pop(key)
+            if _checksum(tensor) != checksum:
+                problem = f"fails its checksum: {file.name} was damaged or changed after the export"
+                raise self.fault(key, problem)
         return tensor
 
     def fault(self, key: str, problem: str) -> ValueError:

@@ -1,17 +1,25 @@
-"""Makes a checkpoint's folder appear whole or not at all."""
+"""Makes a checkpoint's folder appear whole or not at all.
+
+An export works in FOLDER.partial-TAG, beside the folder. It writes the checkpoint to `new` in
+there, and holds a lock on `lock`, by which a later export tells a running one from a killed one.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import glob
 import os
 import shutil
+import sys
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from transformer_engine.pytorch.serving.files import CONFIG, INDEX, MODELOPT_CONFIG, SHARDS, SINGLE
+from transformer_engine.pytorch.serving.files import checkpoint_files
 
-_OF_A_CHECKPOINT = (CONFIG, MODELOPT_CONFIG, SINGLE, INDEX, SHARDS)
+_AT_FDCWD = -100
+_EXCHANGE = 2  # Linux's RENAME_EXCHANGE, and macOS's RENAME_SWAP
 
 
 def as_folder(folder: object) -> Path:
@@ -46,44 +54,98 @@ def _link_or_copy(source: str | Path, target: str | Path) -> None:
 
 def _carry_over(old: Path, new: Path) -> None:
     """Gives `new` all that `old` holds besides a checkpoint."""
+    outdated = checkpoint_files(old)
 
     def replaced(parent: str, names: list[str]) -> list[str]:
         places = {name: Path(parent, name).relative_to(old) for name in names}
         return [
             name
             for name, place in places.items()
-            if (new / place).is_file()
-            or (len(place.parts) == 1 and any(map(place.match, _OF_A_CHECKPOINT)))
+            if (new / place).is_file() or str(place) in outdated
         ]
 
     shutil.copytree(old, new, True, replaced, _link_or_copy, dirs_exist_ok=True)
 
 
 def _flush(folder: Path) -> None:
-    for file in filter(Path.is_file, folder.iterdir()):
+    for file in filter(Path.is_file, folder.rglob("*")):
         with file.open("r+b") as stream:
             os.fsync(stream.fileno())
 
 
+def _exchange(first: Path, second: Path) -> bool:
+    """Swaps two folders in one step. False if the system or its file system cannot."""
+    if sys.platform == "win32":
+        return False
+    libc, one, other = ctypes.CDLL(None), os.fsencode(first), os.fsencode(second)
+    if hasattr(libc, "renameat2"):
+        return bool(libc.renameat2(_AT_FDCWD, one, _AT_FDCWD, other, _EXCHANGE) == 0)
+    return hasattr(libc, "renamex_np") and libc.renamex_np(one, other, _EXCHANGE) == 0
+
+
+def _workspaces(folder: Path) -> list[Path]:
+    return sorted(folder.parent.glob(f"{glob.escape(folder.name)}.partial-{'[0-9a-f]' * 8}"))
+
+
+@contextlib.contextmanager
+def _locked(workspace: Path) -> Iterator[bool]:
+    """Yields whether the lock was taken. Some network file systems have no locks."""
+    from filelock import FileLock
+
+    with contextlib.ExitStack() as holding:
+        try:
+            holding.enter_context(FileLock(workspace / "lock", timeout=0))
+        except (OSError, NotImplementedError):  # filelock's Timeout is an OSError
+            is_taken = False
+        else:
+            is_taken = True
+        yield is_taken
+
+
+def _clear(workspace: Path, folder: Path) -> None:
+    """Removes a workspace, after putting back a checkpoint that it had moved aside."""
+    old = workspace / "old"
+    if old.is_dir() and (workspace / "new").is_dir():
+        if folder.exists() and any(folder.iterdir()):
+            return  # something else has taken the name, and `old` may hold a user's only copies
+        with contextlib.suppress(FileNotFoundError):
+            folder.rmdir()
+        old.rename(folder)
+    shutil.rmtree(workspace, ignore_errors=True)
+
+
+def current(folder: Path) -> Path:
+    """The folder, or where it lies while an export that had to move it aside has not finished."""
+    if folder.exists():
+        return folder
+    moved = (workspace / "old" for workspace in _workspaces(folder.resolve()))
+    return next(filter(Path.is_dir, moved), folder)
+
+
 @contextlib.contextmanager
 def replacing(folder: Path, overwrite: bool) -> Iterator[Path]:
-    """Yields an empty folder beside `folder`, which takes its place if nothing is raised."""
+    """Yields an empty folder, which takes the place of `folder` if nothing is raised."""
     folder = folder.resolve()
+    for left in _workspaces(folder):
+        with _locked(left) as is_abandoned:
+            pass
+        if is_abandoned:
+            _clear(left, folder)
     _check_target(folder, overwrite)
-    tag = uuid.uuid4().hex[:8]
-    new, old = (folder.with_name(f"{folder.name}.{role}-{tag}") for role in ("partial", "old"))
-    new.mkdir(parents=True)
+
+    workspace = folder.with_name(f"{folder.name}.partial-{uuid.uuid4().hex[:8]}")
+    new = workspace / "new"
     try:
-        yield new
-        _flush(new)
-        _check_target(folder, overwrite)  # it may have been filled meanwhile
-        if folder.exists():
-            _carry_over(folder, new)
-            folder.rename(old)
-        new.rename(folder)
-    except BaseException:
-        if old.exists() and not folder.exists():
-            old.rename(folder)
-        shutil.rmtree(new, ignore_errors=True)
-        raise
-    shutil.rmtree(old, ignore_errors=True)
+        new.mkdir(parents=True)
+        with _locked(workspace):
+            yield new
+            _flush(new)
+            _check_target(folder, overwrite)  # it may have been filled meanwhile
+            if folder.exists():
+                _carry_over(folder, new)
+                if _exchange(new, folder):
+                    return
+                folder.rename(workspace / "old")
+            new.rename(folder)
+    finally:
+        _clear(workspace, folder)

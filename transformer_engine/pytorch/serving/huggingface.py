@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import json
+import re
+import tempfile
+from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -11,27 +16,81 @@ import torch
 from torch.nn import Module, Parameter
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from transformer_engine.pytorch.layer_names import without_wrappers
 from transformer_engine.pytorch.serving.files import CONFIG, read_json
+from transformer_engine.pytorch.weight_products import qualified
 
 
-def _is_pretrained(model: Module) -> bool:
+def is_pretrained(model: Module) -> bool:
     return any(base.__name__ == "PreTrainedModel" for base in type(model).__mro__)
+
+
+def check_merged(model: Module) -> None:
+    """A server would find neither the names of peft's wrappers nor a place for its adapters."""
+    for name, module in model.named_modules():
+        if any(base.__module__.startswith("peft.") for base in type(module).__mro__):
+            raise ValueError(
+                f"{name or 'model'} is peft's {type(module).__name__}; merge the adapters and "
+                "export the result: te.export(model.merge_and_unload(), ...)"
+            )
+
+
+def _outermost(module: Module, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The Hugging Face models in `module` that lie in no other, with their names."""
+    if is_pretrained(module):
+        yield path, module
+    else:
+        for name, child in module.named_children():
+            yield from _outermost(child, qualified(path, name))
+
+
+def _built_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
+    """The parameters that the model's constructor makes in FP32 whatever dtype it is given."""
+    if not type(model).__module__.startswith("transformers."):
+        return set()  # another constructor may need more than a config
+    with torch.device("meta"), torch.random.fork_rng([]):
+        twin = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype)
+    parameters = twin.named_parameters(remove_duplicate=False)
+    return {key for key, parameter in parameters if parameter.dtype == torch.float32}
+
+
+def kept_in_fp32(model: Module, dtype: torch.dtype | None) -> set[str]:
+    """The keys of the tensors that `from_pretrained(dtype=dtype)` holds in FP32 all the same."""
+    if dtype not in (torch.float16, torch.bfloat16):
+        return set()
+    kept = set()
+    for path, inner in _outermost(model):
+        globs = list(inner._keep_in_fp32_modules_strict or ())
+        globs += (inner._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
+        patterns = [re.compile(glob.replace("*", ".*")) for glob in globs]
+        keys = map(without_wrappers, inner.state_dict())
+        listed = {key for key in keys if any(pattern.search(key) for pattern in patterns)}
+        kept |= {qualified(path, key) for key in listed | _built_in_fp32(inner, dtype)}
+    return set(map(without_wrappers, kept))
+
+
+def _replace_everywhere(config: dict[str, Any], key: str, value: object) -> None:
+    """A model of several parts repeats some settings in the config of each part."""
+    for inner in config.values():
+        if isinstance(inner, dict) and inner.get(key) is not None:
+            _replace_everywhere(inner, key, value)
+    config[key] = value
 
 
 def config_of(model: Any, dtype: torch.dtype, packed: list[Module]) -> dict[str, Any]:
     """Its config.json, which is empty for any other model."""
-    if not _is_pretrained(model):
+    if not is_pretrained(model):
         return {}
     config: dict[str, Any] = json.loads(model.config.to_json_string())
     config["architectures"] = [type(model).__name__]
-    config["dtype"] = str(dtype).removeprefix("torch.")
+    _replace_everywhere(config, "dtype", str(dtype).removeprefix("torch."))
     if model.get_output_embeddings() in packed:
-        config["tie_word_embeddings"] = False  # the embedding stays in high precision
+        _replace_everywhere(config, "tie_word_embeddings", False)  # the embedding is not quantized
     return config
 
 
 def save_generation_config(model: Any, folder: Path) -> None:
-    if _is_pretrained(model) and getattr(model, "generation_config", None) is not None:
+    if is_pretrained(model) and getattr(model, "generation_config", None) is not None:
         model.generation_config.to_json_file(folder / "generation_config.json")
 
 
@@ -41,6 +100,27 @@ def model_class(config: Any) -> Any:
     kind = getattr(transformers, str(names[0]), None) if isinstance(names, list) and names else None
     is_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
     return kind if is_model else None
+
+
+@contextlib.contextmanager
+def readable(source: str | Path) -> Iterator[str]:
+    """A model's name or folder, in a form that transformers reads.
+
+    transformers refuses the byte order mark that some editors put into a JSON file. It gets a
+    temporary folder then, which has those files in plain UTF-8 and links to all others.
+    """
+    contents = {file.name: file.read_bytes() for file in Path(source).glob("*.json")}
+    marked = {name: raw for name, raw in contents.items() if json.detect_encoding(raw) != "utf-8"}
+    if not marked:
+        yield str(source)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for file in Path(source).iterdir():
+            if file.name in marked:
+                Path(folder, file.name).write_text(json.dumps(json.loads(marked[file.name])))
+            else:
+                Path(folder, file.name).symlink_to(file.resolve())
+        yield folder
 
 
 def _on_meta(module: Module, name: str, parameter: Parameter | None) -> Parameter | None:
@@ -57,7 +137,12 @@ def empty_model(folder: Path, dtype: torch.dtype | None) -> Module:
             "the model, on the meta device if you like, and call te.load(model, folder)"
         )
     transformers = import_module("transformers")
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    generation = None
+    with readable(folder) as source:
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        if (folder / "generation_config.json").exists():
+            generation = transformers.GenerationConfig.from_pretrained(source)
+    config.name_or_path = str(folder)
     vars(config).pop("quantization_config", None)
     kind = model_class(config)
     if kind is None:
@@ -67,7 +152,7 @@ def empty_model(folder: Path, dtype: torch.dtype | None) -> Module:
         )
     with register_module_parameter_registration_hook(_on_meta):  # type: ignore[arg-type]
         model = kind._from_config(config, dtype=dtype or config.dtype)
-    if model.can_generate() and (folder / "generation_config.json").exists():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    if model.can_generate() and generation is not None:
+        model.generation_config = generation
     built: Module = model.eval()
     return built

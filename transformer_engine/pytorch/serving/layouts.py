@@ -81,6 +81,12 @@ MODELOPT = Layout("modelopt", Keys("", "_scale", "_scale_2", "_scale"), False)
 LAYOUTS = {layout.name: layout for layout in (COMPRESSED_TENSORS, MODELOPT)}
 
 
+def check_range(key: str, before: Tensor, after: Tensor) -> None:
+    """Raises if the cast of an unquantized tensor has overflowed."""
+    if after.dtype != before.dtype and int(after.isinf().sum()) > int(before.isinf().sum()):
+        raise ValueError(f"{key} holds values beyond the range of dtype={after.dtype}")
+
+
 def to_stored(name: str, copy: Operand) -> tuple[Tensor, Tensor]:
     """The codes and scales of a row copy."""
     format = FORMATS[copy.spec.format]

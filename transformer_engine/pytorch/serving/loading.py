@@ -24,9 +24,10 @@ from transformer_engine.pytorch.module.tensor_parallel import MarkedModule
 from transformer_engine.pytorch.quantization import packed_spec
 from transformer_engine.pytorch.serving import configs, huggingface
 from transformer_engine.pytorch.serving.files import Note, Reader
-from transformer_engine.pytorch.serving.folders import as_folder
-from transformer_engine.pytorch.serving.layouts import FORMATS, Layout, from_stored
-from transformer_engine.pytorch.serving.slots import Slot, plain_slots, unwrapped
+from transformer_engine.pytorch.serving.folders import as_folder, current
+from transformer_engine.pytorch.serving.layouts import FORMATS, Layout, check_range, from_stored
+from transformer_engine.pytorch.serving.renamed import Renamed
+from transformer_engine.pytorch.serving.slots import Slot, plain_slots, unwrapped, weight_keys
 from transformer_engine.pytorch.tensor import TENSOR_CLASSES
 from transformer_engine.pytorch.tensor.storage import check_wide_dtype
 from transformer_engine.pytorch.weight_products import (
@@ -54,7 +55,7 @@ class _Part(NamedTuple):
 class _Checkpoint:
     """Reads weights, and refuses those that contradict the config, the model or their format."""
 
-    def __init__(self, reader: Reader, layout: Layout, formats: set[str]) -> None:
+    def __init__(self, reader: Renamed, layout: Layout, formats: set[str]) -> None:
         self.reader, self._layout, self._formats = reader, layout, formats
 
     def is_packed(self, weight: str) -> bool:
@@ -112,17 +113,21 @@ class _Target(NamedTuple):
 
     device: torch.device | None
     dtype: torch.dtype | None
+    kept_in_fp32: set[str]  # by key
 
     def device_for(self, old: Tensor) -> torch.device:
         return self.device or (resolve_device(None) if old.is_meta else old.device)
 
-    def dtype_for(self, old: Tensor) -> torch.dtype:
-        is_cast = isinstance(old, Parameter) and old.is_floating_point()
-        return self.dtype if self.dtype is not None and is_cast else old.dtype
+    def dtype_for(self, key: str, old: Tensor, is_parameter: bool) -> torch.dtype:
+        if not old.is_floating_point():
+            return old.dtype
+        if key in self.kept_in_fp32:
+            return torch.float32
+        return self.dtype if self.dtype is not None and is_parameter else old.dtype
 
 
 def _packed_weight(checkpoint: _Checkpoint, product: Product, target: _Target) -> Parameter:
-    old, keys = product.matrix(), [qualified(product.path, name) for name in product.parts]
+    old, keys = product.matrix(), list(weight_keys(product))
     parts = [
         checkpoint.part(key, rows, old.shape[1])
         for key, rows in zip(keys, product.parts.values(), strict=True)
@@ -132,7 +137,7 @@ def _packed_weight(checkpoint: _Checkpoint, product: Product, target: _Target) -
         if (part.format, part.note.amax) != (format, amax):
             problem = f"has another format or global scale than {keys[0]}, which it is joined to"
             raise checkpoint.reader.fault(key, problem)
-    dtype, device = target.dtype or old.dtype, target.device_for(old)
+    dtype, device = target.dtype_for(keys[0], old, True), target.device_for(old)
     check_wide_dtype(f"the dtype of {keys[0]}", dtype)
     codes = torch.cat([part.codes.to(device) for part in parts])
     scales = torch.cat([part.scales.to(device) for part in parts])
@@ -160,7 +165,7 @@ def _pack(checkpoint: _Checkpoint, product: Product, target: _Target) -> list[_C
     return [*changes, functools.partial(_set_weight, product, weight)]
 
 
-def _fill(reader: Reader, slots: list[Slot], target: _Target) -> list[_Change]:
+def _fill(reader: Renamed, slots: list[Slot], target: _Target) -> list[_Change]:
     """One tensor for all the slots, so that ties stay."""
     old = slots[0].tensor
     key, *twins = [slot.key for slot in slots if slot.key in reader] or [slots[0].key]
@@ -178,7 +183,9 @@ def _fill(reader: Reader, slots: list[Slot], target: _Target) -> list[_Change]:
     for twin in twins:
         if not torch.equal(reader.read(twin), stored):
             raise reader.fault(twin, f"differs from {key}, which the model ties it to")
-    new = stored.to(target.device_for(old), target.dtype_for(old), copy=True)
+    dtype = target.dtype_for(key, old, isinstance(old, Parameter))
+    new = stored.to(target.device_for(old), dtype, copy=True, memory_format=torch.contiguous_format)
+    check_range(key, stored, new)
     if isinstance(old, Parameter):
         new = Parameter(new, old.requires_grad)
     return [functools.partial(setattr, slot.module, slot.name, new) for slot in slots]
@@ -194,18 +201,22 @@ def _check_buffers(model: Module) -> None:
                 )
 
 
-def _changes(model: Module, checkpoint: _Checkpoint, target: _Target) -> list[_Change]:
-    reader = checkpoint.reader
-    packed = [
-        product
-        for product in products_of(model)
-        if any(checkpoint.is_packed(qualified(product.path, name)) for name in product.parts)
-    ]
+def _changes(
+    model: Module, files: Reader, layout: Layout, formats: set[str], target: _Target
+) -> list[_Change]:
+    products = products_of(model)
+    held = {slot.key for slots in plain_slots(model, []) for slot in slots}
+    reader = Renamed(files, layout, model, held.union(*map(weight_keys, products)))
+    checkpoint = _Checkpoint(reader, layout, formats)
+    packed = [p for p in products if any(map(checkpoint.is_packed, weight_keys(p)))]
     changes = [change for product in packed for change in _pack(checkpoint, product, target)]
     for slots in plain_slots(model, packed):
         changes += _fill(reader, slots, target)
-    if unread := sorted(key for key in reader.unread if not key.endswith(_CACHE_SCALES)):
-        raise reader.fault(first_of(unread), "has no place in the model")
+    if unread := sorted(key for key in files.unread if not key.endswith(_CACHE_SCALES)):
+        raise files.fault(first_of(unread), "has no place in the model")
+    if reader.rules is not None:
+        # As after from_pretrained, the model is saved under the names that it was loaded from.
+        changes.append(functools.partial(setattr, model, "_weight_conversions", reader.rules))
     return changes
 
 
@@ -224,13 +235,14 @@ def load(
 
     Args:
         device: where the model's tensors are if None; for meta ones, the GPU if there is one.
-        dtype: of the parameters and activations; the model's or the config's if None.
+        dtype: of the parameters and activations; the model's or the config's if None. What
+            transformers keeps in FP32 stays so.
     """
     if folder is None and isinstance(model, Module):
         raise TypeError("folder is missing; call te.load(model, folder) or te.load(folder)")
     if folder is not None:
         check_model(model)
-    path = as_folder(model if folder is None else folder)
+    path = current(as_folder(model if folder is None else folder))
     if not path.is_dir():
         raise FileNotFoundError(f"folder is {path}, which is not a folder on this machine")
     if dtype is not None:
@@ -239,12 +251,15 @@ def load(
 
     with contextlib.ExitStack() as closing, torch.no_grad():
         layout, formats = configs.identify(path)
-        checkpoint = _Checkpoint(Reader(path, closing), layout, formats)
+        files = Reader(path, closing)
         if not isinstance(model, Module):
             model = huggingface.empty_model(path, dtype)
+            dtype = dtype or model.config.dtype  # type: ignore[assignment]
         check_unsharded(model)
         _check_buffers(model)
-        for change in _changes(unwrapped(model), checkpoint, _Target(place, dtype)):
+        inner = unwrapped(model)
+        target = _Target(place, dtype, huggingface.kept_in_fp32(inner, dtype))
+        for change in _changes(inner, files, layout, formats, target):
             change()
     for module in model.modules():
         if isinstance(module, MarkedModule):

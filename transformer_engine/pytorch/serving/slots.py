@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn import Module
 
+from transformer_engine.pytorch.layer_names import without_wrappers
 from transformer_engine.pytorch.weight_products import Product, qualified
 
 
@@ -32,6 +33,12 @@ def unwrapped(model: Module) -> Module:
         model = inner
 
 
+def weight_keys(product: Product) -> dict[str, int]:
+    """The key of each part of a GEMM's weight, with its rows."""
+    path = without_wrappers(product.path)
+    return {qualified(path, part): rows for part, rows in product.parts.items()}
+
+
 def plain_slots(model: Module, packed: Iterable[Product]) -> list[list[Slot]]:
     """For each parameter and persistent buffer, all its places, but for those of packed weights."""
     taken = {
@@ -44,5 +51,8 @@ def plain_slots(model: Module, packed: Iterable[Product]) -> list[list[Slot]]:
         for name, tensor in (module._parameters | module._buffers).items():
             is_stored = tensor is not None and name not in module._non_persistent_buffers_set
             if is_stored and (module, name) not in taken:
-                slots.setdefault(id(tensor), []).append(Slot(qualified(path, name), module, name))
-    return list(slots.values())
+                key = without_wrappers(qualified(path, name))
+                slots.setdefault(id(tensor), []).append(Slot(key, module, name))
+    # The first place is the one that is stored. transformers lists the places that it leaves out.
+    repeated = getattr(model, "all_tied_weights_keys", None) or ()
+    return [sorted(tied, key=lambda slot: slot.key in repeated) for tied in slots.values()]
