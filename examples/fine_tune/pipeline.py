@@ -12,7 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import transformer_engine.pytorch as te
 from settings import InputError
+from transformer_engine.common.atomic_files import write_text
 from transformer_engine.common.recipe import MXFP8BlockScaling, NVFP4BlockScaling, Recipe
+from transformer_engine.pytorch.serving.huggingface import readable
 from tuning import Batches, cut, fine_tune, perplexity
 
 # Only the forward pass has to match the server, so gradients are left unquantized, and weights get
@@ -35,7 +37,8 @@ def choose_device(name: str | None) -> torch.device:
 
 def pretrained(kind: Any, name: str, **options: Any) -> Any:
     try:
-        return kind.from_pretrained(name, trust_remote_code=False, **options)
+        with readable(name) as source:
+            return kind.from_pretrained(source, trust_remote_code=False, **options)
     except (OSError, ValueError) as error:
         raise InputError("MODEL", f"cannot load {name}: {error}") from None
 
@@ -55,8 +58,8 @@ def inspect(model: Any, tokens: torch.Tensor, args: Namespace) -> list[str]:
 
         batch = {"input_ids": tokens, "labels": tokens, "use_cache": False}
         report = te.precision_report(model, batch, RECIPES[args.recipe], progress=progress)
-    (args.out / "report.html").write_text(report.to_html(args.model), encoding="utf-8")
-    (args.out / "report.json").write_text(report.to_json(), encoding="utf-8")
+    write_text(args.out / "report.html", report.to_html(args.model))
+    write_text(args.out / "report.json", report.to_json())
     return report.skip_list(args.budget, gradients=False)
 
 
@@ -108,7 +111,13 @@ def run(args: Namespace, text: str) -> None:
         raise InputError("--budget", f"every layer's error is above {args.budget}")
 
     with tempfile.TemporaryDirectory(dir=args.out) as folder:
-        rounded = load(te.export(model, folder, recipe, dtype=torch.bfloat16), device)
+        try:
+            te.export(model, Path(folder, "rounded"), recipe, args.format, dtype=torch.bfloat16)
+        except (ValueError, NotImplementedError) as error:
+            raise InputError(
+                "MODEL", f"cannot export it with --format {args.format}: {error}"
+            ) from None
+        rounded = load(Path(folder, "rounded"), device)
     scores |= score_packed(rounded, batches, f"{name} rounded", recipe)
     del rounded
 
@@ -136,7 +145,7 @@ def run(args: Namespace, text: str) -> None:
 
     size = sum(file.stat().st_size for file in checkpoint.glob("*.safetensors"))
     results = {"perplexity": scores, "skipped": skip, "checkpoint_bytes": size, "answer": answer}
-    (args.out / "results.json").write_text(json.dumps(results, indent=1), encoding="utf-8")
+    write_text(args.out / "results.json", json.dumps(results, indent=1))
     print(f"\n{args.prompt}\n{answer}\n\nPerplexity on {args.held_out} held-out windows")
     for title, score in scores.items():
         print(f"  {title:40}{score:8.2f}")

@@ -60,9 +60,12 @@ def read_text(file: Path | None) -> str:
         by_words = {tuple(part.split()): part for part in paragraphs if "+---" not in part}
         return "\n\n".join(by_words.values())  # without the tables, which are mostly rules
     try:
-        return file.read_text(encoding="utf-8-sig")
+        text = file.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise InputError("--data", f"cannot read {file} as UTF-8 text: {error}") from None
+    if "\0" in text:
+        raise InputError("--data", f"{file} holds NUL bytes, as UTF-16 does; save it as UTF-8")
+    return text
 
 
 def check_output(folder: Path, overwrite: bool) -> None:

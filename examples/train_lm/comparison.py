@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from corpus import Corpus
-from files import JSON_NAME, PLOT_NAME, Text
+from files import JSON_NAME, PLOT_NAME, Text, replacing
 from model import count_parameters
 from options import (
     LOCAL_RANK,
@@ -61,12 +61,15 @@ def compare(args: argparse.Namespace, text: Text) -> int:
             "files": text.files,
             "bytes": len(text.content),
             "truncated": text.truncated,
+            "skipped": text.skipped,
             "validation_tokens": corpus.validation_tokens,
         },
     }
     plot_path, json_path = args.out / PLOT_NAME, args.out / JSON_NAME
-    write_json(json_path, setup, results)
-    write_plot(plot_path, title, results)
+    with replacing(json_path) as path:
+        write_json(path, setup, results)
+    with replacing(plot_path) as path:
+        write_plot(path, title, results)
     print(f"Wrote {plot_path} and {json_path}", flush=True)
 
     diverged = [result for result in results if result.diverged]

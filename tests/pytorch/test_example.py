@@ -86,7 +86,8 @@ def test_a_folder_gives_only_its_text_up_to_the_limit(folder: Path) -> None:
     }.items():
         file = folder / "data" / name
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(content)
+        file.write_text(content, "utf-8-sig")
+    (folder / "data" / "notepad.txt").write_text("\u6587" * 100, "utf-16")  # has no NUL byte
 
     run = run_example(folder, "--data data --max-bytes 2500 --precisions mxfp8 --steps 1 --out out")
     assert run.returncode == 0, run.stderr
@@ -94,6 +95,9 @@ def test_a_folder_gives_only_its_text_up_to_the_limit(folder: Path) -> None:
 
     document = read_results(folder / "out")
     assert (document["data"]["files"], document["data"]["bytes"]) == (3, 2500)
+    skipped = [".git", "a.bin", "notepad.txt", "site-packages", "tail/unread.txt"]
+    assert list(document["data"]["skipped"]) == [str(Path("data", name)) for name in skipped]
+    assert all(f"Skipped {Path('data', name)}: " in run.stderr for name in skipped)
     assert list(document["results"]) == ["mxfp8"]
     assert document["results"]["mxfp8"]["percent_vs_bf16"] is None
 
