@@ -1,9 +1,12 @@
 """megatron-core imports, builds its layers on ours, and routes as it does without us."""
 
+import types
+
 import pytest
 import torch
 
 import transformer_engine.pytorch as te
+from transformer_engine.common.recipe import DelayedScaling
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
@@ -94,6 +97,55 @@ def test_its_experts_run_and_load(glue, common):
         y.sum().backward()
     assert 0.015 < (y - exact).norm() / exact.norm() < 0.06
     experts.load_state_dict(experts.state_dict())
+
+
+def delayed_experts(glue, count, rank=0):
+    """`rank` is its place among the ranks that the experts are spread over."""
+    from megatron.core.process_groups_config import ProcessGroupCollection
+    from megatron.core.transformer import TransformerConfig
+
+    config = TransformerConfig(
+        num_layers=1, hidden_size=8, num_attention_heads=1, use_cpu_initialization=True
+    )
+    options = {"config": config, "init_method": config.init_method, "skip_bias_add": False}
+    groups = ProcessGroupCollection(expt_tp=None, ep=None)
+    experts = glue.TEColumnParallelGroupedLinear(
+        count, 8, 8, bias=False, is_expert=True, pg_collection=groups, **options
+    )
+    groups.ep = types.SimpleNamespace(rank=lambda: rank)
+    return experts
+
+
+@pytest.mark.parametrize("pickled", [False, True], ids=["ours", "transformer_engines"])
+@pytest.mark.parametrize("count", [1, 2, 4])
+def test_its_experts_resume_their_delayed_scales(glue, monkeypatch, count, pickled):
+    """Its sharded checkpoint has an entry for each expert, and may be loaded on more ranks."""
+    saved, rank = delayed_experts(glue, 4), 4 // count - 1
+    with te.autocast(recipe=DelayedScaling(amax_history_len=4)):
+        y, _ = saved(torch.randn(10, 8), [1, 2, 3, 4])
+    y.square().sum().backward()
+    meta = saved.fp8_meta
+    entries = saved._split_extra_state(saved.state_dict()["_extra_state"])
+    if pickled:
+        state = {"recipe": meta["recipe"], "extra_fp8_variables": {}}
+        for side in ("fwd", "bwd"):
+            history = meta[f"scaling_{side}"]
+            for name in ("scale", "amax_history"):
+                values = getattr(history, name)
+                if count < 4:  # only with all x first does Megatron cut between the experts
+                    values = values.unflatten(-1, (4, -1)).mT.flatten(-2)
+                state[f"{name}_{side}"] = values.contiguous()
+        monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+        monkeypatch.setattr(saved, "fp8", True)
+        monkeypatch.setattr(saved, "_decode_extra_state", lambda _: state)
+        entries = saved._split_extra_state(None)
+
+    loaded = delayed_experts(glue, count, rank)
+    own = {f"_extra_state{i or ''}": entry for i, entry in enumerate(entries[-count:])}
+    loaded.load_state_dict(loaded.state_dict() | own)
+    for side, each in (("scaling_fwd", 3), ("scaling_bwd", 2)):
+        expected = [tensor[-count * each :] for tensor in meta[side]]
+        torch.testing.assert_close(list(loaded.fp8_meta[side]), expected, rtol=0, atol=0)
 
 
 def assert_fused_is_unfused(function, *inputs):

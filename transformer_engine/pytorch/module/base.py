@@ -133,10 +133,16 @@ class TransformerEngineBaseModule(TensorParallelModule):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         # The state dicts of PyTorch's own layers have no such key. This dict is PyTorch's copy.
         key = f"{prefix}_extra_state"
-        if key not in state_dict:
+        attached = extra_state.attached_to(state_dict.get(f"{prefix}weight"))
+        if key not in state_dict and attached is not None:
+            state_dict[key] = attached  # from a converted layer
+        elif key not in state_dict:
             # Scales that were found for other weights would clip these.
             loads_weights = any(prefix + name in state_dict for name in self._parameters)
             state_dict[key] = extra_state.empty() if loads_weights else None
+        # Transformer Engine's attention has a submodule whose only state is its own scales.
+        if "fused_attention" not in self._modules:
+            state_dict.pop(f"{prefix}fused_attention._extra_state", None)
         # What cannot be read is refused before any parameter changes.
         extra_state.decode(state_dict[key], self._scaling.products, key)
         super()._load_from_state_dict(state_dict, prefix, *rest)

@@ -16,11 +16,11 @@ from torch.nn import Module, Parameter
 from torch.nn.modules.linear import Linear as TorchLinear  # Lightning rebinds torch.nn.Linear
 
 from transformer_engine.pytorch.kernels import WIDE_DTYPES
+from transformer_engine.pytorch.module import extra_state as scales
 from transformer_engine.pytorch.module.linear import Linear
 from transformer_engine.pytorch.quantization import quantized_model_init
 
 _NEW_MEMBERS = sorted(set(dir(Linear)) - set(dir(TorchLinear)))
-_STATE_METHODS = ("get_extra_state", "set_extra_state", "_load_from_state_dict")
 
 
 def linear_base(module: Module) -> type[Module] | None:
@@ -100,12 +100,31 @@ class _Converted(Linear):
         return _blank, self._origin, self.__getstate__()
 
 
+class _WithOldKeys(_Converted):
+    """Its state dict has the old class's keys alone, so the saved weight carries delayed scales."""
+
+    get_extra_state = Module.get_extra_state
+    set_extra_state = Module.set_extra_state
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars and (weight := destination.get(f"{prefix}weight")) is not None:
+            scales.attach(weight, scales.encode(self._scaling))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        key = f"{prefix}weight"
+        stored = scales.decode(scales.attached_to(state_dict.get(key)), 1, key)
+        self._origin[0]._load_from_state_dict(self, state_dict, prefix, *rest)
+        if key in state_dict:  # scales that were found for another weight would clip this one
+            scales.restore(self._scaling, stored)
+
+
 @functools.cache
 def _converted_class(original: type[Module], extra_state: bool) -> type[Module]:
-    kept = ("reset_parameters", *(() if extra_state else _STATE_METHODS))
-    members = {name: getattr(original, name) for name in kept if hasattr(original, name)}
-    members |= {"__module__": __name__, "_origin": (original, extra_state)}
-    return type(original.__name__, (_Converted, original), members)
+    members: dict[str, Any] = {"__module__": __name__, "_origin": (original, extra_state)}
+    if hasattr(original, "reset_parameters"):
+        members["reset_parameters"] = original.reset_parameters
+    return type(original.__name__, (_Converted if extra_state else _WithOldKeys, original), members)
 
 
 def _blank(original: type, extra_state: bool) -> Module:

@@ -1,4 +1,4 @@
-"""A layer's `_extra_state`: bytes that any tensor file can hold, and that are never unpickled.
+"""A layer's `_extra_state`: bytes that any tensor file can hold.
 
 It is empty unless the layer has run under delayed scaling. Otherwise, in little-endian order:
 
@@ -10,6 +10,7 @@ It is empty unless the layer has run under delayed scaling. Otherwise, in little
 
 from __future__ import annotations
 
+import io
 import struct
 from typing import NamedTuple
 
@@ -23,10 +24,12 @@ from transformer_engine.pytorch.kernels.delayed import (
     GRADIENT_ENTRIES,
     DelayedState,
 )
+from transformer_engine.pytorch.module import pickled_state
 
 VERSION = 1
 _MAGIC = b"OTE"
 _HEADER = struct.Struct("<3sBIII")
+_ATTACHED = "_te_extra_state"  # the attribute of a saved weight; files hold this name
 _WAY_OUT = "Delete the `_extra_state` keys to load the weights; delayed scales settle in one step."
 
 
@@ -35,13 +38,29 @@ class Stored(NamedTuple):
     gradient: AmaxHistory
     hybrid: bool
 
+    @property
+    def products(self) -> int:
+        return len(self.forward.scale) // FORWARD_ENTRIES
+
 
 def empty() -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
-def encode(state: DelayedState) -> Tensor:
-    if state.forward is None or state.gradient is None:
+def attach(weight: Tensor, encoded: Tensor | None) -> None:
+    """Lets a state dict's weight carry the scales, where that dict must not have a key for them."""
+    if encoded is not None and encoded.numel() > 0:
+        vars(weight)[_ATTACHED] = encoded
+    else:
+        vars(weight).pop(_ATTACHED, None)
+
+
+def attached_to(weight: object) -> Tensor | None:
+    return getattr(weight, _ATTACHED, None)
+
+
+def encode(state: DelayedState | Stored | None) -> Tensor:
+    if state is None or state.forward is None or state.gradient is None:
         return empty()
     header = _HEADER.pack(
         _MAGIC, VERSION, state.products, state.forward.past.shape[1], state.hybrid
@@ -50,22 +69,50 @@ def encode(state: DelayedState) -> Tensor:
     return torch.cat((empty().new_tensor(list(header)), floats.cpu().view(torch.uint8)))
 
 
-def decode(stored: object, products: int, key: str = "_extra_state") -> Stored | None:
-    """None if it is empty. Raises if it cannot be read."""
+def _bytes_of(stored: object, key: str) -> Tensor:
     if stored is None or (isinstance(stored, Tensor) and stored.numel() == 0):
-        return None
-    if isinstance(stored, Tensor) and (stored.dtype != torch.uint8 or stored.dim() != 1):
+        return empty()
+    if isinstance(stored, io.BytesIO):  # from Transformer Engine 1
+        return empty().new_tensor(list(stored.getvalue()))
+    if not isinstance(stored, Tensor):
+        raise ValueError(f"{key} is a {type(stored).__name__}, not saved bytes. {_WAY_OUT}")
+    if stored.dtype != torch.uint8 or stored.dim() != 1:
         raise ValueError(
             f"{key} is {stored.dtype} {list(stored.shape)}; it must stay the saved bytes. "
             f"{_WAY_OUT}"
         )
-    data = stored.cpu() if isinstance(stored, Tensor) else empty()
-    header = bytes(data[: _HEADER.size].tolist())
-    if not header.startswith(_MAGIC):
+    return stored.cpu()
+
+
+def _with_all_entries(history: AmaxHistory, entries: int) -> AmaxHistory:
+    """An operation of Transformer Engine has no entry for y or for dx."""
+    if len(history.scale) != entries - 1:
+        return history
+    unused = fresh(1, history.past.shape[1], history.past.device)
+    return AmaxHistory(*map(torch.cat, zip(history, unused, strict=True)))
+
+
+def _read_pickle(data: Tensor, key: str) -> Stored | None:
+    try:
+        found = pickled_state.read(bytes(data.tolist()))
+    except Exception as error:
         raise ValueError(
-            f"{key} is not in this library's format. Transformer Engine stores its delayed-scaling "
-            f"state there as a pickle, which is never loaded. {_WAY_OUT}"
-        )
+            f"{key} is neither in this library's format nor a pickle of Transformer Engine's "
+            f"scales: {error}. {_WAY_OUT}"
+        ) from error
+    if found is None:
+        return None
+    forward = _with_all_entries(found[0], FORWARD_ENTRIES)
+    stored = Stored(forward, _with_all_entries(found[1], GRADIENT_ENTRIES), found[2])
+    steps = forward.past.shape[1]
+    expected = [(count * stored.products, steps) for count in (FORWARD_ENTRIES, GRADIENT_ENTRIES)]
+    if not stored.products or [history.past.shape for history in stored[:2]] != expected:
+        raise ValueError(f"{key} holds scales whose shapes no layer has. {_WAY_OUT}")
+    return stored
+
+
+def _read_own(data: Tensor, key: str) -> Stored:
+    header = bytes(data[: _HEADER.size].tolist())
     _, version, stored_products, steps, hybrid = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
     if version != VERSION:
         raise ValueError(
@@ -74,23 +121,40 @@ def decode(stored: object, products: int, key: str = "_extra_state") -> Stored |
         )
     counts = (FORWARD_ENTRIES * stored_products, GRADIENT_ENTRIES * stored_products)
     sizes = [count * (2 + steps) for count in counts]
-    if steps == 0 or len(data) != _HEADER.size + 4 * sum(sizes):
+    if 0 in (steps, stored_products) or len(data) != _HEADER.size + 4 * sum(sizes):
         raise ValueError(
             f"{key} has {len(data)} bytes, which its header does not describe. {_WAY_OUT}"
-        )
-    if stored_products != products:
-        raise ValueError(
-            f"{key} holds the scales of {stored_products} products, but the layer has {products}. "
-            f"{_WAY_OUT}"
         )
 
     def history(floats: Tensor, count: int) -> AmaxHistory:
         scale, amax, past = (part.clone() for part in floats.split((count, count, count * steps)))
         return AmaxHistory(scale, amax, past.view(count, steps))
 
+    forward, gradient = data[_HEADER.size :].clone().view(torch.float32).split(sizes)
+    return Stored(history(forward, counts[0]), history(gradient, counts[1]), bool(hybrid))
+
+
+def is_own(stored: object) -> bool:
+    """Whether it starts as this library's format does."""
+    is_bytes = isinstance(stored, Tensor) and stored.dim() == 1
+    return is_bytes and stored[: len(_MAGIC)].tolist() == list(_MAGIC)  # type: ignore[index]
+
+
+def decode(stored: object, products: int | None, key: str = "_extra_state") -> Stored | None:
+    """None if it holds no scales. Raises if it cannot be read, or is not for so many `products`."""
+    data = _bytes_of(stored, key)
+    if data.numel() == 0:
+        return None
     with torch.inference_mode(False):
-        forward, gradient = data[_HEADER.size :].clone().view(torch.float32).split(sizes)
-        return Stored(history(forward, counts[0]), history(gradient, counts[1]), bool(hybrid))
+        found = _read_own(data, key) if is_own(data) else _read_pickle(data, key)
+    if products == 0 and not is_own(data):
+        return None  # Transformer Engine's FP8 attention has delayed scales, and ours needs none
+    if found is not None and products not in (None, found.products):
+        raise ValueError(
+            f"{key} holds the scales of {found.products} products, but the layer has {products}. "
+            f"{_WAY_OUT}"
+        )
+    return found
 
 
 def restore(state: DelayedState, stored: Stored | None) -> None:

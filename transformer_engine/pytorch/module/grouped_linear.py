@@ -10,6 +10,7 @@ from torch import Tensor
 
 from transformer_engine.common.arguments import check_callable, check_count, refuse
 from transformer_engine.pytorch.functional.linear import Dense, linear
+from transformer_engine.pytorch.module import expert_state, extra_state
 from transformer_engine.pytorch.module.base import (
     output_dtype,
     plain_input,
@@ -108,6 +109,23 @@ class GroupedLinear(DenseModule):
 
     def init_fp8_metadata(self, num_gemms: int = 1) -> None:
         """Megatron calls this before it loads a state dict. Scales are made on first use."""
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Megatron's sharded checkpoints have an `_extra_state` for each expert. Its hook, which
+        runs after this, would unpickle and join them, so they are joined here first."""
+        key = f"{prefix}_extra_state"
+        keys = [key, *(f"{key}{index}" for index in range(1, self.num_gemms))]
+        # Megatron's layer knows the ranks over which the experts are spread.
+        group = getattr(getattr(self, "_pg_collection", None), "ep", None)
+        if all(each in state_dict for each in keys) and (len(keys) > 1 or group is not None):
+            parts = [extra_state.decode(state_dict.pop(each), None, each) for each in keys]
+            first_expert = 0 if group is None else group.rank() * self.num_gemms
+            state_dict[key] = extra_state.encode(expert_state.joined(parts, first_expert))
+        elif key in state_dict and not extra_state.is_own(state_dict[key]):
+            stored = extra_state.decode(state_dict[key], self.num_gemms, key)
+            if stored is not None:
+                state_dict[key] = extra_state.encode(expert_state.in_our_order(stored))
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def forward(
         self,
