@@ -15,7 +15,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 import transformer_engine.pytorch as te
 from transformer_engine.pytorch.distributed import prepare_te_modules_for_fsdp
-from transformer_engine.pytorch.distributed.planner import LoadPlanner
 from transformer_engine.pytorch.tensor.utils import cast_master_weights_to_fp8
 
 from .ranks import device
@@ -254,7 +253,7 @@ def save(name, folder, sharded):
 
 def load(name, folder, sharded):
     model = prepared(name, 1, sharded)
-    dcp.load({"model": model}, checkpoint_id=folder, planner=LoadPlanner())
+    dcp.load({"model": model}, checkpoint_id=folder)
     return results(model, name)
 
 

@@ -172,7 +172,7 @@ def check_with_fsdp():
         whole, own = twins(partial(te.LayerNormMLP, 64, 128), group, **options)
         fully_shard(own, mesh=mesh["data"]).set_force_sum_reduction_for_comms(True)
         prepare_te_modules_for_fsdp(own, recipe)
-        assert own.fc2_bias.sequence_parallel and own.fc2_weight.partition_dim == 1
+        assert own.fc2_weight.partition_dim == 1
         expected = step(whole, x, dy, recipe)
         got = step(own, part(x, 0, group), part(dy, 0, group), recipe)
         for ours, theirs in zip(got[:2], expected[:2], strict=True):
@@ -394,7 +394,7 @@ def test_marks_outlive_the_parameters_that_pytorch_replaces():
     options |= {"output_layernorm": True, "softmax_type": "learnable", "device": "meta"}
     layer = te.TransformerLayer(8, 8, 2, **options)
     expected = marks(layer)
-    assert all(expected)
+    assert sum(map(bool, expected)) == 11  # all that are split
     assert marks(layer.to_empty(device="cpu")) == expected
     assert marks(copy.deepcopy(layer)) == expected
     layer.load_state_dict(layer.state_dict(), assign=True)
@@ -478,5 +478,5 @@ def test_shards_that_a_checkpoint_cannot_describe_are_refused():
         sharded_state_dict(make(num_gqa_groups=4, **LAYOUTS["runs"]))
     with te.quantized_model_init(recipe=RECIPES["mxfp8"]):
         packed = make(fuse_qkv_params=True)
-    with pytest.raises(NotImplementedError, match=r"qkv\.weight.*different key on each rank"):
+    with pytest.raises(NotImplementedError, match=r"qkv\.weight.*save the model itself"):
         sharded_state_dict(packed)

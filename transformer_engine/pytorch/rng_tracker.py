@@ -19,6 +19,23 @@ def get_all_rng_states() -> dict[str, Generator]:
     return dict(_ALL_STATES)
 
 
+@torch.compiler.disable
+def _skip_draws(count: int, device: torch.device) -> None:
+    for _ in range(count):
+        torch.rand(1, dtype=torch.float32, device=device)
+
+
+@contextlib.contextmanager
+def staggered(rank: int, ranks: int, device: torch.device) -> Iterator[None]:
+    """Draws inside start at another place of the default stream on each rank.
+
+    All ranks end at the same place. Unlike a new seed, this works in a CUDA graph.
+    """
+    _skip_draws(rank, device)
+    yield
+    _skip_draws(ranks - 1 - rank, device)
+
+
 class CudaRNGStatesTracker:
     """Holds named streams, and lends one to the device's default generator inside `fork`.
 

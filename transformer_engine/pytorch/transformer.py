@@ -180,6 +180,8 @@ class TransformerLayer(TensorParallelModule):
         if output_layernorm:
             norm = RMSNorm if normalization == "RMSNorm" else LayerNorm
             self.layernorm = norm(hidden_size, layernorm_epsilon, **of_norms)
+            if set_parallel_mode:
+                self.layernorm.sum_gradients_over(tp_group, tp_size)
 
     def set_context_parallel_group(
         self, cp_group: Any, cp_global_ranks: object, cp_stream: object, cp_comm_type: str = "p2p"
@@ -198,6 +200,8 @@ class TransformerLayer(TensorParallelModule):
         differs = along_first_axis and self.is_split and self.sequence_parallel
         if differs and self.get_rng_state_tracker is not None:
             stream = self.get_rng_state_tracker().fork()
+        elif differs:
+            stream = self.dropout_stream(x.device)
         with stream:
             return torch.nn.functional.dropout(x, rate)
 

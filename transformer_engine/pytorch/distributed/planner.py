@@ -1,4 +1,4 @@
-"""For torch.distributed.checkpoint. Importing that is slow, so the package does not."""
+"""Checkpoints of tensor-parallel models that load on a group of any size."""
 
 from __future__ import annotations
 
@@ -7,20 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
-from torch.distributed.checkpoint.planner import LoadPlan
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
+from transformer_engine.pytorch.module.extra_state import attached_to
 from transformer_engine.pytorch.module.tensor_parallel import TensorParallelModule
+
+LoadPlanner = DefaultLoadPlanner
 
 
 def _as_part_of_the_whole(key: str, part: Tensor, owner: TensorParallelModule) -> Tensor:
     if type(part) is not torch.nn.Parameter:
         raise NotImplementedError(
             f"sharded_state_dict does not support {key}, which is a {type(part).__name__} as well "
-            "as tensor-parallel; save it under a different key on each rank of tp_group"
+            "as tensor-parallel; save the model itself, which loads on a tp_group of the same size"
         )
     if owner.has_unequal_runs:
         raise NotImplementedError(
@@ -62,20 +63,10 @@ def load_sharded(model: torch.nn.Module, **arguments: Any) -> None:
     The arguments, such as `checkpoint_id`, are those of torch.distributed.checkpoint.load.
     """
     state = sharded_state_dict(model)
-    load({"model": state}, planner=LoadPlanner(), **arguments)  # parameters are written in place
-    for prefix, module in model.named_modules():
-        key = f"{prefix}._extra_state".lstrip(".")
-        if key in state:
-            module.set_extra_state(state[key])
-
-
-class LoadPlanner(DefaultLoadPlanner):
-    """Gives each `_extra_state` its saved size, since a fresh layer has no delayed scales yet."""
-
-    def create_local_plan(self) -> LoadPlan:
-        saved: dict[str, Any] = {} if self.metadata is None else self.metadata.state_dict_metadata
-        for key, value in self.state_dict.items():
-            is_ours = key.endswith("_extra_state") and type(value) is Tensor
-            if is_ours and isinstance(saved.get(key), TensorStorageMetadata):
-                value.resize_(saved[key].size)
-        return super().create_local_plan()
+    load({"model": state}, **arguments)  # parameters are written in place
+    scales = {
+        key: value
+        for key, value in state.items()
+        if key.endswith("_extra_state") or attached_to(value) is not None
+    }
+    model.load_state_dict(scales, strict=False)

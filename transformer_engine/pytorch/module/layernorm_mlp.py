@@ -128,6 +128,8 @@ class LayerNormMLP(OpensWithNorm):
         dtype = output_dtype(inp, first, plan is not None)
         x, norm = self.open(inp)
         inner, outer = (bias_or_none(b, self.use_bias) for b in (self.fc1_bias, self.fc2_bias))
+        if self.is_split:
+            outer = self.for_own_tokens(outer)
         added = None if self.return_bias else outer
         layers = [
             self.dense(0, first, inner, plan, is_first_microbatch, "column"),

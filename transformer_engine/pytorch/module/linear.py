@@ -45,7 +45,8 @@ class Linear(Projection):
             in_features and sums the results. With `tp_size` alone, call
             `set_tensor_parallel_group` before the first forward pass.
         sequence_parallel: the ranks also split the first axis of a column layer's input, and of a
-            row layer's output.
+            row layer's output. The layer sums the gradients of its norm or its row bias over them,
+            unless the caller sets that parameter's `sequence_parallel` to True and does so.
 
     The others are refused unless they are at their defaults.
     """

@@ -33,6 +33,7 @@ class _Norm(TransformerEngineBaseModule):
 
     Args:
         normalized_shape: their sizes, or the last one's. `hidden_size` is its older name.
+        sequence_parallel: sets that flag on the parameters, whose gradients the caller sums.
         zero_centered_gamma: multiply by weight + 1, with a weight that starts at zero.
         dtype: of the parameters. `params_dtype` is its older name. The result has the input's,
             or the one that torch.autocast asks for.
@@ -84,8 +85,16 @@ class _Norm(TransformerEngineBaseModule):
             self.bias.zero_()
 
     def normalization(self) -> Normalization:
-        beta = self.bias if self.centred else None
-        return Normalization(self.weight, beta, self.eps, self.centred, self.zero_centered_gamma)
+        gamma, beta = self.weight, self.bias if self.centred else None
+        if self.is_split:
+            gamma, beta = self.for_own_tokens(gamma), self.for_own_tokens(beta)
+        return Normalization(gamma, beta, self.eps, self.centred, self.zero_centered_gamma)
+
+    def sum_gradients_over(self, tp_group: object, tp_size: int) -> None:
+        """Makes a sequence-parallel norm sum its gradients, as those inside linear layers do."""
+        self.join_group(tp_group, tp_size)
+        for name in list(self._parameters):
+            self.mark_sequence_parallel(name, bool(self.sequence_parallel))
 
     def forward(self, inp: Tensor) -> Tensor:
         weight = self.weight
@@ -143,13 +152,10 @@ class OpensWithNorm(DenseModule):
     def open(self, inp: Tensor) -> tuple[Tensor, Normalization | None]:
         """The input of `linear` and the norm left for it. One that is returned must be stored."""
         centred = self.normalization == "LayerNorm"
-        norm = Normalization(
-            self.layer_norm_weight,
-            self.layer_norm_bias,
-            self.eps,
-            centred,
-            self.zero_centered_gamma,
-        )
+        gamma, beta = self.layer_norm_weight, self.layer_norm_bias
+        if self.is_split:
+            gamma, beta = self.for_own_tokens(gamma), self.for_own_tokens(beta)
+        norm = Normalization(gamma, beta, self.eps, centred, self.zero_centered_gamma)
         return (
             (normalize(inp, norm, inp.dtype), None) if self.return_layernorm_output else (inp, norm)
         )

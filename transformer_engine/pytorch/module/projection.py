@@ -90,6 +90,9 @@ class Projection(DenseModule):
         setattr(self, self.weight_names[0], weight)
 
     def _bias(self) -> Tensor | None:
+        if self.is_split and self.parallel_mode == "row":
+            parts = [self.for_own_tokens(getattr(self, name)) for name in self.bias_names]
+            return bias_or_none(parts[0] if len(parts) == 1 else torch.cat(parts), self.use_bias)
         return bias_or_none(self._joined(self.bias_names), self.use_bias)
 
     def extra_repr(self) -> str:

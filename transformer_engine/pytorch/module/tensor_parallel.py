@@ -2,14 +2,42 @@
 
 from __future__ import annotations
 
+import contextlib
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from transformer_engine.common.arguments import check_count
 from transformer_engine.pytorch.functional import parallel
+from transformer_engine.pytorch.rng_tracker import staggered
+
+# The modules that have split parameters, for checkpoints to tell their shards from replicas.
+WITH_SHARDS: weakref.WeakSet[MarkedModule] = weakref.WeakSet()
+
+
+def ranks_of(group: Any) -> list[int]:
+    """A group's global ranks. There are none if it was not given yet, or has been destroyed."""
+    try:
+        return [] if group is None else dist.get_process_group_ranks(group)
+    except (KeyError, ValueError):
+        return []
+
+
+class _FlagKeeper(dict[str, Any]):
+    """A module's parameters, which pass a true `sequence_parallel` on to their replacements.
+
+    During a pass, FSDP2 swaps in other parameters than the sharded ones on which the caller set
+    that flag. The layer would not see it, and the gradient would be summed twice.
+    """
+
+    def __setitem__(self, name: str, parameter: Any) -> None:
+        if parameter is not None and getattr(self.get(name), "sequence_parallel", False):
+            parameter.sequence_parallel = True
+        super().__setitem__(name, parameter)
 
 
 class MarkedModule(torch.nn.Module):
@@ -19,16 +47,17 @@ class MarkedModule(torch.nn.Module):
 
     def _mark(self, name: str, **marks: object) -> None:
         vars(getattr(self, name)).update(marks)
-        if any(marks.values()):
+        if any(marks.values()) or name in self._marks:
             self._marks = {**self._marks, name: marks}
 
     def mark_split(self, name: str, dim: int, stride: int = 1) -> None:
         """The whole is `stride` equal runs along `dim`, and each rank holds a part of each run."""
         self._mark(name, tensor_model_parallel=True, partition_dim=dim, partition_stride=stride)
+        WITH_SHARDS.add(self)
 
-    def mark_sequence_parallel(self, name: str, is_partial: bool) -> None:
-        """If true, its gradient covers this rank's tokens only, and the caller sums it."""
-        self._mark(name, sequence_parallel=is_partial)
+    def shard_ranks(self) -> list[int]:
+        """The global ranks that hold the shards of its split parameters, in their order."""
+        return []
 
     def restore_marks(self) -> None:
         for name, marks in self._marks.items():
@@ -46,12 +75,15 @@ class MarkedModule(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if any("partition_dim" in marks for marks in self._marks.values()):
+            WITH_SHARDS.add(self)
         self.restore_marks()
 
 
 class TensorParallelModule(MarkedModule):
     tp_group: Any = None
     tp_size = 1
+    sequence_parallel: bool | None = False
     splits = False  # whether it was asked to give each rank a part
     is_split = False  # and there are several
     has_unequal_runs = False  # such as [Q; K; V] under GQA, which no stride describes
@@ -77,6 +109,39 @@ class TensorParallelModule(MarkedModule):
                 if module.splits and module.tp_size != ranks:
                     raise ValueError(f"tp_group has {ranks} rank(s), but tp_size={module.tp_size}")
                 module.tp_group = tp_group
+                module._joined_late()
+
+    def _joined_late(self) -> None:
+        """Called when the module is given its group after it was built."""
+
+    def shard_ranks(self) -> list[int]:
+        return ranks_of(self.tp_group) if self.is_split else []
+
+    def mark_sequence_parallel(self, name: str, is_partial: bool) -> None:
+        """`is_partial` says that the parameter meets only this rank's tokens.
+
+        A module that splits sums that gradient itself. Any other sets the flag for its caller.
+        """
+        self._mark(name, sequence_parallel=is_partial and not self.splits)
+        if is_partial and self.is_split:
+            self._parameters = _FlagKeeper(self._parameters)
+
+    def for_own_tokens(self, parameter: Any) -> Any:
+        """A norm's parameter or a row bias, whose gradient backward then sums over the group.
+
+        A caller that sets the parameter's `sequence_parallel` flag has taken that over.
+        """
+        if not (self.is_split and self.sequence_parallel) or parameter is None:
+            return parameter
+        if getattr(parameter, "sequence_parallel", False) or not parameter.requires_grad:
+            return parameter
+        return parallel.share(parameter, self.group_in_use())
+
+    def dropout_stream(self, device: torch.device) -> Any:
+        """A context in which ranks that are seeded alike draw different masks."""
+        if not self.is_split or self.tp_group is None:
+            return contextlib.nullcontext()
+        return staggered(self.tp_group.rank(), self.tp_size, device)
 
     def group_in_use(self) -> Any:
         if self.tp_group is None:

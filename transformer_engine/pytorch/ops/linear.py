@@ -20,7 +20,7 @@ from transformer_engine.pytorch.module.base import (
     resolve_dtype,
 )
 from transformer_engine.pytorch.module.dense import DenseModule, eagerly
-from transformer_engine.pytorch.module.tensor_parallel import MarkedModule
+from transformer_engine.pytorch.module.tensor_parallel import MarkedModule, ranks_of
 from transformer_engine.pytorch.ops.activation import ActivationOperation
 from transformer_engine.pytorch.ops.norm import LayerNorm, RMSNorm
 from transformer_engine.pytorch.ops.op import FusibleOperation
@@ -110,6 +110,8 @@ class Bias(FusibleOperation, MarkedModule):
     With `tensor_parallel`, each rank holds its part of `size`.
     """
 
+    _ranks: Sequence[int] = ()
+
     def __init__(
         self,
         size: int,
@@ -121,11 +123,15 @@ class Bias(FusibleOperation, MarkedModule):
     ) -> None:
         super().__init__()
         group = _group_or_all(tensor_parallel_group) if tensor_parallel else None
+        self._ranks = ranks_of(group)
         size = divide("size", check_count("size", size), 1 if group is None else group.size())
         dtype, device = resolve_dtype(dtype), resolve_device(device)
         self.bias = torch.nn.Parameter(torch.zeros(size, dtype=dtype, device=device))
         if tensor_parallel:
             self.mark_split("bias", 0)
+
+    def shard_ranks(self) -> list[int]:
+        return list(self._ranks)
 
     def reset_parameters(self) -> None:
         materialize(self)
@@ -154,6 +160,8 @@ def run_fused(
     for op, bias in products:
         weight = op.weight
         dtype = output_dtype(x, weight, plan is not None)
+        if op.is_split and op.parallel_mode == "row" and bias is op.bias:
+            bias = op.for_own_tokens(bias)
         layers.append(op.dense(0, weight, bias, plan, None, op.parallel_mode))
     if activation is not None:
         activation.check_width(first.weight.shape[0])
