@@ -365,7 +365,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         options["causal"], options["window"] = kind.causal, window
         options["blocks"] = self.blocks if blocks is None else blocks
 
-        with self._dropout_state(options["dropout"]):
+        with self._dropout_state(options["dropout"], q.device):
             if inference_params is not None:
                 if self.context_ranks.groups:
                     refuse("attention with cp_group", inference_params=(inference_params, None))
@@ -390,7 +390,9 @@ class DotProductAttention(TransformerEngineBaseModule):
                 out = self._attend(q, k, v, kind, attention_mask, options, real + padded)
         return (out.transpose(0, 1) if qkv_format == "sbhd" else out).flatten(-2).contiguous()
 
-    def _dropout_state(self, dropout: float) -> Any:
+    def _dropout_state(self, dropout: float, device: torch.device) -> Any:
+        if dropout and self.get_rng_state_tracker is None:
+            return self.dropout_stream(device)
         forked = self.sequence_parallel and self.is_split
         if dropout and self.get_rng_state_tracker is not None and not forked:
             return self.get_rng_state_tracker().fork()
