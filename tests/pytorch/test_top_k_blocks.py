@@ -28,7 +28,8 @@ def rule(q, k, causal, bottom_right, scale, window=(-1, -1)):
 
     for first in range(0, len(q), 128):
         rows = slice(first, first + 128)
-        pooled = q[rows][::9].double().mean(0).to(q.dtype).double()
+        sample = q[: first + 1].flip(0)[:128] if causal or right == 0 else q[rows]
+        pooled = sample[::9].double().mean(0).to(q.dtype).double()
         scores = k.double() @ pooled * (scale or q.shape[1] ** -0.5)
         reach = {n: float(scores[128 * n :][:128].logsumexp(0)) for n in blocks(seen[rows])}
         yield reach, blocks(ahead[rows] == 0) | ({0} & set(reach))

@@ -26,7 +26,9 @@ class TopKBlocks:
 
     It keeps the first block and the one or two that its diagonal crosses, and then the best of the
     others. A block's score is the log-sum-exp of its keys' scores against one query: the mean of
-    every ninth. This approximates attention, and the choice has no gradient.
+    every ninth. Under a causal mask those are the block's first query and every ninth of the 127
+    before it, so that no token depends on a later one. This approximates attention, and the choice
+    has no gradient.
     """
 
     count: int

@@ -36,6 +36,9 @@ struct Arguments {
 };
 
 // A thread averages one piece of a block's sampled rows. Neighbours take neighbouring pieces.
+//
+// The block's queries share their list, so under a causal mask it may depend on none after the
+// first. The sample then runs backwards from that one.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     pool_kernel(const __grid_constant__ Arguments arguments) {
@@ -45,13 +48,15 @@ __global__ void __launch_bounds__(kThreads)
   const uint32_t piece = index % pieces, line = index / pieces, head = line % arguments.heads;
   const uint32_t block = line / arguments.heads % arguments.query_blocks;
   const uint32_t plane = line / arguments.heads / arguments.query_blocks;
-  const int first = block * kBlock;
-  const int rows = least(arguments.queries.span(plane).length - first, kBlock);
+  const int first = block * kBlock, remaining = arguments.queries.span(plane).length - first;
+  const int direction = arguments.window.right == 0 ? -1 : 1;
+  const int rows = least(direction < 0 && remaining > 0 ? first + 1 : remaining, kBlock);
 
   float2 sums[4] = {};
   TE_UNROLL
   for (int row = 0; row < kBlock; row += kSampleStep) {
-    const auto* from = reinterpret_cast<const uint4*>(arguments.q.at(plane, head, first + row));
+    const auto* from =
+        reinterpret_cast<const uint4*>(arguments.q.at(plane, head, first + direction * row));
     const uint4 got = row < rows ? from[piece] : uint4{};
     const uint32_t words[] = {got.x, got.y, got.z, got.w};
     TE_UNROLL

@@ -11,7 +11,8 @@ extern "C" {
 /* A block of queries keeps the first block of keys and the one or two that its diagonal crosses,
  * as far as the window reaches them. It then takes the best of the others until it has `count`.
  * A block's score is the log-sum-exp of its keys' scores against one query: the mean of every
- * ninth.
+ * ninth. Under a causal mask (window_right = 0) those are the block's first query and every ninth
+ * of the 127 before it, so that no query's list depends on a later token.
  *
  * The problem is that of the attention, with a head_dim up to 256. Its list_width is at least 3 and
  * at least `count`. */

@@ -25,12 +25,17 @@ def _in_blocks(x: Tensor, fill: float) -> Tensor:
 
 
 def block_scores(problem: Problem, inputs: Inputs, step: int = SAMPLE_STEP) -> Tensor:
-    """[b, h, query blocks, key blocks], from every `step`th query of each block."""
+    """[b, h, query blocks, key blocks], from every `step`th query of each block.
+
+    A block's queries share their list, so under a causal mask it may depend on none after the
+    first. The sample then runs backwards from that one.
+    """
     seen, wide = Visibility(problem, inputs), torch.promote_types(problem.dtype, torch.float32)
     rows = torch.arange(0, problem.max_q, BLOCK, device=problem.device)[:, None]
-    rows = rows + torch.arange(0, BLOCK, step, device=problem.device)
-    real = (rows < seen.q.lengths[:, None, None])[..., None, None]
-    sample = inputs.q[:, rows.clamp(max=problem.max_q - 1)].where(real, 0)
+    direction = -1 if problem.right == 0 else 1
+    rows = rows + direction * torch.arange(0, BLOCK, step, device=problem.device)
+    real = ((rows >= 0) & (rows < seen.q.lengths[:, None, None]))[..., None, None]
+    sample = inputs.q[:, rows.clamp(0, problem.max_q - 1)].where(real, 0)
     pooled = (sample.sum(2, dtype=wide) / real.sum(2).clamp(min=1)).to(problem.dtype).to(wide)
     grouped = pooled.transpose(1, 2).reshape(problem.batch, problem.kv_heads, -1, problem.head_dim)
 
