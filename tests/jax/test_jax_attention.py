@@ -85,10 +85,10 @@ def with_nan_outside(arrays, spans):
     return *poisoned, arrays[3]
 
 
-def test_padding_may_hold_anything_and_lengths_are_clamped(backend):
+def test_padding_may_hold_anything(backend):
     spans = [(0, slice(33), slice(KEYS)), (1, slice(QUERIES), slice(17))]
     arrays = with_nan_outside(arrays_of(jnp.bfloat16), spans)
-    lengths = SequenceDescriptor.from_seqlens((np.array([33, 999]), np.array([2**30, 17])))
+    lengths = SequenceDescriptor.from_seqlens((np.array([33, QUERIES]), np.array([KEYS, 17])))
     expected = exact_step(*arrays, spans, (-1, 0))
     check(arrays, expected, lengths, attn_mask_type="padding_causal_bottom_right")
 
@@ -131,13 +131,67 @@ def segment_ids():
 def test_packed_sequences_see_only_themselves(backend, by_ids):
     spans = [(row, rows, rows) for row, rows in PACKED]
     arrays = with_nan_outside(arrays_of(jnp.float16, keys=QUERIES), spans)
-    lengths, offsets = [[17, 1, 99], [55, -1, -1]], [[3, 20, 30, -1], [5, -1, -1, -1]]
+    lengths, offsets = [[17, 1, 40], [55, -1, -1]], [[3, 20, 30, -1], [5, -1, -1, -1]]
     descriptor = SequenceDescriptor.from_seqlens_and_offsets(np.array(lengths), np.array(offsets))
     expected = exact_step(*arrays, spans, (-1, 0))
     check(arrays, expected, segment_ids() if by_ids else descriptor, max_segments_per_seq=3)
 
 
-def test_segments_beyond_the_limit_give_nan():
+def test_any_number_of_segments_is_right_by_default(backend):
+    """The first row has more than the core takes in one pass, and two padding tokens."""
+    edges = [[0, 1, 2, 3, 9, 10, 20, 33, 34, 35, 50, 68], [0, 30, 70]]
+    rows = [(row, slice(*ends)) for row in range(BATCH) for ends in itertools.pairwise(edges[row])]
+    ids = np.zeros((BATCH, QUERIES), np.int32)
+    for number, span in enumerate(rows):
+        ids[span] = 1 + number % 2
+    spans = [(row, own, own) for row, own in rows]
+    arrays = with_nan_outside(arrays_of(jnp.float16, keys=QUERIES), spans)
+    descriptor = SequenceDescriptor.from_segment_ids_and_pos(ids)
+    check(arrays, exact_step(*arrays, spans, (-1, 0)), descriptor)
+
+
+def test_a_value_that_is_not_finite_stays_in_its_segment(backend):
+    arrays = [np.array(x) for x in arrays_of(jnp.bfloat16, keys=QUERIES)]
+    step = jax.jit(step_of(lambda *qkv: dot_product_attention(*qkv, segment_ids())))
+    before, others = step(*arrays), np.ones((BATCH, QUERIES), bool)
+    others[PACKED[0]] = False
+    for x, value in itertools.product(arrays, (np.nan, np.inf)):
+        kept, x[0, 9, 0, 0] = x[0, 9, 0, 0], value
+        after = [np.asarray(y, np.float32) for y in step(*arrays)]
+        x[0, 9, 0, 0] = kept
+        for got, expected in zip(after, before, strict=True):  # dq is summed with atomics
+            np.testing.assert_allclose(got[others], np.float32(expected)[others], 2**-7, 1e-5)
+        assert not np.isfinite(after[1][0, 9:20]).all()
+        assert x is arrays[3] or not np.isfinite(after[0][0, 9:20]).all()
+
+
+def test_padding_under_a_mask_array_may_hold_anything():
+    spans = [(row, slice(33), slice(100)) for row in range(BATCH)]
+    arrays = with_nan_outside(arrays_of(jnp.float32), spans)
+    hidden = (np.arange(KEYS) >= 100) | (np.arange(QUERIES) >= 33)[:, None]
+    check(arrays, exact_step(*arrays, spans), hidden, attn_mask_type="padding")
+
+
+def test_malformed_lengths_and_offsets_give_nan_in_their_row():
+    arrays = arrays_of(jnp.bfloat16, keys=QUERIES)
+    step = jax.jit(lambda given: step_of(lambda *x: dot_product_attention(*x, given))(*arrays))
+    descriptors = [SequenceDescriptor.from_seqlens(np.array([9, n])) for n in (-1, QUERIES + 1)]
+    for lengths, offsets in (
+        ([31, 9], [0, 30]),
+        ([9, 41], [0, 30]),
+        ([9, 9], [30, 0]),
+        ([9, 9], [0, -1]),
+        ([9, -2], [0, 30]),
+    ):
+        given = np.array([[30, -1], lengths]), np.array([[5, -1], offsets])
+        descriptors.append(SequenceDescriptor.from_seqlens_and_offsets(*given))
+    for number, descriptor in enumerate(descriptors):
+        out, dq, _, _ = results = [np.isnan(np.float32(x)) for x in step(descriptor)]
+        assert out[1].all() and not any(x[0].any() for x in results), descriptor
+        assert dq[1].any() or number == 0, descriptor  # which has no token
+
+
+def test_segments_beyond_a_promised_limit_give_nan():
     q, k, v, _ = arrays_of(jnp.float16, keys=QUERIES)
     attend = partial(dot_product_attention, max_segments_per_seq=2)
     lost = np.isnan(jax.jit(attend)(q, k, v, segment_ids())).all((2, 3))

@@ -97,7 +97,8 @@ def dot_product_attention(
         window_size: the keys seen to the left and right of a query's own; -1 is all. Without a
             causal mask, the last query stands at the last key.
         scale_factor: 1 / sqrt(width) if None.
-        max_segments_per_seq: the most runs of segment ids in a row. Further ones give NaN.
+        max_segments_per_seq: with segment ids, 1 allows any number of runs in a row. A larger
+            value is a promise that spares a loop on the GPU; runs beyond it give NaN.
         softmax_offset: [heads]; its exponential is added to each softmax's denominator.
         dropout: is applied to the weights.
         checkpoint_name: names what the fused pass keeps for the gradients, for a remat policy.
@@ -130,7 +131,7 @@ def dot_product_attention(
     def compute(
         q: Array, k: Array, v: Array, descriptor: SequenceDescriptor, extras: reference.Extras
     ) -> Array:
-        sequences, beyond = descriptor.locate(batch, (queries, keys), max_segments_per_seq)
+        sequences, unserved = descriptor.locate(batch, (queries, keys), max_segments_per_seq)
         problem = Attention(q, k, v, sequences, scale, band, deterministic)
         extras = extras._replace(dropout=dropout)
         fusable = q.dtype in HALF_DTYPES and q.size and k.size
@@ -145,7 +146,10 @@ def dot_product_attention(
             out = _fused_if_redundant(problem, extras, checkpoint_name)
         else:
             out = reference.forward(problem, extras)[0]
-        return out if beyond is None else jnp.where(beyond[..., None, None], jnp.nan, out)
+        if unserved is None:
+            return out
+        # A factor, so that the gradients are NaN too.
+        return out * jnp.where(unserved, jnp.nan, 1).astype(out.dtype)[..., None, None]
 
     extras = reference.Extras(bias, hidden, softmax_offset)
     out: Array = partitioned(compute, q, k, v, descriptor, extras, like=[(q, range(3))])

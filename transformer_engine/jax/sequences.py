@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
@@ -32,33 +33,41 @@ def _check_shape(name: str, x: Array, *shapes: tuple[int, ...]) -> None:
         )
 
 
-def _packed(batch: int, tokens: tuple[int, int], seqlens: _Pair, offsets: _Pair) -> Sequences:
-    """With sequences that overlap neither each other nor the row's end."""
+def _packed(
+    batch: int, tokens: tuple[int, int], seqlens: _Pair, offsets: _Pair
+) -> tuple[Sequences, Array]:
+    """Sequences that overlap neither each other nor the row's end, and the rows [batch, 1] whose
+    given sequences did."""
     count = max(seqlens[0].size // max(batch, 1), 1)
-    all_lengths, all_starts = [], []
-    for lengths, starts, end in zip(seqlens, offsets, tokens, strict=True):
+    all_lengths, all_starts, malformed = [], [], jnp.zeros((batch, 1), bool)
+    for lengths, given, end in zip(seqlens, offsets, tokens, strict=True):
         _check_shape("seqlens", lengths, (batch, count))
-        _check_shape("seq_offsets", starts, (batch, count), (batch, count + 1))
-        starts = starts[:, :count].astype(jnp.int32)
-        starts = lax.cummax(jnp.where(starts < 0, end, jnp.minimum(starts, end)), axis=1)
+        _check_shape("seq_offsets", given, (batch, count), (batch, count + 1))
+        lengths, given = lengths.astype(jnp.int32), given[:, :count].astype(jnp.int32)
+        starts = lax.cummax(jnp.where(given < 0, end, jnp.minimum(given, end)), axis=1)
         room = jnp.diff(starts, axis=1, append=end)
-        all_lengths.append(jnp.clip(lengths.astype(jnp.int32), 0, room))
+        misplaced = (lengths > 0) & ((starts != given) | (lengths > room))
+        malformed |= (misplaced | (lengths < -1)).any(1, keepdims=True)
+        all_lengths.append(jnp.clip(lengths, 0, room))
         all_starts.append(starts)
-    return Sequences(*all_lengths, *all_starts)
+    return Sequences(*all_lengths, *all_starts), malformed
 
 
 def _runs(ids: Array, most: int) -> tuple[Array, Array, Array]:
     """The lengths and starts of the first runs of equal ids but 0, and the tokens of later ones."""
-    begins = (ids != 0) & (jnp.diff(ids, axis=1, prepend=0) != 0)
-    run = jnp.where(ids != 0, jnp.cumsum(begins, axis=1), 0)
-    member = run[:, None] == jnp.arange(1, most + 1)[None, :, None]
-    return member.sum(-1), jnp.where(member.any(-1), member.argmax(-1), -1), run > most
+    run = jnp.cumsum((ids != 0) & (jnp.diff(ids, axis=1, prepend=0) != 0), axis=1)
+    numbers = jnp.arange(1, most + 2)
+    starts = jax.vmap(lambda row: jnp.searchsorted(row, numbers, method="scan_unrolled"))(run)
+    tokens_before = jnp.pad(jnp.cumsum(ids != 0, axis=1), ((0, 0), (1, 0)))
+    lengths = jnp.diff(jnp.take_along_axis(tokens_before, starts, axis=1), axis=1)
+    return lengths, starts[:, :most], (ids != 0) & (run > most)
 
 
 class SequenceDescriptor(struct.PyTreeNode):
     """Tokens attend within their own sequence, and those outside every sequence give 0.
 
-    Each argument is an array, or a pair for the queries and the keys. Values are clamped.
+    Each argument is an array, or a pair for the queries and the keys. A row of the batch gives NaN
+    if its lengths are negative, or if its sequences overlap, are out of order or pass its end.
     """
 
     seqlens: _Pair | None = None
@@ -86,19 +95,26 @@ class SequenceDescriptor(struct.PyTreeNode):
         return cls(segment_ids=_pair("segment_ids", segment_ids))
 
     def locate(self, batch: int, tokens: tuple[int, int], most: int) -> tuple[Sequences, Any]:
-        """The sequences, and with segment ids the queries that lie beyond `most` in their row."""
+        """The sequences, and which queries [batch, 1 or tokens] must give NaN, if any may.
+
+        `most` bounds the runs of segment ids in a row, unless it is 1.
+        """
         if self.segment_ids is not None:
-            check_count("max_segments_per_seq", most, 1)
+            is_bounded = check_count("max_segments_per_seq", most, 1) > 1
             for ids, count in zip(self.segment_ids, tokens, strict=True):
                 _check_shape("segment_ids", ids, (batch, count))
-            q, kv = (_runs(ids, most) for ids in self.segment_ids)
-            return _packed(batch, tokens, (q[0], kv[0]), (q[1], kv[1])), q[2]
+            room = most if is_bounded else max(tokens[0], 1)
+            q, kv = (_runs(ids, room) for ids in self.segment_ids)
+            sequences, _ = _packed(batch, tokens, (q[0], kv[0]), (q[1], kv[1]))
+            return sequences, q[2] if is_bounded else None
         if self.seqlens is None:
             return Sequences(), None
         if self.seq_offsets is not None:
-            return _packed(batch, tokens, self.seqlens, self.seq_offsets), None
-        lengths = []
+            return _packed(batch, tokens, self.seqlens, self.seq_offsets)
+        lengths, malformed = [], jnp.zeros((batch, 1), bool)
         for given, count in zip(self.seqlens, tokens, strict=True):
             _check_shape("seqlens", given, (batch,), (batch, 1))
-            lengths.append(jnp.clip(given.astype(jnp.int32), 0, count).reshape(batch, 1))
-        return Sequences(*lengths), None
+            given = given.astype(jnp.int32).reshape(batch, 1)
+            lengths.append(jnp.clip(given, 0, count))
+            malformed |= lengths[-1] != given
+        return Sequences(*lengths), malformed

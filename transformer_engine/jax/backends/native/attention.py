@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from transformer_engine.common.library import NotSupportedError, core
-from transformer_engine.jax.backends.interface import Attention
+from transformer_engine.jax.backends.interface import Attention, Sequences
 from transformer_engine.jax.backends.native.call import CORE_DTYPES, Call
 
 if TYPE_CHECKING:
     from transformer_engine.common._core import AttnProblem, AttnRows, AttnTensors
 
 _FASTEST = 0  # of NVTEAttnKernels
+# Each sequence that a row has room for costs a tile, in time and in the backward pass's workspace.
+_TOKENS_PER_SEQUENCE, _FEWEST_SEQUENCES = 256, 4
 
 
 def _is_packed(problem: Attention) -> bool:
@@ -80,8 +83,48 @@ def _tensors_fields(call: Call, problem: Attention, out: AttnRows, lse: int) -> 
     )
 
 
+def _sequences_per_pass(problem: Attention) -> int | None:
+    """None if one pass takes all. Rows with room for a sequence at every token take several."""
+    starts, tokens = problem.sequences.starts_q, problem.q.shape[1]
+    size = max(tokens // _TOKENS_PER_SEQUENCE, _FEWEST_SEQUENCES)
+    return size if starts is not None and starts.shape[1] >= max(tokens, size + 1) else None
+
+
+def _pass_of(problem: Attention, size: int, number: int | Array) -> Attention:
+    """The problem with only `size` of each row's sequences."""
+    unused = 0, 0, problem.q.shape[1], problem.k.shape[1]
+    padded = (
+        jnp.pad(x, ((0, 0), (0, size)), constant_values=value)
+        for x, value in zip(problem.sequences.arrays(), unused, strict=True)
+    )
+    own = (lax.dynamic_slice_in_dim(x, number * size, size, axis=1) for x in padded)
+    return problem._replace(sequences=Sequences(*own))
+
+
+def _in_passes(
+    run: Callable[[Attention], list[Array]],
+    problem: Attention,
+    joins: Sequence[Callable[[Array, Array], Array]],
+) -> list[Array]:
+    """Runs the passes that hold sequences in use. Outside its own, a pass gives 0 and -inf."""
+    if (size := _sequences_per_pass(problem)) is None:
+        return run(problem)
+    lengths = problem.sequences.arrays()[0]
+    used = jnp.where(lengths > 0, jnp.arange(1, lengths.shape[1] + 1), 0).max()
+
+    def add_pass(number: Array, results: list[Array]) -> list[Array]:
+        more = run(_pass_of(problem, size, number))
+        return [join(x, y) for join, x, y in zip(joins, results, more, strict=True)]
+
+    first = run(_pass_of(problem, size, 0))
+    results: list[Array] = lax.fori_loop(1, (used + size - 1) // size, add_pass, first)
+    return results
+
+
 def why_not(index: int, problem: Attention, backward: bool) -> str | None:
     """Some head sizes have a forward kernel alone."""
+    if (size := _sequences_per_pass(problem)) is not None:
+        problem = _pass_of(problem, size, 0)
     try:
         core.fused_attn_workspace_size(_problem_fields(index, problem), backward)
     except NotSupportedError as refusal:
@@ -90,6 +133,14 @@ def why_not(index: int, problem: Attention, backward: bool) -> str | None:
 
 
 def forward(index: int, problem: Attention) -> list[Array]:
+    return _in_passes(lambda own: _forward(index, own), problem, (jnp.add, jnp.maximum))
+
+
+def backward(index: int, problem: Attention, out: Array, lse: Array, dout: Array) -> list[Array]:
+    return _in_passes(lambda own: _backward(index, own, out, lse, dout), problem, [jnp.add] * 3)
+
+
+def _forward(index: int, problem: Attention) -> list[Array]:
     call, (batch, length, heads, _) = Call(index), problem.q.shape
     shape, packed = (batch, length, heads, problem.v.shape[3]), _is_packed(problem)
     tensors = _tensors_fields(
@@ -104,7 +155,7 @@ def forward(index: int, problem: Attention) -> list[Array]:
     return [out, lse.swapaxes(0, 1) if packed else lse]
 
 
-def backward(index: int, problem: Attention, out: Array, lse: Array, dout: Array) -> list[Array]:
+def _backward(index: int, problem: Attention, out: Array, lse: Array, dout: Array) -> list[Array]:
     call, lse = Call(index), lse.swapaxes(0, 1) if _is_packed(problem) else lse
     tensors = _tensors_fields(call, problem, _reads(call, out), call.reads(lse))
     written = (_rows(call.writes(x.shape, x.dtype), x.shape) for x in problem[:3])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -58,15 +59,53 @@ def hides_any(problem: Attention, hidden: Array) -> Array:
     return (_visible(problem, queries, keys) & hidden).any()
 
 
+def _finite_part(x: Array) -> Array:
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
+@jax.custom_vjp
+def _with_finite_gradient(x: Array) -> Array:
+    return x
+
+
+_with_finite_gradient.defvjp(lambda x: (x, None), lambda _, dx: (_finite_part(dx),))
+
+
+def _nan_of_sequences(
+    q: Array, k: Array, v: Array, queries: _Places, keys: _Places, count: int
+) -> Array:
+    """[batch, queries]: 0, or NaN in each sequence that holds a value that is not finite.
+
+    Packed sequences share their GEMMs, where a probability of 0 does not cancel a neighbour's NaN.
+    So the GEMMs get only finite values, and adding this term puts the NaN back where it belongs.
+    Its gradient does the same for the gradients.
+    """
+
+    def of_side(x: Array, places: _Places) -> Array:
+        zeros = (x * 0).sum((2, 3), dtype=jnp.float32)
+        return jax.vmap(partial(jax.ops.segment_sum, num_segments=count))(zeros, places.sequence)
+
+    total = of_side(q, queries) + of_side(k, keys) + of_side(v, keys)
+    # The square's slope is NaN where its value is.
+    terms = jnp.take_along_axis(total * total, queries.sequence, axis=1)
+    return jnp.where(queries.counts, terms, 0)
+
+
 def forward(problem: Attention, extras: Extras | None = None) -> list[Array]:
     """The output, and the log-sum-exp [batch, heads, queries]."""
     q, k, v, (lengths_q, lengths_kv, starts_q, starts_kv), scale, *_ = problem
     bias, hidden, sink, dropout = extras or Extras()
     queries = _places(q.shape[1], lengths_q, starts_q)
     keys = _places(k.shape[1], lengths_kv, starts_kv)
-    # Padding may hold anything.
-    q = jnp.where(queries.counts[..., None, None], q, 0)
-    k, v = (jnp.where(keys.counts[..., None, None], x, 0) for x in (k, v))
+    # Padding may hold anything, and so may the rows that a mask hides altogether.
+    of_queries, of_keys = queries.counts, keys.counts
+    if hidden is not None:
+        of_queries, of_keys = of_queries & ~hidden.all((1, 3)), of_keys & ~hidden.all((1, 2))
+    q = jnp.where(of_queries[..., None, None], q, 0)
+    k, v = (jnp.where(of_keys[..., None, None], x, 0) for x in (k, v))
+    if starts_q is not None:
+        spoiled = _nan_of_sequences(q, k, v, queries, keys, starts_q.shape[1])
+        q, k, v = (_finite_part(x) for x in (q, k, v))
     k, v = (x.repeat(q.shape[2] // x.shape[2], axis=2) for x in (k, v))
 
     wide = jnp.promote_types(q.dtype, jnp.float32)
@@ -82,9 +121,13 @@ def forward(problem: Attention, extras: Extras | None = None) -> list[Array]:
     weights = jnp.exp(scores - top)
     total = weights.sum(-1, keepdims=True) + jnp.exp(sink - top)
     weights /= jnp.where(total == 0, 1, total)  # a row that sees no key gives 0
+    if starts_q is not None:  # a row whose scores overflow is NaN throughout
+        weights = jnp.where(seen, weights, 0)
     if dropout is not None:
         weights = dropout(weights)
     out = jnp.einsum("bhqk,bkhd->bqhd", weights.astype(v.dtype), v, preferred_element_type=wide)
+    if starts_q is not None:
+        out = _with_finite_gradient(out) + spoiled[..., None, None]
     return [out.astype(q.dtype), (top + jnp.log(total))[..., 0]]
 
 
