@@ -1,6 +1,7 @@
 """Sends tokens to their experts and back, in plain PyTorch.
 
-A `row_id_map` is int32 [tokens, choices]: the row of each choice, or -1.
+A `row_id_map` is int32 [tokens, choices]: the row of each choice, or -1. Malformed maps, split
+sizes and orders raise if they are on the CPU. On a GPU, or under torch.compile, they give NaN.
 """
 
 from __future__ import annotations
@@ -11,7 +12,12 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.arguments import check_choice, check_count, either, refuse
-from transformer_engine.pytorch.functional.routing import merge, spread, spread_choices
+from transformer_engine.pytorch.functional.routing import (
+    is_malformed_map,
+    merge,
+    spread,
+    spread_choices,
+)
 from transformer_engine.pytorch.kernels.operators import is_traced
 from transformer_engine.pytorch.tensor_arguments import check_floats, check_integers, check_shape
 
@@ -95,6 +101,18 @@ def moe_permute_with_probs(
     return rows, spread_choices(probs, row_id_map, rows.shape[0]), row_id_map
 
 
+def _check_map(row_id_map: Tensor, rows: int) -> Tensor | None:
+    """Raises for a malformed map. If the map cannot be read, returns whether it is malformed."""
+    malformed = is_malformed_map(row_id_map, rows)
+    if not _readable(row_id_map):
+        return malformed
+    if (row_id_map >= rows).any():
+        raise ValueError(f"inp has {rows} rows but row_id_map names row {int(row_id_map.max())}")
+    if malformed:
+        raise ValueError("row_id_map names a row twice, or holds a value below -1")
+    return None
+
+
 def moe_unpermute(
     inp: Tensor,
     row_id_map: Tensor,
@@ -119,15 +137,14 @@ def moe_unpermute(
     rows, shape = inp.shape[0], [row_id_map.shape[0], inp.shape[1]]
     if restore_shape is not None and list(restore_shape) != shape:
         raise ValueError(f"restore_shape is {list(restore_shape)}; the result has shape {shape}")
-    if _readable(row_id_map) and (row_id_map >= rows).any():
-        raise ValueError(f"inp has {rows} rows but row_id_map names row {int(row_id_map.max())}")
+    malformed = _check_map(row_id_map, rows)
 
     if weights is None:
-        return merge(inp, row_id_map)
+        return merge(inp, row_id_map, malformed)
     weights = check_floats("merging_probs", weights, row_id_map.shape, inp.device)
     wide = torch.promote_types(weights.dtype, torch.float32)
     weighted = inp * spread_choices(weights, row_id_map, rows).to(wide)[:, None]
-    return merge(weighted, row_id_map).to(inp.dtype)
+    return merge(weighted, row_id_map, malformed).to(inp.dtype)
 
 
 def _check_chunks(rows: int, sizes: Tensor, order: Tensor) -> None:
@@ -139,25 +156,33 @@ def _check_chunks(rows: int, sizes: Tensor, order: Tensor) -> None:
         raise ValueError(f"sorted_index is {order.tolist()}; it must name each chunk once")
 
 
-def _slots_of_chunks(inp: Tensor, split_sizes: Tensor, sorted_index: Tensor) -> Tensor:
+def _slots_of_chunks(
+    inp: Tensor, split_sizes: Tensor, sorted_index: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """Each row's new place, and whether the arguments are malformed if they cannot be read."""
     check_integers("split_sizes", split_sizes, ("chunks",))
     check_integers("sorted_index", sorted_index, split_sizes.shape)
     rows, chunks = inp.shape[0], split_sizes.shape[0]
+    given = split_sizes.to(inp.device, torch.int64)
+    sizes = given.clamp(0, rows)  # safe to index with, whatever they were
+    named, places = sorted_index.to(inp.device).sort(stable=True)
+    malformed = None
     if _readable(split_sizes, sorted_index) or chunks == 0:
         _check_chunks(rows, split_sizes, sorted_index)
-    # Values that were not checked are made safe to index with.
-    sizes = split_sizes.to(inp.device, torch.int64).clamp(min=0)
-    places = sorted_index.to(inp.device).argsort(stable=True)
+    else:
+        misnamed = named != torch.arange(chunks, device=inp.device)
+        malformed = (misnamed | (sizes != given)).any() | (sizes.sum() != rows)
     old_ends, new_ends = sizes.cumsum(0), sizes[places.argsort()].cumsum(0)[places]
     row = torch.arange(rows, device=inp.device)
     chunk = torch.searchsorted(old_ends, row, right=True).clamp(max=chunks - 1)
-    return (row + (new_ends - old_ends)[chunk])[:, None]
+    return (row + (new_ends - old_ends)[chunk])[:, None], malformed
 
 
 def moe_sort_chunks_by_index(inp: Tensor, split_sizes: Tensor, sorted_index: Tensor) -> Tensor:
     """Splits the rows of `inp` into chunks, and joins them in the order of `sorted_index`."""
     inp = check_floats("inp", inp, ("rows", "hidden"))
-    return spread(inp, _slots_of_chunks(inp, split_sizes, sorted_index), inp.shape[0])
+    slots, malformed = _slots_of_chunks(inp, split_sizes, sorted_index)
+    return spread(inp, slots, inp.shape[0], malformed)
 
 
 def moe_sort_chunks_by_index_with_probs(
@@ -167,5 +192,5 @@ def moe_sort_chunks_by_index_with_probs(
     inp = check_floats("inp", inp, ("rows", "hidden"))
     rows = inp.shape[0]
     probs = check_floats("probs", probs, (rows,), inp.device)
-    slots = _slots_of_chunks(inp, split_sizes, sorted_index)
-    return spread(inp, slots, rows), spread_choices(probs, slots, rows)
+    slots, malformed = _slots_of_chunks(inp, split_sizes, sorted_index)
+    return spread(inp, slots, rows, malformed), spread_choices(probs, slots, rows, malformed)
