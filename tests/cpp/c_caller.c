@@ -1,5 +1,7 @@
 /* The headers compile as C, and a C program can cast through a handle. */
+#include <transformer_engine/attn_indices.h>
 #include <transformer_engine/cast.h>
+#include <transformer_engine/decode_attn.h>
 #include <transformer_engine/fused_attn.h>
 #include <transformer_engine/gemm.h>
 

@@ -2,6 +2,7 @@
 #include <transformer_engine/fused_attn.h>
 #include <transformer_engine/select_blocks.h>
 
+#include "attention_support.h"
 #include "formats/wide.h"
 #include "fused_attn/schedule.h"
 #include "tensors.h"
@@ -104,7 +105,8 @@ TEST(Attention, RefusalsNameTheArgument) {
 class Passes {
  public:
   Passes(const NVTEAttnProblem& problem, const std::vector<int>& starts,
-         const std::vector<int>& lengths, const NVTEAttnBlocks& blocks = {})
+         const std::vector<int>& lengths, const NVTEAttnBlocks& blocks = {},
+         const std::vector<float>& dlse = {})
       : problem_(problem), starts_(problem_.device, starts), lengths_(problem_.device, lengths) {
     const Buffer lse(problem_.device, 4 * planes() * problem.rows_q * problem.heads);
     const auto *cu = static_cast<int*>(starts_.data()), *used = static_cast<int*>(lengths_.data());
@@ -118,8 +120,9 @@ class Passes {
                                   used,
                                   used,
                                   blocks};
+    const Buffer of_lse(problem_.device, dlse);
     const NVTEAttnGradients gradients{add(true, true), add(true, false), add(false, false),
-                                      add(false, false)};
+                                      add(false, false), static_cast<float*>(of_lse.data())};
     size_t forward = 0, backward = 0;
     EXPECT_OK(nvte_fused_attn_workspace_size(&problem, 0, &forward));
     EXPECT_OK(nvte_fused_attn_workspace_size(&problem, 1, &backward));
@@ -196,11 +199,43 @@ TEST(Attention, TheHostsGradientsAreAdjointWhateverTheLengths) {
   for (const int width : {40, 256}) expect_adjoint_whatever_the_lengths(problem, width);
 }
 
+// A query's score gradients add up to its dlse, so the keys' gradients add up to scale * dlse Q.
+// Padding has a dlse of NaN.
+void expect_gradient_of_lse(const NVTEAttnProblem& problem) {
+  const std::vector<int> lengths{290, 0, 77};
+  const int64_t width = problem.head_dim, heads = problem.heads, rows = problem.rows_q;
+  std::vector<float> dlse = gaussian(problem.batch * heads * rows, 9);
+  for (size_t i = 0; i < dlse.size(); ++i) {
+    dlse[i] = int(i % rows) < lengths[i / rows / heads] ? 8 * dlse[i] : NAN;
+  }
+  const Passes passes(problem, {}, lengths, {}, dlse);
+  std::vector<float> sums(problem.batch * width);
+  std::vector<double> expected(sums.size());
+  const auto &q = passes.values[Passes::kQ], &dk = passes.values[Passes::kDk];
+  for (size_t i = 0; i < dk.size(); ++i)
+    sums[i / width / problem.rows_kv * width + i % width] += dk[i];
+  for (size_t i = 0; i < q.size(); ++i) {
+    const int64_t head = i / width % heads, row = i / width / heads % rows;
+    const int64_t plane = i / width / heads / rows;
+    if (row >= lengths[plane]) continue;
+    expected[plane * width + i % width] +=
+        problem.scale * dlse[(plane * heads + head) * rows + row] * q[i];
+  }
+  EXPECT_LT(relative_error(sums, expected), 0x1p-7);  // 4 times BF16's rounding
+}
+
+TEST(Attention, TheHostsLogSumExpHasAGradient) {
+  NVTEAttnProblem problem = kCausal;
+  problem.device = kNVTEHost;
+  expect_gradient_of_lse(problem);
+}
+
 class AttentionKernels : public testing::TestWithParam<NVTEAttnKernels> {
  protected:
   void SetUp() override {
     causal.kernels = GetParam();
-    if (const char* reason = nvte_fused_attn_why_not(&causal)) GTEST_SKIP() << reason;
+    require_family(GetParam() == kNVTEAttnSm90 ? Family::kSm90 : Family::kSm120,
+                   nvte_fused_attn_why_not(&causal));
   }
 
   NVTEAttnProblem causal = kCausal;
@@ -210,6 +245,13 @@ INSTANTIATE_TEST_SUITE_P(Each, AttentionKernels, testing::Values(kNVTEAttnSm90, 
 
 TEST_P(AttentionKernels, TheGpusGradientsAreAdjointWhateverTheLengths) {
   for (const int width : {40, 64, 96, 128, 160}) expect_adjoint_whatever_the_lengths(causal, width);
+}
+
+TEST_P(AttentionKernels, TheGpusLogSumExpHasAGradient) {
+  for (const int width : {64, 128}) {
+    causal.head_dim = causal.head_dim_v = width;
+    expect_gradient_of_lse(causal);
+  }
 }
 
 // Some warps of a group then find a far larger score in a later tile, and others do not.

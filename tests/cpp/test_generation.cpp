@@ -5,7 +5,7 @@
 
 #include <numeric>
 
-#include "tensors.h"
+#include "attention_support.h"
 
 namespace {
 
@@ -85,17 +85,24 @@ TEST(Decoding, RefusalsNameTheArgument) {
   expect_failure(nvte_decode_attn(&kStep, &tensors, nullptr, {}, nullptr), "cache is NULL");
 }
 
-// Every value is 1, so a row gives 1 if it sees a key and 0 if it does not.
-void expect_means(const NVTEAttnProblem& problem, const std::vector<int>& lengths,
-                  const std::vector<int>& table = {}, bool masked = false) {
+// Every value is 1, so a row gives 1 if it sees a key and 0 if it does not. `means` has that for
+// each sequence, or NaN. The mask hides every seventh key from the third on, whose value is NaN.
+void expect_means(const NVTEAttnProblem& problem, const std::vector<float>& means,
+                  const std::vector<int>& lengths, const std::vector<int>& table = {},
+                  bool masked = false) {
   const int64_t page_size = table.empty() ? problem.rows_kv : 100, planes = table.empty() ? 3 : 5;
   const int64_t row = problem.heads * problem.head_dim, plane = problem.rows_q * row;
   const int64_t key_row = problem.kv_heads * problem.head_dim, page = page_size * key_row;
   const Buffer q = narrowed<te::BF16>(0, gaussian(3 * plane, 0)), out(0, 2 * 3 * plane);
   const Buffer k = narrowed<te::BF16>(0, gaussian(planes * page, 1));
-  const Buffer v = narrowed<te::BF16>(0, std::vector<float>(planes * page, 1));
+  std::vector<float> values(planes * page, 1);
+  std::vector<uint8_t> hidden(masked * problem.rows_q * problem.rows_kv);
+  for (size_t i = 0; i < hidden.size(); ++i) hidden[i] = i % problem.rows_kv % 7 == 2;
+  for (size_t i = 0; masked && i < values.size(); ++i) {
+    if (hidden[i / key_row % page_size]) values[i] = NAN;
+  }
+  const Buffer v = narrowed<te::BF16>(0, values), mask(0, hidden);
   const Buffer lse(0, 4 * 3 * problem.heads * problem.rows_q), used(0, lengths), pages(0, table);
-  const Buffer mask(0, std::vector<uint8_t>(masked * problem.rows_q * problem.rows_kv));
 
   NVTEAttnTensors tensors{};
   tensors.q = {q.data(), plane, row, problem.head_dim};
@@ -114,24 +121,33 @@ void expect_means(const NVTEAttnProblem& problem, const std::vector<int>& length
 
   const std::vector<float> got = widened(out);
   for (size_t i = 0; i < got.size(); ++i) {
-    ASSERT_NEAR(got[i], lengths[i / plane] > 0, 0x1p-7) << i;
+    const float mean = means[i / plane];
+    ASSERT_TRUE(std::isnan(mean) ? std::isnan(got[i]) : std::abs(got[i] - mean) <= 0x1p-7) << i;
   }
 }
 
-TEST(Decoding, TheGpusReadsStayInsideWhateverTheLengthsAndPages) {
-  if (const char* reason = nvte_decode_attn_why_not(&kStep)) GTEST_SKIP() << reason;
-  std::vector<int> table(3 * 7);
-  for (int i = 0; i < 3 * 7; ++i) table[i] = i % 4 ? i % 5 : (i - 9) * 100000;
+class DecodingKernels : public testing::Test {
+ protected:
+  void SetUp() override { require_family(Family::kDecode, nvte_decode_attn_why_not(&kStep)); }
+};
+
+TEST_F(DecodingKernels, TheGpuGivesNanForExactlyTheMalformedLengthsAndPages) {
+  // The first sequence lacks its last page, and the second all but its first.
+  const std::vector<int> table{0, 1, 2, 3, 4, 0, 5, 1, -1, INT32_MIN, INT32_MAX,
+                               9, 9, 9, 4, 3, 2, 1, 0, 4,  3};
   for (const int width : {40, 128, 256}) {
     for (const int queries : {1, 13}) {
       SCOPED_TRACE(testing::Message() << width << ", " << queries);
       NVTEAttnProblem problem = kStep;
       problem.head_dim = problem.head_dim_v = width;
       problem.rows_q = queries;
-      expect_means(problem, {77, -5, 1 << 30}, {}, true);
-      expect_means(problem, {1 << 30, 0, 699}, table);
+      expect_means(problem, {1, 0, 1}, {77, 0, 700}, {}, true);
+      expect_means(problem, {1, NAN, NAN}, {77, -5, 1 << 30});
+      expect_means(problem, {1, 1, 1}, {600, 100, 699}, table);
+      expect_means(problem, {NAN, NAN, NAN}, {601, 101, 701}, table);
       problem.window_left = 20;
-      expect_means(problem, {700, 13, 301}, table);
+      expect_means(problem, {NAN, 1, 1}, {700, 13, 301}, table);
+      expect_means(problem, {NAN, NAN, 0}, {-1, 701, 0});
     }
   }
 }

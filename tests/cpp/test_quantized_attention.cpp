@@ -1,7 +1,7 @@
 // Quantized attention: its refusals, and its kernels on a GPU beside the 16-bit ones.
 #include <transformer_engine/quantized_attn.h>
 
-#include "tensors.h"
+#include "attention_support.h"
 
 namespace {
 
@@ -92,7 +92,8 @@ void expect_near_16_bits(const NVTEAttnProblem& problem, NVTEAttnQuantization mo
 class QuantizedAttentionIn : public testing::TestWithParam<NVTEAttnQuantization> {
  protected:
   void SetUp() override {
-    if (const char* reason = nvte_quantized_attn_why_not(&problem, mode)) GTEST_SKIP() << reason;
+    require_family(mode == kNVTEAttnFp8 ? Family::kFp8 : Family::kNvfp4,
+                   nvte_quantized_attn_why_not(&problem, mode));
   }
 
   const NVTEAttnQuantization mode = GetParam();

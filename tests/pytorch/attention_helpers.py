@@ -37,7 +37,8 @@ def formula(q, k, v, causal=False, window=(-1, -1), bottom_right=False, scale=No
     scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], -1)
     blind = (scores == -torch.inf).all(-1, keepdim=True)
     weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
-    return torch.einsum("hij,jhd->ihd", weights[..., :-1], v), scores.detach().logsumexp(-1)
+    lse = scores.masked_fill(blind, 0).logsumexp(-1).masked_fill(blind[..., 0], -torch.inf)
+    return torch.einsum("hij,jhd->ihd", weights[..., :-1], v), lse
 
 
 def batched_formula(q, k, v, **options):
@@ -109,7 +110,7 @@ def by_formula(q, k, v, **options):
     out = q.new_zeros(*q.shape[:-1], v.shape[-1])
     lse = q.new_full(q.shape[:-1], -torch.inf)
     if "sinks" in options:
-        lse[:] = options["sinks"].detach()
+        lse[:] = options["sinks"]
     for b, (rows, keys) in enumerate(zip(*spans, strict=True)):
         own = dict(options)
         for name in {"bias", "mask"} & set(options):
@@ -126,6 +127,7 @@ class Call(NamedTuple):
     tensors: dict  # those that get gradients
     options: dict
     dout: torch.Tensor
+    dlse: torch.Tensor | None = None
 
     def results(self, function=attention, dtype=None):
         """The output, the log-sum-exp and every gradient, by name."""
@@ -133,9 +135,13 @@ class Call(NamedTuple):
             n: x.detach().to(dtype or x.dtype).requires_grad_() for n, x in self.tensors.items()
         }
         out, lse = function(**leaves, **self.options)
+        roots = {out: self.dout.to(out.dtype)}
+        if self.dlse is not None:
+            roots[lse] = self.dlse.to(lse.dtype)
         gradients = torch.autograd.grad(
-            out, list(leaves.values()), self.dout.to(out.dtype), materialize_grads=True
+            list(roots), list(leaves.values()), list(roots.values()), materialize_grads=True
         )
+        lse = lse if lse is None else lse.detach()
         return {"out": out.detach(), "lse": lse} | dict(zip(leaves, gradients, strict=True))
 
 
@@ -204,7 +210,8 @@ def random_call(seed, device, dtype, widths, sizes, extras=()):
         options["alibi_slopes"] = normal(draw.choice([1, batch]), heads).abs().float() / 8
     if "softcap" in extras:
         options["softcap"] = 1.5
-    return Call(tensors, options, rows_of("q", heads))
+    dout = rows_of("q", heads)
+    return Call(tensors, options, dout, normal(*dout.shape[:-1]).mT if "dlse" in extras else None)
 
 
 def assert_accurate(call, got, note=""):

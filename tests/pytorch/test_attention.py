@@ -181,7 +181,6 @@ def test_backward_keeps_the_inputs_themselves_and_no_scores(device):
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
         out, lse = attention(*tensors, causal=True)
     assert {x.data_ptr() for x in kept} == {x.data_ptr() for x in (*tensors, out, lse)}
-    assert not lse.requires_grad
 
 
 @pytest.mark.parametrize("extras", [(), ("bias", "mask", "alibi", "softcap", "sinks")])
@@ -263,6 +262,31 @@ def test_compiled_dropout_differs_between_calls_but_not_between_passes(device, c
     assert not torch.equal(out[0], out[1])
     # The output is linear in v, and here it is its own gradient.
     assert_close((dv.float() * v).sum(), out.float().square().sum(), rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_parts_merged_by_their_log_sum_exps_have_the_wholes_gradients(device, compiled):
+    def in_parts(q, k, v):
+        parts = [attention(q, *kv) for kv in zip(k.chunk(2, 1), v.chunk(2, 1), strict=True)]
+        outs, sums = (torch.stack(x) for x in zip(*parts, strict=True))
+        return (outs * sums.softmax(0).mT[..., None]).sum(0).to(q.dtype)
+
+    torch.compiler.reset()
+    run = torch.compile(in_parts, fullgraph=True, backend="aot_eager") if compiled else in_parts
+    tensors = leaves(device)
+    for got, expected in zip(step(run, *tensors), step(batched_formula, *tensors), strict=True):
+        limit = 1e-5 if device.type == "cpu" else 2**-6  # a few roundings to BF16
+        assert (got - expected).float().norm() < limit * expected.float().norm()
+
+
+def test_the_log_sum_exp_alone_has_gradients_with_dropout_and_sinks():
+    def sums(q, k, v, sinks):
+        torch.manual_seed(0)
+        return attention(q, k, v, sinks=sinks, causal=True, bottom_right=True, dropout=0.5)[1]
+
+    shapes = (1, 5, 2, 4), (1, 3, 1, 4), (1, 3, 1, 4), (2,)
+    tensors = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    assert torch.autograd.gradcheck(sums, tensors, fast_mode=True)
 
 
 def test_backward_takes_the_back_end_of_its_forward():

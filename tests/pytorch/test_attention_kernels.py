@@ -5,10 +5,12 @@ import random
 import pytest
 import torch
 from attention_helpers import Call, assert_accurate, by_formula, random_call
+from attention_support import forced, skip_on_other_gpus
 from helpers import peak_bytes
 
 from transformer_engine.common.library import NotSupportedError
-from transformer_engine.pytorch.attention import attention, attention_backend
+from transformer_engine.pytorch.attention import attention
+from transformer_engine.pytorch.kernels import attention as kernels
 from transformer_engine.pytorch.kernels.attention_routes import BACKENDS
 
 WIDTHS = {"sm90": (64, 96, 128, 160), "sm120": (64, 96, 128, 160), "triton": (64, 128)}
@@ -17,12 +19,8 @@ DTYPES = (torch.float16, torch.bfloat16)
 
 @pytest.fixture(params=[row.backend.NAME for row in BACKENDS if row.backend.NAME in WIDTHS])
 def backend(request, gpu):
-    with attention_backend(request.param):
-        x = torch.zeros(1, 1, 1, 64, device=gpu, dtype=torch.bfloat16)
-        try:
-            attention(x, x, x)
-        except NotSupportedError as refusal:
-            pytest.skip(str(refusal))
+    with forced(request.param):
+        skip_on_other_gpus(gpu)
         yield request.param
 
 
@@ -33,6 +31,12 @@ def poisoned(monkeypatch):
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Leaves out the pass that gives NaN for malformed indices, to show what the kernels read."""
+    monkeypatch.setattr(kernels, "check_on_device", lambda *arguments: None)
 
 
 def dense_call(device, dtype, q_shape, kv_shape, gain=1.0, width_v=None, **options):
@@ -164,7 +168,7 @@ def test_many_short_sequences(backend, gpu):
     assert_accurate(call, call.results())
 
 
-def test_malformed_lengths_read_nothing_outside_the_tensors(backend, gpu):
+def test_malformed_lengths_read_nothing_outside_the_tensors(backend, gpu, unchecked):
     """NaN lies on both sides of every input, and would reach a result."""
     draw = random.Random(0)
     values = [-(2**31), -70, 0, 1, 33, 150, 299, 300, 301, 500, 2**30, 2**31 - 1]

@@ -38,7 +38,10 @@ def both_passes(module, problem, inputs, dout):
     torch.use_deterministic_algorithms(module is backend)
     try:
         out, lse = module.forward(problem, inputs)
-        return out, lse, *module.backward(problem, inputs, out, lse, dout)[:3]
+        # Causal calls also get a gradient for the log-sum-exp.
+        dlse = dout[..., 0].mT.to(lse.dtype).where(lse != -torch.inf, 0).contiguous()
+        dlse = dlse if problem.right == 0 else None
+        return out, lse, *module.backward(problem, inputs, out, lse, dout, dlse)[:3]
     finally:
         torch.use_deterministic_algorithms(before)
 

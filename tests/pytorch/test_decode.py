@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from attention_helpers import by_formula, random_call
+from attention_support import forced
 from helpers import peak_bytes
 from torch.testing import assert_close
 
@@ -58,7 +59,7 @@ def kernels(gpu, monkeypatch):
     """Forces the decoding kernels, and makes their outputs and workspace start as NaN."""
     monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
     torch.use_deterministic_algorithms(True, warn_only=True)
-    with attention_backend("decode"), torch.no_grad():
+    with forced("decode"), torch.no_grad():
         yield gpu
     torch.use_deterministic_algorithms(False)
 
@@ -164,14 +165,23 @@ def test_packed_queries_read_pages(kernels):
     assert_close(got, expected, rtol=0, atol=0)
 
 
-def test_tables_and_lengths_are_clamped(kernels):
-    (q, k, v), options = cached_call(kernels, torch.bfloat16, [256, 256])
-    k, v, table = in_pages(k, v, options["lengths_kv"], 16)
-    table[0, 3], table[1, 9] = -(2**31), 2**31 - 1
-    wild = torch.tensor([2**31 - 1, 256], dtype=torch.int32, device=kernels)
-    got = attention(q, k, v, page_table=table, lengths_kv=wild, **CAUSAL)
-    expected = attention(q, k, v, page_table=table.clamp(0, len(k) - 1), **options)
-    assert_close(got, expected, rtol=0, atol=0)
+@pytest.mark.parametrize("room", [64, 9000], ids=["one split", "several"])
+def test_a_malformed_length_or_page_gives_nan_in_its_sequence(kernels, room):
+    (q, k, v), options = cached_call(kernels, torch.bfloat16, [room] * 5)
+    k, v, table = in_pages(k, v, options["lengths_kv"], 8)
+    expected = attention(q, k, v, page_table=table, **options)
+    table[0, 3], table[1, -1] = -(2**31), len(k)
+    options["lengths_kv"][2], options["lengths_kv"][3] = -1, room + 1
+    for got, before in zip(attention(q, k, v, page_table=table, **options), expected, strict=True):
+        assert got[:4].isnan().all() and torch.equal(got[4], before[4])
+
+
+def test_unused_slots_under_a_mask_may_hold_nan(kernels):
+    for widths in ((64, 64), (128, 128), (256, 256)):
+        tensors, options = cached_call(kernels, torch.bfloat16, [700, 33, 0], 5, widths=widths)
+        unused = torch.arange(700, device=kernels) >= options["lengths_kv"][:, None]
+        got = attention(*tensors, mask=unused[:, None, None])
+        assert_exact_enough(got, tensors, {"lengths_kv": options["lengths_kv"]})
 
 
 def test_a_captured_step_follows_its_lengths_and_copies_no_page(gpu):

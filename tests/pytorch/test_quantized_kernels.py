@@ -6,9 +6,9 @@ import random
 import pytest
 import torch
 from attention_helpers import lopsided, random_call
+from attention_support import forced, skip_on_other_gpus
 from torch.utils._pytree import tree_leaves
 
-from transformer_engine.common.library import NotSupportedError
 from transformer_engine.pytorch.attention import (
     attention,
     attention_backend,
@@ -31,11 +31,8 @@ FP8_TOLERANCE, ONE_CODE = 1.5e-2, math.log(1 + 1 / 8)
 def mode(request, gpu, monkeypatch):
     """Forces the mode's kernels, and makes torch.empty give NaN."""
     monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
-    with attention_backend(KERNELS[request.param]):
-        try:
-            attention(*lopsided(gpu, torch.bfloat16, 1, 1), quantization=request.param)
-        except NotSupportedError as refusal:
-            pytest.skip(str(refusal))
+    with forced(KERNELS[request.param]):
+        skip_on_other_gpus(gpu, quantization=request.param)
         torch.use_deterministic_algorithms(True, warn_only=True)
         yield request.param
         torch.use_deterministic_algorithms(False)

@@ -4,7 +4,7 @@
 import pytest
 import torch
 from attention_helpers import Call, assert_accurate, random_call, random_lists
-from test_attention_kernels import DTYPES, WIDTHS, backend, dense_call, poisoned  # noqa: F401
+from test_attention_kernels import DTYPES, WIDTHS, backend, dense_call, poisoned, unchecked  # noqa: F401
 
 from transformer_engine.pytorch.attention import BlockLists, TopKBlocks
 
@@ -38,7 +38,7 @@ def test_a_full_card_gives_the_same_bits(backend, gpu, options):
         assert_accurate(call, call._replace(options=options).results())
 
 
-def test_entries_out_of_range_are_skipped(backend, gpu):
+def test_entries_out_of_range_read_nothing_outside_the_tensors(backend, gpu, unchecked):
     """NaN lies on both sides of every input, and would reach a result."""
 
     def fenced():
@@ -50,6 +50,14 @@ def test_entries_out_of_range_are_skipped(backend, gpu):
         options = {"blocks": blocks, "causal": seed % 2 == 0, "deterministic": seed % 3 == 0}
         call = Call({name: fenced() for name in "qkv"}, options, fenced())
         assert_accurate(call, call.results())
+
+
+def test_the_log_sum_exp_has_a_gradient(backend, gpu):
+    for seed in range(10):
+        call = random_call(
+            seed, gpu, torch.float16, WIDTHS[backend], (100, 333), ("blocks", "dlse")
+        )
+        assert_accurate(call, call.results(), f"seed {seed}")
 
 
 def test_long_lists(backend, gpu):

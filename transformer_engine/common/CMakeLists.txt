@@ -24,6 +24,8 @@ set(portable_sources
     cast/hadamard_transform.cu
     cast/quantize.cu
     cast/relayout.cu
+    fused_attn/check_indices.cu
+    fused_attn/decode/append.cu
     fused_attn/select/select_blocks.cu
     gemm/finish.cu
     gemm/operands.cu

@@ -26,6 +26,8 @@ AttnProblem: TypeAlias = tuple[
 ]
 AttnRows: TypeAlias = tuple[int, int, int, int]
 AttnBlocks: TypeAlias = tuple[int, int, int, int, int, int]
+AttnSide: TypeAlias = tuple[int, int, int, int]
+AttnResult: TypeAlias = tuple[AttnRows, int, int, int, int]
 AttnTensors: TypeAlias = tuple[
     AttnRows, AttnRows, AttnRows, AttnRows, int, int, int, int, int, AttnBlocks
 ]
@@ -100,6 +102,7 @@ def fused_attn_bwd(
     problem: AttnProblem,
     tensors: AttnTensors,
     gradients: tuple[AttnRows, AttnRows, AttnRows, AttnRows],
+    dlse: int,
     workspace: int,
     size: int,
     stream: int,
@@ -128,6 +131,23 @@ def decode_attn(
     cache: DecodeCache,
     workspace: int,
     size: int,
+    stream: int,
+    /,
+) -> None: ...
+def append_to_cache(
+    device: int,
+    element_size: int,
+    sizes: tuple[int, ...],
+    tensors: tuple[AttnRows, AttnRows, AttnRows, AttnRows],
+    paging: tuple[int, int, int, int],
+    lengths: int,
+    new_lengths: int,
+    stream: int,
+    /,
+) -> None: ...
+def attn_check_indices(
+    indices: tuple[int, int, int, AttnSide, AttnSide, int, int, AttnBlocks],
+    results: list[AttnResult],
     stream: int,
     /,
 ) -> None: ...

@@ -77,15 +77,24 @@ inline void forward(const ProblemFields& problem_fields, const TensorsFields& te
                             to_stream(stream)));
 }
 
-inline void backward(const ProblemFields& problem_fields, const TensorsFields& tensors_fields,
-                     const GradientsFields& gradients_fields, Address workspace, size_t bytes,
-                     Address stream) {
+inline void backward_with_dlse(const ProblemFields& problem_fields,
+                               const TensorsFields& tensors_fields,
+                               const GradientsFields& gradients_fields, Address dlse,
+                               Address workspace, size_t bytes, Address stream) {
   const NVTEAttnProblem problem = to_problem(problem_fields);
   const NVTEAttnTensors tensors = to_tensors(tensors_fields);
   const auto& [dout, dq, dk, dv] = gradients_fields;
-  const NVTEAttnGradients gradients{to_rows(dout), to_rows(dq), to_rows(dk), to_rows(dv)};
+  const NVTEAttnGradients gradients{to_rows(dout), to_rows(dq), to_rows(dk), to_rows(dv),
+                                    Memory{}.pointer<float>(dlse)};
   check(nvte_fused_attn_bwd(&problem, &tensors, &gradients, {Memory{}.pointer(workspace), bytes},
                             to_stream(stream)));
+}
+
+// For JAX, which does not return the log-sum-exp.
+inline void backward(const ProblemFields& problem, const TensorsFields& tensors,
+                     const GradientsFields& gradients, Address workspace, size_t bytes,
+                     Address stream) {
+  backward_with_dlse(problem, tensors, gradients, 0, workspace, bytes, stream);
 }
 
 }  // namespace te::binding::attention

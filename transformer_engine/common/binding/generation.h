@@ -1,4 +1,4 @@
-// The two kernels of generation for Python: decoding attention and the weight-only product.
+// The kernels of generation for Python: decoding attention, its cache and the weight-only GEMM.
 #pragma once
 
 #include <transformer_engine/decode_attn.h>
@@ -50,6 +50,34 @@ inline void decode(const ProblemFields& problem_fields,
                          to_stream(stream)));
 }
 
+// `sizes` are batch, tokens, kv_heads, head_dim and head_dim_v; `tensors` k, v and their caches.
+inline void append_to_cache(int device, int element_size, const std::array<int64_t, 5>& sizes,
+                            const std::array<attention::RowsFields, 4>& tensors,
+                            const std::tuple<Address, int64_t, int64_t, int64_t>& paging,
+                            Address lengths, Address new_lengths, Address stream) {
+  using attention::to_integers;
+  using attention::to_rows;
+  const auto [table, pages, page_size, table_width] = paging;
+  const NVTECacheAppend append{device,
+                               element_size,
+                               sizes[0],
+                               sizes[1],
+                               sizes[2],
+                               sizes[3],
+                               sizes[4],
+                               to_rows(tensors[0]),
+                               to_rows(tensors[1]),
+                               to_rows(tensors[2]),
+                               to_rows(tensors[3]),
+                               to_integers(table),
+                               pages,
+                               page_size,
+                               table_width,
+                               to_integers(lengths),
+                               Memory{}.pointer<int32_t>(new_lengths)};
+  check(nvte_append_to_cache(&append, to_stream(stream)));
+}
+
 inline size_t product_workspace_size(int64_t rows, const TensorFields& w_fields) {
   const NVTETensor w = Memory{}.tensor(w_fields);
   size_t bytes = 0;
@@ -71,6 +99,7 @@ inline void define(pybind11::module_& module) {
   module.def("decode_attn_why_not", decode_why_not);
   module.def("decode_attn_workspace_size", decode_workspace_size);
   module.def("decode_attn", decode, without_gil);
+  module.def("append_to_cache", append_to_cache, without_gil);
   module.def("weight_only_workspace_size", product_workspace_size);
   module.def("weight_only_gemm", product, without_gil);
 }

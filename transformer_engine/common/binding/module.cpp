@@ -5,6 +5,7 @@
 #include <transformer_engine/testing.h>
 
 #include "attention.h"
+#include "attn_indices.h"
 #include "calls.h"
 #include "generation.h"
 #include "quantized_attention.h"
@@ -111,8 +112,9 @@ PYBIND11_MODULE(_core, module) {
   module.def("fused_attn_why_not", attention::why_not);
   module.def("fused_attn_workspace_size", attention::workspace_size);
   module.def("fused_attn_fwd", attention::forward, without_gil);
-  module.def("fused_attn_bwd", attention::backward, without_gil);
+  module.def("fused_attn_bwd", attention::backward_with_dlse, without_gil);
   module.def("select_blocks_workspace_size", attention::selection_workspace_size);
+  module.def("attn_check_indices", attention::check_indices, without_gil);
   module.def("select_blocks", attention::select_blocks, without_gil);
   quantized_attention::define(module);
   generation::define(module);

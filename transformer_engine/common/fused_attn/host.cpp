@@ -192,7 +192,7 @@ class Passes {
     return {weight, weight * (dot(dout, value, width_v_) - deltas_[index])};
   }
 
-  // dq, and each query's delta, which is dout . out.
+  // dq, and each query's delta, which is dout . out - dlse.
   TE_VECTORIZED void differentiate_queries(const Task& task,
                                            const NVTEAttnGradients& gradients) const {
     const Rows k = of_keys(tensors_.k, width_, task, task.head / group_);
@@ -204,6 +204,7 @@ class Passes {
       of_queries(gradients.dout, width_v_, task, task.head).load(task.first + i, douts[i]);
       of_queries(tensors_.out, width_v_, task, task.head).load(task.first + i, out);
       deltas_[first_index + i] = dot(douts[i], out, width_v_);
+      if (gradients.dlse) deltas_[first_index + i] -= gradients.dlse[first_index + i];
     }
 
     for (auto [j, end] = task.seen(); j < end; ++j) {

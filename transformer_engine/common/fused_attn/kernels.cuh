@@ -49,7 +49,7 @@ struct ForwardArguments {
 // The backward pass's workspace, indexed by query tile: [plane, head, tile].
 struct QueryTiles {
   int per_head;
-  float* terms;  // [2, rows]: -log2(sum of exponentials), then -rowsum(dO * O)
+  float* terms;  // [2, rows]: -log2(sum of exponentials), then dlse - rowsum(dO * O)
   float* dq;     // [rows / 16, width / 8, lane, 4], as the registers hold it
   int* turns;    // how many key tiles, or warps, have added to dq; null unless deterministic
 };
@@ -73,7 +73,7 @@ struct RowArguments {
   Batch batch;
   QueryTiles tiles;
   Rows out, dout, dq;
-  const float* lse;
+  const float *lse, *dlse;  // the second may be null
 };
 
 constexpr int kSmallThreads = 128;  // in a block of the kernels in row_passes.cuh

@@ -187,7 +187,8 @@ void backward(const NVTEAttnProblem& problem, const NVTEAttnTensors& tensors,
                           {tensors.out, width_v},
                           {gradients.dout, width_v},
                           {gradients.dq, width},
-                          tensors.lse};
+                          tensors.lse,
+                          gradients.dlse};
   const int64_t row_threads = scratch.tile_count * kernel.queries / 16 * 32;
 
   prepare(batch, tensors, stream);

@@ -140,6 +140,7 @@ void check_gradients(const NVTEAttnProblem& problem, const NVTEAttnGradients* po
   check_tensor(gradients.dq, query_shape(problem), "dq");
   check_tensor(gradients.dk, key_shape(problem), "dk");
   check_tensor(gradients.dv, key_shape(problem), "dv");
+  require(is_aligned(gradients.dlse, 4), "dlse is not 4-byte aligned");
 }
 
 }  // namespace te::attn

@@ -53,12 +53,14 @@ __global__ void __launch_bounds__(kSmallThreads)
   const RowSlice<kQueries> slice(arguments);
   if (slice.tile_is_spare()) return;
   const QueryTiles& tiles = arguments.tiles;
-  float delta[2] = {}, lse[2] = {minus_infinity(), minus_infinity()};
+  float delta[2] = {}, dlse[2] = {}, lse[2] = {minus_infinity(), minus_infinity()};
   TE_UNROLL
   for (int i = 0; i < 2; ++i) {
     const int own = slice.row + 8 * i + lane_index() / 4, row = slice.span.start + own;
     if (own >= slice.span.length) continue;
-    lse[i] = arguments.lse[arguments.batch.lse_index(slice.plane, slice.head, row)];
+    const int64_t index = arguments.batch.lse_index(slice.plane, slice.head, row);
+    lse[i] = arguments.lse[index];
+    if (arguments.dlse) dlse[i] = arguments.dlse[index];
     const auto line = [&](const Rows& rows) {
       return reinterpret_cast<const uint4*>(rows.at(slice.plane, slice.head, row));
     };
@@ -77,8 +79,9 @@ __global__ void __launch_bounds__(kSmallThreads)
     const float sum = quad_sum(delta[i]);
     if (lane_index() % 4 != 0) continue;
     // A row that saw nothing gets weights of 0.
-    terms[own] = lse[i] == minus_infinity() ? lse[i] : -lse[i] * kLog2E;
-    terms[kQueries + own] = -sum;
+    const bool blind = lse[i] == minus_infinity();
+    terms[own] = blind ? lse[i] : -lse[i] * kLog2E;
+    terms[kQueries + own] = blind ? 0 : dlse[i] - sum;
   }
   TE_UNROLL
   for (int n = 0; n < kWidth / 8; ++n) slice.lane_dq(tiles, kWidth)[32 * n] = {};

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from transformer_engine.common.arguments import check_choice, env_flag
+from transformer_engine.pytorch.backends.indices import are_malformed
 from transformer_engine.pytorch.functional import parallel
 from transformer_engine.pytorch.functional.attention import attention
 from transformer_engine.pytorch.functional.attention_checks import check_indices
@@ -40,6 +41,11 @@ def context_ranks(cp_group: Any, cp_comm_type: str) -> ContextRanks:
     return ContextRanks(groups, size, rank) if parallel.is_shared(size) else ContextRanks()
 
 
+def cannot_be_shared(edges: Tensor, tokens: int, size: int) -> Tensor:
+    """One boolean: whether cu_seqlens fail to split among `size` ranks that hold `tokens` each."""
+    return are_malformed(edges, tokens * size) | (edges % (2 * size)).any()
+
+
 def places(x: Tensor, axis: int, edges: Tensor | None, size: int, rank: Any) -> tuple[Any, Tensor]:
     """For each of a rank's tokens along x's axis, its sequence and its position in that.
 
@@ -59,10 +65,11 @@ def places(x: Tensor, axis: int, edges: Tensor | None, size: int, rank: Any) -> 
     else:
         edges = check_indices("cu_seqlens", edges, None, x.device)
         readable = (edges.is_cpu or env_flag("NVTE_DEBUG")) and not is_traced(edges)
-        if readable and ((edges % (2 * size)).any() or edges[-1] > tokens * size):
+        if readable and cannot_be_shared(edges, tokens, size):
             raise ValueError(
                 f"with cp_size={size}, cu_seqlens (the padded ones, if given) must be multiples of "
-                f"{2 * size}, up to the {tokens * size} tokens of all ranks; got {edges.tolist()}"
+                f"{2 * size}, rising from 0 up to the {tokens * size} tokens of all ranks; "
+                f"got {edges.tolist()}"
             )
         own = torch.nn.functional.pad(edges.to(x.device).long() // size, (0, 1), value=tokens)
         sequence = torch.bucketize(index, own[1:-1], right=True)
@@ -139,5 +146,10 @@ def attend_over_ranks(
     of_q = of_kv = _order(q, edges_q, size)
     if edges_kv is not edges_q or k.shape[-3] != q.shape[-3]:
         of_kv = _order(k, edges_kv, size)
+    if edges_q is not None and edges_kv is not None:
+        # Attention gives NaN for the -1 that stands for an edge within a chunk.
+        own["cu_seqlens_q"] = own["cu_seqlens_kv"] = edges_q.where(edges_q % (2 * size) == 0, -1)
+        if edges_kv is not edges_q:
+            own["cu_seqlens_kv"] = edges_kv.where(edges_kv % (2 * size) == 0, -1)
     q, k, v = _to_heads(q, of_q, ranks), _to_heads(k, of_kv, ranks), _to_heads(v, of_kv, ranks)
     return _to_tokens(attention(q, k, v, **options | own)[0], of_q, ranks)

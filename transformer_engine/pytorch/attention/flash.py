@@ -10,7 +10,7 @@ from torch import Tensor
 from transformer_engine.common.arguments import refuse
 from transformer_engine.pytorch.attention.options import check_range
 from transformer_engine.pytorch.attention.rope import widen
-from transformer_engine.pytorch.backends.pages import gather_pages
+from transformer_engine.pytorch.backends.pages import gather_pages, lengths_in_pages
 from transformer_engine.pytorch.functional.attention import attention
 from transformer_engine.pytorch.functional.attention_checks import (
     check_finite,
@@ -21,7 +21,8 @@ from transformer_engine.pytorch.functional.attention_checks import (
     check_tensor,
     check_window,
 )
-from transformer_engine.pytorch.functional.rotary import rotate
+from transformer_engine.pytorch.functional.rotary import Tables, rotate
+from transformer_engine.pytorch.kernels.attention_indices import append_to_cache
 
 _Result = Tensor | tuple[Tensor, Tensor, None]
 
@@ -110,16 +111,19 @@ def flash_attn_varlen_func(
     return (out, lse, None) if return_attn_probs else out
 
 
-def _rotated(x: Tensor, cos: Any, sin: Any, positions: Tensor, interleaved: bool) -> Tensor:
+def _tables(cos: Any, sin: Any, x: Tensor, starts: Tensor, count: int, interleaved: bool) -> Tables:
+    """For `count` of x's tokens from each start. A position that they lack gives NaN."""
     cos, sin = check_tensor("rotary_cos", cos), check_tensor("rotary_sin", sin)
     if cos.dim() != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > x.shape[-1]:
         raise ValueError(
             f"rotary_cos and rotary_sin are {list(cos.shape)} and {list(sin.shape)}; expected "
             f"[positions, at most {x.shape[-1] // 2}]"
         )
+    positions = starts[:, None] + torch.arange(count, device=starts.device)
     check_range("the positions to look up in rotary_cos", positions, cos.shape[0])
-    cos, sin = (widen(table[positions], interleaved)[:, :, None] for table in (cos, sin))
-    return rotate(x, (cos, sin), interleaved)
+    known = positions.clamp(0, cos.shape[0] - 1)
+    cos = cos[known].where((known == positions)[..., None], torch.nan)
+    return widen(cos, interleaved)[:, :, None], widen(sin[known], interleaved)[:, :, None]
 
 
 class _Cache:
@@ -145,21 +149,35 @@ class _Cache:
             raise ValueError(f"k_cache is {list(k.shape)}; expected [{batch}, room, heads, width]")
         self.room = k.shape[1] * (1 if self.table is None else self.table.shape[1])
 
-    def append(self, k: Tensor, v: Tensor, positions: Tensor) -> None:
+    def append(self, k: Tensor, v: Tensor, lengths: Tensor) -> Tensor:
+        """Returns the new lengths."""
         same_heads = k.shape[2:] == self.k.shape[2:] and v.shape[2:] == self.v.shape[2:]
         if not same_heads or k.dtype != self.k.dtype:
             raise ValueError(
                 f"k and v are {k.dtype} {list(k.shape)} and {list(v.shape)}, which do not fit "
                 f"caches of {self.k.dtype} {list(self.k.shape)} and {list(self.v.shape)}"
             )
-        check_range("the places that cache_seqlens gives to k and v", positions, self.room)
-        if self.table is None:
-            place = torch.arange(self.batch, device=k.device)[:, None], positions
-        else:
-            size = self.k.shape[1]
-            place = self.table.to(k.device).gather(1, positions // size), positions % size
-            check_range("the pages of block_table", place[0], self.k.shape[0])
-        self.k[place], self.v[place] = k, v
+        if not k.device == self.k.device == self.v.device:
+            raise ValueError(
+                f"k is on {k.device}, but the caches are on {self.k.device} and {self.v.device}"
+            )
+        table = None if self.table is None else self.table.to(k.device)
+        if lengths.is_cpu:
+            positions = lengths[:, None] + torch.arange(k.shape[1], device=k.device)
+            check_range("the places that cache_seqlens gives to k and v", positions, self.room)
+            if table is not None:
+                pages = table.gather(1, positions.clamp(0, self.room - 1) // self.k.shape[1])
+                check_range("the pages of block_table", pages, self.k.shape[0])
+        return append_to_cache((self.k, self.v), (k, v), lengths, table)
+
+    def lengths_after(self, skipped: Tensor, lengths: Tensor) -> Tensor:
+        """The lengths without their padding, or -1 for a sequence that is malformed."""
+        check_range("the counts of cache_leftpad", skipped, self.room + 1)
+        check_range("the lengths that cache_leftpad leaves", lengths - skipped, self.room + 1)
+        if self.table is not None:
+            lengths = lengths_in_pages(self.k, self.table, lengths)
+        valid = (skipped >= 0) & (skipped <= lengths) & (lengths <= self.room)
+        return (lengths - skipped).where(valid, -1)
 
     def without_first(self, skipped: Tensor) -> tuple[Tensor, Tensor]:
         """A plain copy, in which each sequence starts after its padding."""
@@ -200,6 +218,7 @@ def flash_attn_with_kvcache(
     `cache_leftpad` costs a copy of the batch's cache. So do `cache_batch_idx` and `block_table`,
     on any back end but `decode`.
     Rotary embeddings turn k and q; without a causal or local mask all of q stands at one position.
+    On a GPU, a sequence whose length or page is out of range gives NaN, and overwrites nothing.
     """
     refuse("flash_attn_with_kvcache", num_splits=(num_splits, 0))
     options = _options(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
@@ -223,21 +242,19 @@ def flash_attn_with_kvcache(
     if k is not None or v is not None or rotary:
         k, v = check_tensor("k", k), check_tensor("v", v)
         check_qkv(q, k, v, packed=False)
-        positions = lengths[:, None] + torch.arange(k.shape[1], device=device)
         if rotary:
-            moves = causal or options["window"] != (-1, -1)
-            of_q = lengths[:, None] + torch.arange(q.shape[1] if moves else 1, device=device)
-            q = _rotated(q, rotary_cos, rotary_sin, of_q, rotary_interleaved)
-            k = _rotated(k, rotary_cos, rotary_sin, positions, rotary_interleaved)
-        cache.append(k, v, positions)
-        lengths = lengths + k.shape[1]
+            given = rotary_cos, rotary_sin, q, lengths
+            of_q = of_k = _tables(*given, k.shape[1], rotary_interleaved)
+            steps = q.shape[1] if causal or options["window"] != (-1, -1) else 1
+            if steps != k.shape[1]:
+                of_q = _tables(*given, steps, rotary_interleaved)
+            q, k = rotate(q, of_q, rotary_interleaved), rotate(k, of_k, rotary_interleaved)
+        lengths = cache.append(k, v, lengths)
 
     if cache_leftpad is not None:
         skipped = check_indices("cache_leftpad", cache_leftpad, batch, device).to(device)
-        check_range("the counts of cache_leftpad", skipped, cache.room + 1)
-        check_range("the lengths that cache_leftpad leaves", lengths - skipped, cache.room + 1)
+        options["lengths_kv"] = cache.lengths_after(skipped, lengths)
         keys, values = (x[:, :end] for x in cache.without_first(skipped))
-        options["lengths_kv"] = lengths - skipped
     elif cache.table is not None:
         keys, values = cache.k, cache.v
         options |= {"lengths_kv": lengths, "page_table": cache.table}

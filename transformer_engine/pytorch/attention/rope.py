@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.arguments import check_choice, check_count
-from transformer_engine.pytorch.attention.context_parallel import places
+from transformer_engine.pytorch.attention.context_parallel import cannot_be_shared, places
 from transformer_engine.pytorch.attention.options import FORMATS, check_range
+from transformer_engine.pytorch.backends.indices import are_malformed
 from transformer_engine.pytorch.functional.attention_checks import (
     check_finite,
     check_indices,
@@ -18,6 +19,7 @@ from transformer_engine.pytorch.functional.attention_checks import (
     check_tensor,
 )
 from transformer_engine.pytorch.functional.rotary import rotate, tables_of
+from transformer_engine.pytorch.kernels.operators import is_traced
 from transformer_engine.pytorch.module.base import resolve_device
 
 
@@ -93,19 +95,25 @@ def widen(per_pair: Tensor, interleaved: bool) -> Tensor:
 def positions_of(
     t: Tensor, tensor_format: str, starts: Tensor | None, cu_seqlens: Tensor | None
 ) -> Tensor:
-    """The position of each of t's tokens, in the shape of its leading axes."""
+    """The position of each of t's tokens, in the shape of its leading axes.
+
+    Malformed cu_seqlens that could not be read give -1, for which `angles_at` has NaN.
+    """
     if tensor_format == "thd":
         edges = check_indices("cu_seqlens", cu_seqlens, None, t.device)
         check_range("the steps of cu_seqlens", edges.diff(), t.shape[0] + 1)
         check_range("cu_seqlens", edges, t.shape[0] + 1)
+        if edges.is_cpu and not is_traced(edges) and edges[0] != 0:
+            raise ValueError(f"cu_seqlens starts at {int(edges[0])}; it must start at 0")
         edges, batch = edges.to(t.device).long(), edges.shape[0] - 1
+        malformed = are_malformed(edges, t.shape[0])
         index = torch.arange(t.shape[0], device=t.device)
         sequence = torch.bucketize(index, edges[1:-1], right=True)
         positions = index - edges[sequence]
         if starts is not None:
             starts = check_indices("start_positions", starts, batch, t.device)
             positions = positions + starts.to(t.device)[sequence]
-        return positions.where(index < edges[-1], 0)
+        return positions.where(index < edges[-1], 0).masked_fill(malformed, -1)
     batch, length = t.shape[:2] if tensor_format == "bshd" else (t.shape[1], t.shape[0])
     starts = check_indices("start_positions", starts, batch, t.device).to(t.device)
     positions = starts[:, None] + torch.arange(length, device=t.device)
@@ -117,12 +125,13 @@ def _positions_on_rank(
 ) -> Tensor:
     """`positions_of` for one rank's chunks of each sequence."""
     if tensor_format == "thd":
-        batch = check_indices("cu_seqlens", edges, None, t.device).shape[0] - 1
+        edges = check_indices("cu_seqlens", edges, None, t.device)
+        batch, malformed = edges.shape[0] - 1, cannot_be_shared(edges.to(t.device), len(t), size)
         sequence, positions = places(t, 0, edges, size, rank)
         if starts is not None:
             starts = check_indices("start_positions", starts, batch, t.device).to(t.device)
             positions = positions + torch.nn.functional.pad(starts, (0, 1))[sequence]
-        return positions.where(sequence < batch, 0)
+        return positions.where(sequence < batch, 0).masked_fill(malformed, -1)
     positions = places(t, tensor_format.index("s"), None, size, rank)[1][None]
     if starts is not None:
         batch = t.shape[tensor_format.index("b")]

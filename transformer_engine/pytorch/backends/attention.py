@@ -8,18 +8,22 @@ same holds for `out` and `dout` in the backward pass.
 
 The mask. Query i of a sequence stands at p = i, or at p = i + length_kv - length_q if
 `bottom_right`, and sees the keys p - left <= j <= p + right of that sequence. With block lists it
-sees only those of them that its block's list holds. A list may be in any order. Entries that are
-out of range are skipped, and of those that repeat a block the first counts.
+sees only those of them that its block's list holds. A list may be in any order. Of the entries
+that repeat a block the first counts.
 
 Pages. Only a back end with `READS_PAGES = True` gets a page table; the others get a plain copy. k
 and v are then [pages, page size, h_kv, width], even if q is packed, and key j of sequence i is in
-page page_table[i, j // page size]. Of cu_seqlens_kv only the differences count.
+page page_table[i, j // page size]. cu_seqlens_kv only gives the lengths.
 
 Results. The log-sum-exp is the natural one of the scaled scores, contiguous [b, h, sq] or
 [h, tokens]. A row that sees no key has output 0 and log-sum-exp -inf. So do rows outside every
 sequence, whose inputs may hold anything, NaN included, and whose gradients are 0.
 
-The values of the integer tensors are not checked on a GPU: clamp what you index with.
+NaN or infinity in one sequence reaches no other, nor does it from a key that `mask` hides from all.
+
+On a GPU the integer tensors may hold anything: clamp what you index with. The caller then turns the
+results of malformed ones into NaN. A back end with `CHECKS_LENGTHS = True` does that itself for
+lengths and pages.
 """
 
 from __future__ import annotations
@@ -28,6 +32,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+from transformer_engine.common.attention import MOST_ROWS
 
 UNBOUNDED = -1
 FEW_QUERIES = 16  # up to this many a sequence count as a step of generation
@@ -106,8 +112,15 @@ class AttentionBackend(ForwardBackend, Protocol):
     """All but the quantized back ends."""
 
     def backward(
-        self, problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor
-    ) -> Gradients: ...
+        self,
+        problem: Problem,
+        inputs: Inputs,
+        out: Tensor,
+        lse: Tensor,
+        dout: Tensor,
+        dlse: Tensor | None = None,
+    ) -> Gradients:
+        """dlse is the gradient of the log-sum-exp: contiguous like that, and 0 where it is -inf."""
 
 
 def why_not_extras(problem: Problem, *allowed: str) -> str | None:
@@ -117,6 +130,11 @@ def why_not_extras(problem: Problem, *allowed: str) -> str | None:
 
 def count_blocks(rows: int) -> int:
     return (rows + BLOCK - 1) // BLOCK
+
+
+def key_rows(inputs: Inputs) -> int:
+    """The rows that cu_seqlens_kv and lengths_kv may reach. With pages only max_kv bounds them."""
+    return inputs.k.shape[-3] if inputs.page_table is None else MOST_ROWS
 
 
 def empty_rows(like: Tensor, width: int) -> Tensor:

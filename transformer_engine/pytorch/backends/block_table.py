@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -22,17 +24,32 @@ def _count_patterns(inputs: Inputs) -> int:
     return 0 if inputs.patterns is None else len(inputs.patterns)
 
 
-def check_entries(inputs: Inputs, keys: int) -> None:
-    """Raises for what a back end would skip. This reads the values."""
+def _ranges(inputs: Inputs, keys: int) -> Iterator[tuple[str, Tensor, Tensor, int, int]]:
+    """For each tensor of the lists: its name, its values, which are wrong, and their range."""
     counted, indices, chosen = _entries(inputs)
+    assert inputs.block_counts is not None
+    counts, width = inputs.block_counts[..., None], indices.shape[-1]
+    yield "counts", counts, (counts < 0) | (counts > width), 0, width
     for name, values, low, high in (
-        ("counts", inputs.block_counts, 0, indices.shape[-1]),
-        ("indices", indices[counted], 0, count_blocks(keys) - 1),
-        ("pattern_indices", chosen[counted], WHOLE, _count_patterns(inputs) - 1),
+        ("indices", indices, 0, count_blocks(keys) - 1),
+        ("pattern_indices", chosen, WHOLE, _count_patterns(inputs) - 1),
     ):
-        assert values is not None
-        if (wrong := values[(values < low) | (values > high)]).numel():
-            raise ValueError(f"blocks.{name} holds {int(wrong[0])}; expected {low} to {high}")
+        yield name, values, counted & ((values < low) | (values > high)), low, high
+
+
+def check_entries(inputs: Inputs, keys: int) -> None:
+    """Raises for a value that is out of range. This reads the values."""
+    for name, values, wrong, low, high in _ranges(inputs, keys):
+        if wrong.any():
+            value = int(values[wrong][0])
+            raise ValueError(f"blocks.{name} holds {value}; expected {low} to {high}")
+
+
+def malformed_lists(inputs: Inputs, keys: int) -> Tensor:
+    """Booleans [1 or b]: whether a sequence's lists hold a value that is out of range."""
+    return torch.stack(
+        [wrong.flatten(1).any(1) for _, _, wrong, _, _ in _ranges(inputs, keys)]
+    ).any(0)
 
 
 def block_table(inputs: Inputs) -> Tensor:

@@ -22,7 +22,7 @@ class Rows(NamedTuple):
     lengths: Tensor  # [b]
     sequence: Tensor
     offset: Tensor
-    counts: Tensor  # whether the row is inside its sequence
+    counts: Tensor  # whether the row is inside its sequence, and no padding
 
 
 class Block(NamedTuple):
@@ -93,8 +93,12 @@ def as_rows(x: Tensor, like: Tensor) -> Tensor:
 class Visibility:
     def __init__(self, problem: Problem, inputs: Inputs) -> None:
         self.q, self.kv = rows_of(problem, inputs)
+        self._mask = mask = inputs.mask
+        if mask is not None:  # rows that it hides altogether are padding, and may hold NaN
+            self.q = self.q._replace(counts=self.q.counts & ~mask.all(3).all(1))
+            self.kv = self.kv._replace(counts=self.kv.counts & ~mask.all(2).all(1))
         q = self.q
-        self._ragged, self._mask = problem.packed or problem.padded, inputs.mask
+        self._ragged = problem.packed or problem.padded or mask is not None
         self._table = None if inputs.block_counts is None else block_table(inputs)
         self._patterns = inputs.patterns
 

@@ -24,6 +24,7 @@ from transformer_engine.pytorch.functional.attention_checks import (
 from transformer_engine.pytorch.functional.block_lists import check_lists
 from transformer_engine.pytorch.functional.top_k_blocks import Blocks, TopKBlocks, check_blocks
 from transformer_engine.pytorch.kernels import attention as kernels
+from transformer_engine.pytorch.kernels.attention_indices import check_readable_pages
 from transformer_engine.pytorch.kernels.attention_routes import read_switches
 from transformer_engine.pytorch.kernels.operators import is_traced
 from transformer_engine.pytorch.state.checkpoints import pin_checkpoints
@@ -31,20 +32,25 @@ from transformer_engine.pytorch.state.current import STATE
 from transformer_engine.pytorch.state.situation import refuse_transforms
 
 
-def _gradients(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
     """One for each input, then that of the sinks."""
     if torch.is_grad_enabled():
         raise NotImplementedError(
             "attention has no second derivative, which create_graph=True needs"
         )
     out, lse, *tensors, sinks = ctx.saved_tensors
-    if dout is None or dout._is_zerotensor():  # that kind has no memory
+    # Autograd's ZeroTensor has no storage, and the kernels need a pointer.
+    if dout is None or dout._is_zerotensor():
         dout = torch.zeros_like(out)
+    if dlse is not None and dlse._is_zerotensor():
+        dlse = None
     if is_traced(dout) or is_traced(out):
-        dq, dk, dv, dbias, dsinks = kernels.BACKWARD(out, lse, dout, *tensors, sinks, *ctx.options)
+        dq, dk, dv, dbias, dsinks = kernels.BACKWARD(
+            out, lse, dout, dlse, *tensors, sinks, *ctx.options
+        )
     else:
         (dq, dk, dv, dbias), dsinks = kernels.backward(
-            Inputs(*tensors), sinks, out, lse, dout, ctx.options
+            Inputs(*tensors), sinks, out, lse, dout, dlse, ctx.options
         )
     gradients = Inputs(dq, dk, dv, bias=dbias if ctx.options.bias_grad else None)
     return *gradients, None if sinks is None else dsinks
@@ -54,7 +60,6 @@ def _keep(
     ctx: Any, out: Tensor, lse: Tensor, tensors: tuple[Any, ...], options: kernels.Options
 ) -> None:
     ctx.save_for_backward(out, lse, *tensors)
-    ctx.mark_non_differentiable(lse)
     ctx.set_materialize_grads(False)
     ctx.options = options
 
@@ -69,8 +74,8 @@ class _Attention(torch.autograd.Function):
         return out, lse
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *_gradients(ctx, dout)
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *_gradients(ctx, dout, dlse)
 
 
 # `apply` without its Python wrapper, which only serves transforms that are refused.
@@ -84,8 +89,10 @@ def _keep_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
     _keep(ctx, out, lse, (*tensors, sinks), options)
 
 
-def _gradients_of_operator(ctx: Any, dout: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    return *_gradients(ctx, dout), *[None] * len(ctx.options)
+def _gradients_of_operator(
+    ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Any
+) -> tuple[Tensor | None, ...]:
+    return *_gradients(ctx, dout, dlse), *[None] * len(ctx.options)
 
 
 torch.library.register_autograd(
@@ -159,7 +166,8 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     """Returns the output, shaped like q, and the log-sum-exp: [b, h, sq] or [h, tokens].
 
-    A row that sees no key gives 0 and -inf. The log-sum-exp has no gradient.
+    A row that sees no key gives 0 and -inf. Both results have gradients. Malformed cu_seqlens,
+    lengths, page tables and block lists raise if they are on the CPU, and give NaN on a GPU.
 
     Args:
         q, k, v: [b, s, h, d] with any strides, or [tokens, h, d] with `cu_seqlens_q` and `_kv`.
@@ -269,6 +277,6 @@ def attention(
     inputs = Inputs(q, k, v, *others)
     if page_table is not None and options.training:
         if not is_traced(page_table):
-            kernels.check_readable_pages(inputs, max_kv)
+            check_readable_pages(inputs, max_kv)
         inputs = without_pages(inputs)  # autograd follows the copy
     return _run(inputs, sinks, options)

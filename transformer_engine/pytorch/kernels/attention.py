@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-import reprlib
 import typing
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from transformer_engine.common.arguments import env_flag
 from transformer_engine.pytorch.backends.attention import (
     UNBOUNDED,
     Gradients,
@@ -20,9 +17,13 @@ from transformer_engine.pytorch.backends.attention import (
     empty_lse,
     empty_rows,
 )
-from transformer_engine.pytorch.backends.block_table import check_entries
-from transformer_engine.pytorch.backends.pages import check_pages, readable_by
+from transformer_engine.pytorch.backends.pages import readable_by
 from transformer_engine.pytorch.backends.redundant_masks import has_redundant_mask
+from transformer_engine.pytorch.kernels.attention_indices import (
+    check_on_device,
+    check_readable,
+    needs_device_check,
+)
 from transformer_engine.pytorch.kernels.attention_routes import (
     choose,
     choose_backward,
@@ -129,43 +130,6 @@ def prepared(problem: Problem, inputs: Inputs) -> Inputs:
     return Inputs(aligned(inputs.q), aligned(inputs.k), aligned(inputs.v), *inputs[3:])
 
 
-def _can_read(x: Tensor) -> bool:
-    """Whether the values are on the host, or NVTE_DEBUG=1 allows a wait for the GPU."""
-    return x.is_cpu or (env_flag("NVTE_DEBUG") and not torch.cuda.is_current_stream_capturing())
-
-
-def _readable(x: Tensor | None) -> list[int] | None:
-    return x.tolist() if x is not None and _can_read(x) else None
-
-
-def _check_values(
-    side: str, x: Tensor, longest: int, cu_seqlens: Tensor | None, lengths: Tensor | None
-) -> None:
-    rooms = None
-    if (edges := _readable(cu_seqlens)) is not None:
-        rooms = [end - start for start, end in itertools.pairwise(edges)]
-        if edges[0] != 0 or min(rooms, default=0) < 0 or edges[-1] > x.shape[0]:
-            raise ValueError(
-                f"cu_seqlens_{side} is {reprlib.repr(edges)}; it must start at 0, never fall, and "
-                f"end within the {x.shape[0]} tokens"
-            )
-    if (used := _readable(lengths)) is not None:
-        limits = rooms or [x.shape[-3]] * len(used)
-        if not all(0 <= length <= limit for length, limit in zip(used, limits, strict=True)):
-            raise ValueError(
-                f"the {side} lengths are {reprlib.repr(used)}; each must be between 0 and its "
-                f"sequence's room, of {reprlib.repr(limits)}"
-            )
-    found = max((rooms if lengths is None else used) or [0])
-    if found > longest:
-        raise ValueError(f"max_seqlen_{side} is {longest}, but a sequence has {found} tokens")
-
-
-def check_readable_pages(inputs: Inputs, longest: int) -> None:
-    if inputs.page_table is not None and _can_read(inputs.page_table):
-        check_pages(inputs, longest)
-
-
 def _as_rows(per_row: Tensor) -> Tensor:
     """[..., h, s] as [..., s, h, 1]."""
     return per_row.mT[..., None]
@@ -176,20 +140,18 @@ def forward(inputs: Inputs, sinks: Tensor | None, options: Options) -> tuple[Ten
     problem = _describe(inputs, options)
     if inputs.mask is not None and has_redundant_mask(problem, inputs):
         return forward(inputs._replace(mask=None), sinks, options)
-    if problem.packed or problem.padded:
-        _check_values("q", inputs.q, problem.max_q, inputs.cu_seqlens_q, inputs.lengths_q)
-        if inputs.page_table is None:
-            _check_values("kv", inputs.k, problem.max_kv, inputs.cu_seqlens_kv, inputs.lengths_kv)
-        else:
-            check_readable_pages(inputs, problem.max_kv)
-    if inputs.block_counts is not None and _can_read(inputs.block_counts):
-        check_entries(inputs, problem.max_kv)
+    check_readable(problem, inputs)
     if _is_empty(problem):
+        inputs, is_checked = prepared(problem, inputs), False
         out = empty_rows(inputs.q, problem.head_dim_v).zero_()
         lse = empty_lse(inputs.q).fill_(-torch.inf)
     else:
         backend = choose(problem, options.switches)
-        out, lse = backend.forward(problem, prepared(problem, readable_by(backend, inputs)))
+        inputs = prepared(problem, readable_by(backend, inputs))
+        out, lse = backend.forward(problem, inputs)
+        is_checked = not problem.packed and getattr(backend, "CHECKS_LENGTHS", False)
+    if not is_checked and out.numel() and needs_device_check(problem, inputs):
+        check_on_device(problem, inputs, (out, lse.unsqueeze(-3)))
     if sinks is not None:
         # A sink is one more key, whose value is zero. With the corrected output and log-sum-exp,
         # any back end's backward pass is right for the other keys.
@@ -199,9 +161,15 @@ def forward(inputs: Inputs, sinks: Tensor | None, options: Options) -> tuple[Ten
 
 
 def backward(
-    inputs: Inputs, sinks: Tensor | None, out: Tensor, lse: Tensor, dout: Tensor, options: Options
+    inputs: Inputs,
+    sinks: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None,
+    options: Options,
 ) -> tuple[Gradients, Tensor | None]:
-    """The gradients, and that of the sinks."""
+    """The gradients, and that of the sinks. dout and dlse are those of the two results."""
     if options.quantization != "none":
         # The gradients are those of the unrounded function, and need its output and log-sum-exp.
         # Only the reference can draw the dropout of the quantized pass again.
@@ -212,6 +180,9 @@ def backward(
     if inputs.mask is not None and has_redundant_mask(problem, inputs):
         inputs = inputs._replace(mask=None)
         problem = _describe(inputs, options)
+    if dlse is not None:  # a loss on a log-sum-exp of -inf has a gradient that is not finite
+        dlse = dlse.where(lse != -torch.inf, 0).contiguous()
+    inputs = prepared(problem, inputs)
     if _is_empty(problem):
         bias = inputs.bias
         dbias = torch.zeros_like(bias) if bias is not None and options.bias_grad else None
@@ -219,13 +190,17 @@ def backward(
         gradients = Gradients(zeros[0], zeros[1], zeros[2], dbias)
     else:
         gradients = choose_backward(problem, options.switches).backward(
-            problem, prepared(problem, inputs), aligned(out), lse.contiguous(), aligned(dout)
+            problem, inputs, aligned(out), lse.contiguous(), aligned(dout), dlse
         )
+    if needs_device_check(problem, inputs):
+        check_on_device(problem, inputs, gradients[:3])
     if sinks is None:
         return gradients, None
     column = sinks.to(lse.dtype)[:, None]
     delta = (out.to(lse.dtype) * dout).sum(-1).mT
     shares = (-(column - lse).exp() * delta).where(lse != column, 0)
+    if dlse is not None:
+        shares += ((column - lse).exp() * dlse).where(lse != -torch.inf, 0)
     return gradients, shares.sum_to_size(column.shape).view(-1).to(sinks.dtype)
 
 
@@ -252,7 +227,9 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     return empty_rows(inputs.q, inputs.v.shape[-1]), empty_lse(inputs.q), rng
 
 
-def _fake_backward(out: Tensor, lse: Tensor, dout: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+def _fake_backward(
+    out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *arguments: Any
+) -> tuple[Tensor, ...]:
     inputs, sinks, options = split_arguments(arguments)
     others = (inputs.bias if options.bias_grad else None, sinks)
     return (
@@ -277,10 +254,12 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, ...]:
     return _conform((*forward(inputs, sinks, options), inputs.rng), _fake_forward(*arguments))
 
 
-def _run_backward(out: Tensor, lse: Tensor, dout: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+def _run_backward(
+    out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *arguments: Any
+) -> tuple[Tensor, ...]:
     inputs, sinks, options = split_arguments(arguments)
-    gradients, dsinks = backward(inputs, sinks, out, lse, dout, options)
-    return _conform((*gradients, dsinks), _fake_backward(out, lse, dout, *arguments))
+    gradients, dsinks = backward(inputs, sinks, out, lse, dout, dlse, options)
+    return _conform((*gradients, dsinks), _fake_backward(out, lse, dout, dlse, *arguments))
 
 
 FORWARD: Any = define(
@@ -290,7 +269,7 @@ FORWARD: Any = define(
     torch.Tag.nondeterministic_seeded,  # PyTorch's kernel draws its own dropout
 )
 BACKWARD = define(
-    f"attention_backward(Tensor out, Tensor lse, Tensor dout, {_ARGUMENTS})"
+    f"attention_backward(Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {_ARGUMENTS})"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _run_backward,
     _fake_backward,

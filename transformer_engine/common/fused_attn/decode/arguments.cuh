@@ -7,6 +7,8 @@
 
 namespace te::attn::decode {
 
+__device__ __forceinline__ float not_a_number() { return float_of(0x7FFFFFFFu); }
+
 // The queries or the keys of a batch. The arrays are the caller's, and may hold anything.
 struct Side {
   int longest, tokens;
@@ -22,11 +24,18 @@ struct Side {
     }
     return {start, lengths ? most(least(lengths[sequence], extent), 0) : extent, extent};
   }
+
+  // Whether `span` had to clamp the sequence's length.
+  __device__ bool is_malformed(int sequence) const {
+    return lengths && lengths[sequence] != span(sequence).length;
+  }
 };
 
 struct Pages {
   const int* table;  // null if the cache is plain
   int count, size, per_sequence;
+
+  __device__ bool lacks(int page) const { return table && (page < 0 || page >= count); }
 };
 
 // Attention over some of a row's keys: four columns of its output, and its log-sum-exp.
@@ -58,10 +67,18 @@ struct Arguments {
            splits;
   }
 
+  __device__ bool has_malformed_length(int sequence) const {
+    return queries.is_malformed(sequence) || keys.is_malformed(sequence);
+  }
+
   template <class T>
-  __device__ void write(const Place& place, Span span, int col, Part whole) const {
+  __device__ void write(const Place& place, Span span, bool malformed, int col, Part whole) const {
     if (place.query >= span.extent) return;
     if (place.query >= span.length) whole = {{}, -float_of(kInfinityBits)};
+    if (malformed) {
+      const float nan = not_a_number();
+      whole = {{nan, nan, nan, nan}, nan};
+    }
     const int plane = queries.plane(place.sequence), row = span.start + place.query;
     *reinterpret_cast<uint2*>(out.at(plane, place.head, row) + col) = {
         pack<T>(whole.out.x, whole.out.y), pack<T>(whole.out.z, whole.out.w)};

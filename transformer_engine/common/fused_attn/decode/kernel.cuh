@@ -71,6 +71,7 @@ struct Block {
   const int warp = threadIdx.x / 32;
 
   const Span queries = arguments.queries.span(sequence), keys = arguments.keys.span(sequence);
+  const bool malformed = arguments.has_malformed_length(sequence);
   const Mask mask = Mask::of(arguments.window, queries.length, keys.length);
   const int rows = least(queries.length * arguments.group - first_row, kRows);  // that count
   const int first_query = place_of(0).query;
@@ -129,10 +130,31 @@ struct Block {
     return bits;
   }
 
+  // Zeroes the values of the keys that no row sees. Padding and unused cache slots under the
+  // caller's mask may hold NaN, which a probability of 0 would not cancel.
+  __device__ __forceinline__ static void clear_unseen(Stage& stage, uint32_t hidden) {
+    using Scores = Sums<kRows, kKeys>;
+    uint32_t seen = 0;  // a bit for each key
+    TE_UNROLL
+    for (int bit = 0; bit < Scores::kLaneRows * Scores::kLaneCols; ++bit) {
+      seen |= (~hidden >> bit & 1) << Scores::col(bit % Scores::kLaneCols);
+    }
+    seen = __reduce_or_sync(kWholeWarp, seen);
+    TE_UNROLL
+    for (int first = 0; first < kKeys; first += 4) {
+      if (seen >> (first + lane_index() / 8) & 1) continue;
+      TE_UNROLL
+      for (auto& panel : stage.v.panels) panel[8 * first + lane_index()] = {};
+    }
+    __syncwarp();
+  }
+
   __device__ __forceinline__ void run() {
     let_next_kernel_start();
     int key = own.begin + warp * kKeys, ahead = key, page = look_up(ahead);
+    bool lacks_page = false;
     const auto fetch_next = [&](Stage& stage) {
+      lacks_page |= arguments.pages.lacks(page);
       if (ahead < own.end) fetch(stage, ahead, page);
       ptx::close_copy_group();
       ahead += kStep;
@@ -160,6 +182,7 @@ struct Block {
       const uint32_t hidden = unmasked.covers(key, kKeys) ? 0 : find_hidden(key);
       ptx::wait_for_copy_groups<kStages - 1>();
       __syncwarp();
+      if (arguments.mask) clear_unseen(stage, hidden);
       Sums<kRows, kKeys> p{};
       p.template add_product<T, kWidth>(QueryTile(shared.inputs.q).left(),
                                         KeyTile(stage.k).right_transposed());
@@ -173,6 +196,10 @@ struct Block {
       __syncwarp();
       fetch_next(stage);
     }
+    // A sum of NaN reaches the output and the log-sum-exp through every merge.
+    lacks_page = __any_sync(kWholeWarp, lacks_page);
+    TE_UNROLL
+    for (int i = 0; i < out.kLaneRows; ++i) softmax.add(i, lacks_page ? not_a_number() : 0);
     softmax.finish();
     __syncthreads();
     keep(out, softmax);
@@ -207,7 +234,7 @@ struct Block {
       });
       const Place place = place_of(row);
       if (arguments.splits == 1) {
-        arguments.write<T>(place, queries, col, part);
+        arguments.write<T>(place, queries, malformed, col, part);
         continue;
       }
       const int64_t at = arguments.first_part(place) + split;

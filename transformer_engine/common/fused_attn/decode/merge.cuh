@@ -43,6 +43,7 @@ __global__ void __launch_bounds__(32 * kMergeWarps)
                     int(blockIdx.x % arguments.queries.longest)};
   const int64_t first = arguments.first_part(place);
   const Span span = arguments.queries.span(place.sequence);
+  const bool malformed = arguments.has_malformed_length(place.sequence);
   wait_for_previous_kernel();
   of_warps[warp][lane] = merge(warp, col < width ? arguments.splits : 0, warps, [&](int i) {
     const float* const out = arguments.part_outs + (first + i) * width + col;
@@ -50,7 +51,7 @@ __global__ void __launch_bounds__(32 * kMergeWarps)
   });
   __syncthreads();
   if (warp > 0 || col >= width) return;
-  arguments.write<T>(place, span, col,
+  arguments.write<T>(place, span, malformed, col,
                      merge(0, warps, 1, [&](int i) { return of_warps[i][lane]; }));
 }
 

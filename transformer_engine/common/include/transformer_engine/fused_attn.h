@@ -68,7 +68,7 @@ typedef struct {
 /* A row that sees no key gets an output of 0 and a log-sum-exp of -infinity. So do rows outside
  * every sequence, whose inputs may hold anything and whose gradients are 0.
  *
- * The values of the integer arrays are on the GPU, so they cannot be checked. They are clamped. */
+ * The values of the integer arrays are clamped. nvte_attn_check_indices makes a wrong one show. */
 typedef struct {
   NVTEAttnTensor q, k, v, out;
   float* lse; /* the log-sum-exp: [batch, heads, rows_q], or [heads, rows_q] if packed */
@@ -79,6 +79,7 @@ typedef struct {
 
 typedef struct {
   NVTEAttnTensor dout, dq, dk, dv;
+  const float* dlse; /* NULL, or like `lse`: its gradient, which is ignored where it is -infinity */
 } NVTEAttnGradients;
 
 /* NULL if this build can run the problem on its device. Otherwise the reason, which is valid until
@@ -93,7 +94,7 @@ NVTE_API NVTEStatus nvte_fused_attn_fwd(const NVTEAttnProblem* problem,
                                         const NVTEAttnTensors* tensors, NVTEWorkspace workspace,
                                         NVTEStream stream);
 
-/* Reads the tensors as the forward pass left them, and `dout`. Writes dq, dk and dv. */
+/* Reads the tensors as the forward pass left them, `dout` and `dlse`. Writes dq, dk and dv. */
 NVTE_API NVTEStatus nvte_fused_attn_bwd(const NVTEAttnProblem* problem,
                                         const NVTEAttnTensors* tensors,
                                         const NVTEAttnGradients* gradients, NVTEWorkspace workspace,

@@ -26,15 +26,20 @@ if TYPE_CHECKING:
 _DTYPES = {torch.float16: DType.kFloat16.value, torch.bfloat16: DType.kBFloat16.value}
 
 
+def list_sizes(inputs: Inputs) -> tuple[int, int]:
+    """The width of the block lists, and the number of their patterns."""
+    if inputs.block_indices is None:
+        return 0, 0
+    return inputs.block_indices.shape[-1], 0 if inputs.patterns is None else len(inputs.patterns)
+
+
 def problem_fields(problem: Problem, inputs: Inputs | None = None, kernels: int = 0) -> AttnProblem:
     """Without inputs, those of the least call that the problem describes."""
     rows_q, rows_kv = problem.max_q, problem.max_kv
     list_width, patterns = int("blocks" in problem.extras), 0
     if inputs is not None:
         rows_q, rows_kv = inputs.q.shape[-3], inputs.k.shape[-3]
-        if inputs.block_indices is not None:
-            list_width = inputs.block_indices.shape[-1]
-            patterns = 0 if inputs.patterns is None else len(inputs.patterns)
+        list_width, patterns = list_sizes(inputs)
     return (
         index_of(problem.device),
         _DTYPES[problem.dtype],
@@ -66,7 +71,7 @@ def address_of(x: Tensor | None) -> int:
     return 0 if x is None else x.data_ptr()
 
 
-def _blocks_fields(inputs: Inputs) -> AttnBlocks:
+def blocks_fields(inputs: Inputs) -> AttnBlocks:
     if inputs.block_counts is None:
         return 0, 0, 0, 0, 0, 0
     batch, heads, blocks = inputs.block_counts.shape
@@ -91,7 +96,7 @@ def tensors_fields(inputs: Inputs, out: Tensor, lse: Tensor) -> AttnTensors:
         address_of(inputs.cu_seqlens_kv),
         address_of(inputs.lengths_q),
         address_of(inputs.lengths_kv),
-        _blocks_fields(inputs),
+        blocks_fields(inputs),
     )
 
 
@@ -130,7 +135,13 @@ class Kernels:
         return out, lse
 
     def backward(
-        self, problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor
+        self,
+        problem: Problem,
+        inputs: Inputs,
+        out: Tensor,
+        lse: Tensor,
+        dout: Tensor,
+        dlse: Tensor | None = None,
     ) -> Gradients:
         q = inputs.q
         dq, dk, dv = (empty_rows(x, x.shape[-1]) for x in (q, inputs.k, inputs.v))
@@ -141,6 +152,7 @@ class Kernels:
             fields,
             tensors_fields(inputs, out, lse),
             (rows_fields(dout), rows_fields(dq), rows_fields(dk), rows_fields(dv)),
+            address_of(dlse),
             aligned_address(memory),
             size,
             enter(q.get_device()),

@@ -11,6 +11,7 @@ from transformer_engine.common.library import core
 from transformer_engine.pytorch.backends.attention import Inputs, Problem, empty_lse, empty_rows
 from transformer_engine.pytorch.backends.native.attention import (
     problem_fields,
+    rows_fields,
     tensors_fields,
     why_not_any_kernel,
 )
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 NAME = "decode"
 READS_PAGES = True
+CHECKS_LENGTHS = True
 
 
 def _cache_fields(problem: Problem, inputs: Inputs) -> DecodeCache:
@@ -52,3 +54,27 @@ def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
     tensors, cache = tensors_fields(inputs, out, lse), _cache_fields(problem, inputs)
     core.decode_attn(fields, tensors, cache, workspace, size, enter(q.get_device()))
     return out, lse
+
+
+def append(
+    caches: tuple[Tensor, Tensor], new: tuple[Tensor, Tensor], lengths: Tensor, table: Tensor | None
+) -> Tensor:
+    """`pages.append` in one launch, for 16- and 32-bit tensors that are not empty."""
+    (k, v), (k_cache, v_cache), device = new, caches, lengths.get_device()
+    lengths, (pages, size, _, _) = lengths.contiguous(), k_cache.shape
+    new_lengths, paging = torch.empty_like(lengths), (0, pages, size, 0)
+    if table is not None:
+        table = table.contiguous()
+        paging = table.data_ptr(), pages, size, table.shape[1]
+    core.append_to_cache(
+        device,
+        k.itemsize,
+        (*k.shape, v.shape[3]),
+        (rows_fields(k), rows_fields(v), rows_fields(k_cache), rows_fields(v_cache)),
+        paging,
+        lengths.data_ptr(),
+        new_lengths.data_ptr(),
+        enter(device),
+    )
+    torch.autograd.graph.increment_version(caches)
+    return new_lengths

@@ -13,6 +13,7 @@ from transformer_engine.pytorch.backends.attention import (
     Problem,
     empty_lse,
 )
+from transformer_engine.pytorch.backends.isolation import isolated_backward, isolated_forward
 from transformer_engine.pytorch.backends.visibility import Block, Visibility, alibi, as_rows
 
 NAME = "reference"
@@ -99,7 +100,7 @@ def _softmax(s: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
-    return attend(Scores(problem, inputs))
+    return isolated_forward(lambda *call: attend(Scores(*call)), problem, inputs)
 
 
 def attend(scores: Scores) -> tuple[Tensor, Tensor]:
@@ -117,11 +118,26 @@ def attend(scores: Scores) -> tuple[Tensor, Tensor]:
     return as_rows(out, inputs.q), result
 
 
-def backward(problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
+def backward(
+    problem: Problem,
+    inputs: Inputs,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None = None,
+) -> Gradients:
+    return isolated_backward(_differentiate, problem, inputs, out, lse, dout, dlse)
+
+
+def _differentiate(
+    problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None
+) -> Gradients:
     scores = Scores(problem, inputs)
     q, k, v, grouped = scores.q, scores.k, scores.v, scores.grouped
     out, dout = (scores.seen.clean(x, scores.seen.q).to(scores.dtype) for x in (out, dout))
     lse, delta = lse.view(q.shape[:3]), (out * dout).sum(-1, keepdim=True)
+    if dlse is not None:
+        delta -= dlse.view(delta.shape).where(scores.seen.q.counts[:, None, :, None], 0)
     dq, dk, dv = torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
     bias = inputs.bias if "bias_grad" in problem.extras else None
     dbias = None if bias is None else q.new_zeros(bias.shape)

@@ -12,6 +12,7 @@ from transformer_engine.pytorch.backends.attention import (
     Problem,
     why_not_extras,
 )
+from transformer_engine.pytorch.backends.sdpa.lse_gradient import with_lse_gradient
 from transformer_engine.pytorch.backends.sdpa.support import why_not_by_pytorch
 
 NAME = "sdpa_cudnn"
@@ -43,7 +44,20 @@ def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
     return out.transpose(1, 2), lse.view(q.shape[:3]).contiguous()
 
 
-def backward(problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
+def backward(
+    problem: Problem,
+    inputs: Inputs,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None = None,
+) -> Gradients:
+    return with_lse_gradient(_backward, problem, inputs, out, lse, dout, dlse)
+
+
+def _backward(
+    problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor
+) -> Gradients:
     if dout.stride() != out.stride():  # PyTorch's plan holds one layout for both
         dout = torch.empty_like(out).copy_(dout)
     tensors = [x.transpose(1, 2) for x in (dout, inputs.q, inputs.k, inputs.v, out)]

@@ -14,6 +14,7 @@ from transformer_engine.pytorch.backends.attention import (
     Problem,
     why_not_extras,
 )
+from transformer_engine.pytorch.backends.sdpa.lse_gradient import with_lse_gradient
 from transformer_engine.pytorch.backends.sdpa.support import why_not_by_pytorch
 from transformer_engine.pytorch.backends.visibility import Rows, rows_of
 
@@ -116,7 +117,20 @@ def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
-def backward(problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
+def backward(
+    problem: Problem,
+    inputs: Inputs,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None = None,
+) -> Gradients:
+    return with_lse_gradient(_backward, problem, inputs, out, lse, dout, dlse)
+
+
+def _backward(
+    problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor
+) -> Gradients:
     rng = lse.new_empty(2, dtype=torch.int64) if inputs.rng is None else inputs.rng
     rng = rng.view(torch.uint64)
     settings = _settings(problem) | {"rng_state": rng, "unused": rng[0]}

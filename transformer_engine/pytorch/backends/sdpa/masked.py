@@ -6,6 +6,7 @@ A mask that they do not know is written out for a block of queries at a time. Te
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -19,6 +20,8 @@ from transformer_engine.pytorch.backends.attention import (
     empty_lse,
     why_not_extras,
 )
+from transformer_engine.pytorch.backends.isolation import isolated_backward, isolated_forward
+from transformer_engine.pytorch.backends.sdpa.lse_gradient import with_lse_gradient
 from transformer_engine.pytorch.backends.sdpa.support import why_not_by_pytorch
 from transformer_engine.pytorch.backends.visibility import Block, Visibility, as_rows
 
@@ -109,6 +112,22 @@ def _gathered(problem: Problem, dkv: Tensor) -> Tensor:
 
 
 def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    return isolated_forward(_attend, problem, inputs)
+
+
+def backward(
+    problem: Problem,
+    inputs: Inputs,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None = None,
+) -> Gradients:
+    with_lse = functools.partial(with_lse_gradient, _differentiate)
+    return isolated_backward(with_lse, problem, inputs, out, lse, dout, dlse)
+
+
+def _attend(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
     if not _needs_blocks(problem):
         q, k, v = (x.transpose(1, 2) for x in inputs[:3])
         out, lse = _forward(problem, [q, _spread(problem, k), _spread(problem, v)], None)
@@ -126,7 +145,9 @@ def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
     return as_rows(out, inputs.q), result
 
 
-def backward(problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
+def _differentiate(
+    problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor
+) -> Gradients:
     if not _needs_blocks(problem):
         dout, q, k, v, out = (x.transpose(1, 2) for x in (dout, inputs.q, inputs.k, inputs.v, out))
         tensors = [dout, q, _spread(problem, k), _spread(problem, v), out]

@@ -175,7 +175,9 @@ def _lists(table: Tensor, patterns: Tensor | None) -> Lists:
     return Lists(data, data if patterns is None else patterns, *strides, columns + 1)
 
 
-def _run(name: str, problem: Problem, inputs: Inputs, lists: Lists, *tensors: Strided) -> None:
+def _run(
+    name: str, problem: Problem, inputs: Inputs, lists: Lists, *tensors: Strided | int
+) -> None:
     call = _call(problem, name)
     queries, keys = call.dense_axes
     if problem.packed or problem.padded:
@@ -196,7 +198,14 @@ def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
-def backward(problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
+def backward(
+    problem: Problem,
+    inputs: Inputs,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None = None,
+) -> Gradients:
     given = [_within_reach(x) for x in (inputs.q, inputs.k, inputs.v, out, dout)]
     results = [_result(problem, x) for x in given[:3]]
     q, k, v, o, do, dq, dk, dv = map(_strided, given + results)
@@ -205,6 +214,7 @@ def backward(problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: T
     if "blocks" in problem.extras:
         table = block_table(inputs)
         by_query, by_key = _lists(table, inputs.patterns), _lists(table.mT, inputs.patterns)
-    _run("dq", problem, inputs, by_query, q, k, v, o, do, _strided_lse(lse), stats, dq)
+    sums = _strided_lse(lse), _strided_lse(lse if dlse is None else dlse), int(dlse is not None)
+    _run("dq", problem, inputs, by_query, q, k, v, o, do, *sums, stats, dq)
     _run("dkv", problem, inputs, by_key, q, k, v, do, stats, dk, dv)
     return Gradients(*results)

@@ -1,6 +1,6 @@
 """The gradients, in two kernels that each recompute p = exp(scale * q k^T - lse).
 
-With dp = dout v^T, delta = rowsum(dout * out) and ds = p * (dp - delta):
+With dp = dout v^T, delta = rowsum(dout * out) - dlse and ds = p * (dp - delta):
 
     dq = scale * ds k        dk = scale * ds^T q        dv = p^T dout
 
@@ -45,6 +45,8 @@ def attention_dq(
     out: Strided,
     dout: Strided,
     lse: Strided,
+    dlse: Strided,
+    has_dlse: tl.int32,
     stats: Strided,
     dq: Strided,
     queries: Axis,
@@ -84,6 +86,8 @@ def attention_dq(
     out_tile = load_tile(rows_of(out, batch, head, q_start), first, q_length, M, D)
     delta = tl.sum(dout_tile.to(tl.float32) * out_tile.to(tl.float32), 1)
     rows = tl.minimum(first + tl.arange(0, M), q_length - 1)
+    if has_dlse:
+        delta -= tl.load(rows_of(dlse, batch, head, q_start)[0] + rows)
     log_sum = tl.load(rows_of(lse, batch, head, q_start)[0] + rows)
     log_sum = tl.maximum(log_sum * LOG2_E, LOWEST)
     tl.store(

@@ -28,10 +28,11 @@ _PLAIN = {
     "lists": Lists("*i32", "*i32", "i32", "i32", "i32"),
     "band": Band("i32", "i32", "i32"),
     "work": Work("i32", "i32", "i32", "i32"),
+    "has_dlse": "i32",
     "group": "i32",
     "scale": "fp32",
 }
-_FP32_WIDTHS = {"lse": 1, "stats": 2}
+_FP32_WIDTHS = {"lse": 1, "dlse": 1, "stats": 2}
 
 
 def build(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from transformer_engine.pytorch.backends.attention import Inputs, Problem
+from transformer_engine.pytorch.backends.isolation import isolated_forward
 from transformer_engine.pytorch.backends.reference import attention
 from transformer_engine.pytorch.backends.reference.quantized_attention.fp8 import Fp8Scores
 from transformer_engine.pytorch.backends.reference.quantized_attention.nvfp4 import Nvfp4Scores
@@ -18,4 +19,4 @@ def why_not(problem: Problem) -> str | None:
 
 def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
     kind = Fp8Scores if problem.quantization == "fp8" else Nvfp4Scores
-    return attention.attend(kind(problem, inputs))
+    return isolated_forward(lambda *call: attention.attend(kind(*call)), problem, inputs)
