@@ -3,14 +3,42 @@
 import gc
 import weakref
 
+import pytest
 import torch
 import torch.distributed as dist
 from pytorch.helpers import train_step
 
 import transformer_engine.pytorch as te
-from transformer_engine.common.recipe import DelayedScaling
+from transformer_engine.common.recipe import DelayedScaling, Float8CurrentScaling
 
 from .ranks import device
+from .sharded import SUMMATION, assert_near, twins
+
+
+def first_steps_of_shards(sequence, reduce):
+    def make(**options):
+        return te.LayerNormMLP(32, 64, **options)
+
+    group, recipe = dist.group.WORLD, DelayedScaling(reduce_amax=reduce)
+    options = {"set_parallel_mode": True, "sequence_parallel": sequence, "tp_group": group}
+    whole, own = twins(make, group, **options)
+    x, dy = torch.randn(2, 64, 32, device=device())
+
+    def take(tensor):
+        return tensor.chunk(group.size())[group.rank()] if sequence else tensor
+
+    # The gradients' scales start late, and on one rank the gradient is zero even then.
+    dy[:32] = 0
+    for factor in (0, 0, 0, 1e-9):
+        expected = train_step(whole, x, Float8CurrentScaling(), factor * dy)
+        got = train_step(own, take(x), recipe, take(factor * dy))
+        for ours, theirs in zip(got[:2], expected[:2], strict=True):
+            assert_near(ours, take(theirs), SUMMATION if reduce else 0.15)  # else other roundings
+
+
+@pytest.mark.parametrize(("sequence", "reduce"), [(True, True), (False, True), (False, False)])
+def test_shards_start_from_their_tensors_amax(worlds, sequence, reduce):
+    worlds["gloo2"].run(first_steps_of_shards, sequence, reduce)
 
 
 def drop_layers_at_different_moments():

@@ -6,7 +6,14 @@ import random
 
 import pytest
 import torch
-from helpers import RECIPES, assert_same, each_of_five, each_recipe, train_step
+from helpers import (
+    RECIPES,
+    assert_same,
+    count_scales_as_started,
+    each_of_five,
+    each_recipe,
+    train_step,
+)
 from layers import weights_of
 from torch.testing._internal.logging_tensor import LoggingTensor
 from torch.utils.checkpoint import CheckpointError, checkpoint
@@ -43,6 +50,7 @@ def step(layer, recipe, splits=SPLITS, seed=0, wrap=lambda forward: forward, **o
 @pytest.fixture
 def compare(monkeypatch):
     """compare(make, steps) runs steps(make()) both ways. Returns the batches that were launched."""
+    count_scales_as_started(monkeypatch)
 
     def run(make, steps):
         torch.manual_seed(0)

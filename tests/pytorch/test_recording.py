@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import RECIPES, assert_same, each_recipe
+from helpers import RECIPES, assert_same, count_scales_as_started, each_recipe
 from torch.testing._internal.logging_tensor import LoggingTensor
 
 import transformer_engine.pytorch as te
@@ -24,6 +24,7 @@ def step(layer, x, dy, recipe):
 
 def check_replay(monkeypatch, layer, make_x, recipe, grad=True):
     """A replay on other tensors than the recorded ones gives what the usual way gives."""
+    count_scales_as_started(monkeypatch)
     x, other = make_x(), make_x()
     dy, other_dy = torch.randn(2, len(x), layer.out_features, device=x.device)
     with torch.set_grad_enabled(grad):
@@ -69,7 +70,8 @@ def test_other_strides_and_alignments_are_not_mistaken(target):
 
 
 @each_recipe
-def test_operands_that_a_hook_has_wrapped_are_not_mistaken(target, recipe):
+def test_operands_that_a_hook_has_wrapped_are_not_mistaken(monkeypatch, target, recipe):
+    count_scales_as_started(monkeypatch)
     torch.manual_seed(0)
     layer = te.Linear(64, 64, device=target)
     x, dy = torch.randn(2, 64, 64, device=target)

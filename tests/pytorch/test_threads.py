@@ -14,6 +14,7 @@ import transformer_engine.pytorch as te
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
 MXFP8, NVFP4, DELAYED = (FIVE_RECIPES[name] for name in ("mxfp8", "nvfp4", "delayed"))
+CURRENT = FIVE_RECIPES["current"]
 
 
 @pytest.fixture
@@ -124,9 +125,20 @@ def test_the_threads_of_parallel_apply_see_their_callers_autocast():
     assert_same([[y, x.grad] for y, x in zip(ys, inputs, strict=True)], expected)
 
 
-def test_data_parallel(gpu):
+@pytest.mark.filterwarnings("ignore:Calling .zero_grad")
+def test_a_replica_leaves_the_layers_delayed_scales_alone(device):
+    layer, x = te.Linear(64, 48, device=device), torch.randn(16, 64, device=device)
+    train_step(layer, x, DELAYED)
+    replica, before = layer._replicate_for_data_parallel(), layer.get_extra_state()
+    replica.weight, replica.bias = layer.weight, layer.bias
+    assert_same(train_step(replica, 9 * x, DELAYED)[:2], train_step(layer, 9 * x, CURRENT)[:2])
+    assert_same(layer.get_extra_state(), before)
+
+
+@pytest.mark.parametrize("recipes", [(NVFP4, NVFP4), (DELAYED, CURRENT)], ids=["nvfp4", "delayed"])
+def test_data_parallel(gpu, recipes):
     model, x = Checkpointed(*mlp(gpu)), torch.randn(64, 48, device=gpu)
-    halves = [train_step(model, half, NVFP4)[:2] for half in x.chunk(2)]
+    halves = [train_step(model, half, recipes[1])[:2] for half in x.chunk(2)]
     both = torch.nn.DataParallel(model, [gpu, gpu])
     expected = [torch.cat(parts) for parts in zip(*halves, strict=True)]
-    assert_same(train_step(both, x, NVFP4)[:2], expected)
+    assert_same(train_step(both, x, recipes[0])[:2], expected)

@@ -75,14 +75,38 @@ class Delayed(NamedTuple):
     index: int  # type: ignore[assignment]
     # Set in compiled code, where both tensors are a handle that kernels/delayed.py redeems later.
     ticket: str | None = None
+    # Gives an index's `has_started`. None where every scale is to be used as it is.
+    first_scales: Callable[[int], Tensor | None] | None = None
+
+    def has_started(self) -> Tensor | None:
+        """A bool on the device, or None if it is known to be true.
+
+        Where it is false the entry has no scale yet, and a cast finds one as current scaling does.
+        """
+        return None if self.first_scales is None else self.first_scales(self.index)
+
+    def may_lack_scales(self, with_next: bool) -> bool:
+        """Whether `has_started` may be false for this entry or, if asked, for the next."""
+        ask, index = self.first_scales, self.index
+        return ask is not None and (
+            ask(index) is not None or (with_next and ask(index + 1) is not None)
+        )
+
+    def at(self, index: int) -> Delayed:
+        return Delayed(self.scales, self.amaxes, index, self.ticket, self.first_scales)
 
     def next(self) -> Delayed:
-        return Delayed(self.scales, self.amaxes, self.index + 1, self.ticket)
+        return self.at(self.index + 1)
 
     def at_front(self) -> Delayed:
-        """This entry and the next as the only ones, so that products can share a recording."""
-        if self.ticket is not None or self.index == 0:
+        """This entry and the next as the only ones, so that products can share a recording.
+
+        Those of them that are cast must have started.
+        """
+        if self.ticket is not None:
             return self
+        if self.index == 0:
+            return Delayed(self.scales, self.amaxes, 0)
         both = slice(self.index, self.index + 2)
         return Delayed(self.scales[both], self.amaxes[both], 0)
 

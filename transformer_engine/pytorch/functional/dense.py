@@ -89,8 +89,13 @@ def bias_for(layer: Dense, y: Tensor | torch.dtype) -> Tensor | None:
     return bias.to(dtype).contiguous()
 
 
-def _at_front(delayed: Delayed | None) -> Delayed | None:
-    return None if delayed is None else delayed.at_front()
+def may_lack_scales(layer: Dense) -> bool:
+    """Whether a forward cast may have to find its delayed scale, which no recording does."""
+    return layer.delayed is not None and layer.delayed.may_lack_scales(layer.copies is None)
+
+
+def _recorded(function: Callable[..., Sequence[Any]], can_record: bool, *arguments: Any) -> Any:
+    return run_sequence(function, *arguments) if can_record else function(Kernels(), *arguments)
 
 
 def _quantized_forward(
@@ -106,7 +111,8 @@ def _quantized_forward(
     w = layer.weight if copies is None else copies.row
     arguments = (x, w, bias, y, fusion, plan, keep_x, keep_w and copies is None)
     if layer.sharding is None:
-        made, x_copy, w_copy = run_sequence(product.forward, *arguments)
+        can_record = fusion.delayed is None or fusion.delayed.first_scales is None
+        made, x_copy, w_copy = _recorded(product.forward, can_record, *arguments)
     else:
         made, x_copy, w_copy = sharded_product.forward(layer.sharding, *arguments)
     if keep_w and copies is not None:
@@ -162,7 +168,10 @@ def forward(
         override = plan.backward_override
         keep_w = need_dx and override != "high_precision"
         keep_x = need_dw and (override == "dequantized" or not (override or layer.keep_input))
-        fusion = Fusion(norm, activation, None, None, _at_front(layer.delayed))
+        delayed = layer.delayed
+        if delayed is not None and not may_lack_scales(layer):
+            delayed = delayed.at_front()
+        fusion = Fusion(norm, activation, None, None, delayed)
         made, x_copy, w_copy = _quantized_forward(x, layer, plan, y, fusion, keep_x, keep_w)
         x_kept, w_kept = x_copy if keep_x else x_kept, w_copy if keep_w else w_kept
         cast = not override
@@ -215,13 +224,15 @@ def backward(
         x_col: Any = x
         if sharding is None and isinstance(x, Tensor):
             x_col = quantize(x, plan.x, False, True).col
-        fusion = Fusion(None, activation, None if y is None else dy, None, _at_front(delayed))
+        can_record = delayed is None or not delayed.may_lack_scales(False)
+        if delayed is not None and can_record:
+            delayed = delayed.at_front()
+        fusion = Fusion(None, activation, None if y is None else dy, None, delayed)
         source = dy if y is None else y
         arguments = (source, fusion, x_col, w, plan, *targets, beta, wanted.dbias)
         if sharding is not None:
             made_dx, dw, dbias = sharded_product.backward(sharding, *arguments)
-        elif main_grad is None or is_aligned(main_grad):
-            made_dx, dw, dbias = run_sequence(product.backward, *arguments)
         else:
-            made_dx, dw, dbias = product.backward(Kernels(), *arguments)
+            can_record = can_record and (main_grad is None or is_aligned(main_grad))
+            made_dx, dw, dbias = _recorded(product.backward, can_record, *arguments)
     return made_dx, dw if weight is None else placeholder_gradient(weight), dbias

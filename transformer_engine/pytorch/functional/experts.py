@@ -59,9 +59,12 @@ def _batch_for(
     bounds: Sequence[int],
 ) -> Batch | None:
     """The same with and without a dispatch mode, since a checkpoint's passes must keep the same."""
+    experts = [index for index in range(len(layers)) if bounds[index] < bounds[index + 1]]
+    # This also queues the test of their scales on the calling stream, ahead of the experts' own.
+    if any(dense.may_lack_scales(layers[index]) for index in experts):
+        return None
     if plan.backward_override is not None or not is_plain(x) or not has_recordings(x.device):
         return None
-    experts = [index for index in range(len(layers)) if bounds[index] < bounds[index + 1]]
     kinds = set()
     for index in experts:
         layer = layers[index]
@@ -190,6 +193,11 @@ def backward(dy: Tensor, kept: list[Any], group: Group) -> list[Tensor | None]:
         None if opened is None else of_product(opened, note.product, GRADIENT_ENTRIES)
         for note in notes
     ]
+    # This also queues the test of their scales on the calling stream, ahead of the experts' own.
+    may_lack_scales = any(
+        entry is not None and first < last and entry.may_lack_scales(False)
+        for entry, first, last in zip(scales, bounds, bounds[1:], strict=False)
+    )
     main_grads = [] if is_traced(dy) else dense.main_grads_of(notes)
     independent = len({main_grad.data_ptr() for main_grad in main_grads}) == len(main_grads)
 
@@ -200,7 +208,8 @@ def backward(dy: Tensor, kept: list[Any], group: Group) -> list[Tensor | None]:
             None if layout is None else Pool(memories[at].contiguous(), layout)
             for at, layout in enumerate(batch.layouts)
         )
-        if independent and not is_traced(dy) and all(map(dense.is_aligned, main_grads)):
+        can_record = not (may_lack_scales or is_traced(dy))
+        if independent and can_record and all(map(dense.is_aligned, main_grads)):
             w = Each(batch.among(ws)) if w_pool is None else w_pool
             made = _batch_backward(dy, dx, x_pool, w, scales, group, batch)
             batched = dict(zip(batch.experts, made, strict=True))

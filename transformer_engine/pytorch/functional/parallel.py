@@ -98,6 +98,7 @@ class Sharding(NamedTuple):
     group: Any
     sequence: bool
     context: tuple[Any, ...] = ()  # the groups of context parallelism, whose ranks split M further
+    same_delayed_scales: bool = False  # on all these ranks, which can then find first ones together
 
     @property
     def gathers_x(self) -> bool:

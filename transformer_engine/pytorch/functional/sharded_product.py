@@ -44,10 +44,16 @@ def _ready(value: Any) -> Pending[Any]:
 
 
 def _cast(
-    x: Tensor, spec: CastSpec, row: bool, col: bool, fusion: Fusion, groups: Sequence[Any]
+    on: Sharding,
+    x: Tensor,
+    spec: CastSpec,
+    row: bool,
+    col: bool,
+    fusion: Fusion,
+    groups: Sequence[Any],
 ) -> Quantized:
     """Copies that stay on this rank, of a matrix whose other parts are on those of `groups`."""
-    if groups and has_one_scale(spec):
+    if groups and has_one_scale(spec) and (fusion.delayed is None or on.same_delayed_scales):
         copies: Quantized = quantize_shard(x, spec, row, col, groups, fusion=fusion)
         return copies
     return quantize(x, spec, row, col, fusion)
@@ -68,7 +74,7 @@ def _gather_then_cast(
     on: Sharding, x: Tensor, spec: CastSpec, row: bool, col: bool, delayed: Any = None
 ) -> Pending[Quantized]:
     whole, fusion = gather_rows(x, on.group), Fusion(delayed=delayed)
-    return Pending(None, lambda: _cast(whole.wait(), spec, row, col, fusion, on.context))
+    return Pending(None, lambda: _cast(on, whole.wait(), spec, row, col, fusion, on.context))
 
 
 def _input_copies(
@@ -77,7 +83,7 @@ def _input_copies(
     """The row copy to multiply, and what the weight's gradient needs."""
     col = keep and plan.backward_override is None
     if not on.gathers_x:
-        copies = _cast(x, plan.x, True, col, fusion, on.holders(split_by="row"))
+        copies = _cast(on, x, plan.x, True, col, fusion, on.holders(split_by="row"))
         return _ready(copies), copies.col if col else copies.row
     if not _cuts_a_block(on, x, plan.x, col):
         copies = _cast_to_gather(on, x, plan.x, True, col, fusion)
@@ -121,7 +127,7 @@ def forward(
     if isinstance(w, Tensor):
         w_fusion = Fusion(delayed=None if fusion.delayed is None else fusion.delayed.next())
         groups = () if on.mode is None else (on.group,)
-        w_row, w_col = _cast(w, plan.w, True, keep_w and by_column, w_fusion, groups)
+        w_row, w_col = _cast(on, w, plan.w, True, keep_w and by_column, w_fusion, groups)
     else:
         w_row, w_col = w, None
     x_row = x_copies.wait().row
@@ -136,7 +142,7 @@ def _gradient_copies(
 ) -> tuple[Pending[Quantized], Pending[Quantized]]:
     """The row copy, then the column copy, which can travel during the first one's product."""
     if not on.gathers_dy:
-        copies = _ready(_cast(dy, spec, row, col, fusion, on.holders(split_by="column")))
+        copies = _ready(_cast(on, dy, spec, row, col, fusion, on.holders(split_by="column")))
         return copies, copies
     if _cuts_a_block(on, dy, spec, col):
         dy = produce(dy, fusion)
@@ -155,7 +161,7 @@ def _input_columns(on: Sharding, x: Kept, spec: CastSpec) -> Pending[Quantized]:
         return gather(kept, on.group) if on.gathers_x and x is not None else _ready(kept)
     if on.gathers_x:
         return _gather_then_cast(on, x, spec, False, True)
-    return _ready(_cast(x, spec, False, True, NO_FUSION, on.holders(split_by="row")))
+    return _ready(_cast(on, x, spec, False, True, NO_FUSION, on.holders(split_by="row")))
 
 
 def backward(

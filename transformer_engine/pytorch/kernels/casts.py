@@ -30,9 +30,9 @@ _FUSION_SCHEMA = (
     "Tensor? mean=None, Tensor? rstd=None, Tensor? gamma=None, Tensor? beta=None, "
     "bool zero_centered=False, str? function=None, bool gated=False, float alpha=1., "
     "float limit=0., float offset=0., Tensor? gradient=None, ScalarType? sums=None, "
-    "Tensor? scales=None, Tensor? amaxes=None, int index=0, str? ticket=None"
+    "Tensor? scales=None, Tensor? amaxes=None, int index=0, str? ticket=None, Tensor? started=None"
 )
-_NO_NORM, _NOT_DELAYED = (None, None, None, None, False), (None, None, 0, None)
+_NO_NORM, _NOT_DELAYED = (None, None, None, None, False), (None, None, 0, None, None)
 _NO_ACTIVATION = (None, False, 1, 0, 0)  # the compiler would make symbols of floats
 _NOTHING_FUSED = (*_NO_NORM, *_NO_ACTIVATION, None, None, *_NOT_DELAYED)
 
@@ -44,7 +44,7 @@ def _flatten(fusion: Fusion) -> list[Any]:
         *(_NO_ACTIVATION if activation is None else activation),
         gradient,
         None if sums is None else sums.dtype,
-        *(_NOT_DELAYED if delayed is None else delayed),
+        *(_NOT_DELAYED if delayed is None else (*delayed[:4], delayed.has_started())),
     ]
     return [value.detach() if isinstance(value, Tensor) else value for value in flat]
 
@@ -52,8 +52,9 @@ def _flatten(fusion: Fusion) -> list[Any]:
 def _unflatten(x: Tensor, given: tuple[Any, ...]) -> Fusion:
     """With new memory for the sums. The dispatcher leaves out trailing defaults."""
     flat = given + _NOTHING_FUSED[len(given) :]
-    norm, activation, delayed = Norm(*flat[:5]), Activation(*flat[5:10]), Delayed(*flat[12:])
-    gradient, sums = flat[10:12]
+    norm, activation = Norm(*flat[:5]), Activation(*flat[5:10])
+    gradient, sums, scales, amaxes, index, ticket, started = flat[10:]
+    delayed = Delayed(scales, amaxes, index, ticket, lambda _: started)
     fusion = Fusion(
         None if norm.rstd is None else norm,
         None if activation.function is None else activation,

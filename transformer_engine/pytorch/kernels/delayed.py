@@ -22,6 +22,7 @@ from transformer_engine.pytorch.kernels.amax_history import (
     fitted,
     fresh,
 )
+from transformer_engine.pytorch.kernels.first_scales import FirstScales, Progress, have_started
 from transformer_engine.pytorch.state import situation
 from transformer_engine.pytorch.state.checkpoints import pin_checkpoints
 from transformer_engine.pytorch.state.current import STATE, Setting
@@ -34,7 +35,7 @@ _states: weakref.WeakValueDictionary[int, DelayedState] = weakref.WeakValueDicti
 
 def of_product(opened: Delayed, product: int, entries: int) -> Delayed:
     """Another product's entry in the same pass, which is cheaper than opening the scales again."""
-    return Delayed(opened.scales, opened.amaxes, entries * product, opened.ticket)
+    return opened.at(entries * product)
 
 
 class DelayedState:
@@ -47,6 +48,8 @@ class DelayedState:
         self.hybrid = True  # the gradients' scales are for E5M2, not E4M3
         self.rule: ScaleUpdate | None = None
         self.group: Any = None
+        self.is_sharded = False  # ranks share the amaxes of casts that have no scale yet
+        self._progress: tuple[Progress, Progress] | None = None  # forward, then gradient
         self.serial = next(_serials)
         self._handle = torch.tensor([self.serial], device="cpu")
         self._retired: list[object] = []  # what a captured graph may still point at
@@ -60,9 +63,14 @@ class DelayedState:
         return Format.HYBRID.value.max_bwd if self.hybrid else Format.E4M3.value.max_bwd
 
     def replace(self, forward: AmaxHistory, gradient: AmaxHistory) -> None:
+        """Call it also after writing to the histories that it holds."""
         if self.serial in scale_updates.captured:
             self._retired += [self.forward, self.gradient]
-        self.forward, self.gradient = forward, gradient
+        self.forward, self.gradient, self._progress = forward, gradient, None
+
+    def note_update(self, gradient: bool) -> None:
+        if self._progress is not None:
+            self._progress[gradient].was_updated = True
 
     def _prepare(self, rule: ScaleUpdate, group: Any, device: torch.device) -> AmaxHistory:
         self.rule, self.group, steps = rule, group, rule.history_length
@@ -83,30 +91,45 @@ class DelayedState:
             self.replace(forward, fitted(gradient, steps, device))
         return forward
 
-    def _open_forward(self, setting: Setting, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The scales that this pass casts with, and the amaxes that it raises."""
-        assert setting.scale_update is not None
-        with situation.unseen_by_checkpoints():
-            forward = self._prepare(setting.scale_update, setting.group, device)
-            replay = STATE.scope.replay
-            if replay is not None:
-                found = (taken[self] for taken in replay if self in taken)
-                return next(found, forward.scale), torch.zeros_like(forward.amax)
-            snapshots = STATE.scope.pending.snapshots
-            if snapshots is not None and self not in snapshots:
-                snapshots[self] = forward.scale.clone()
-        scale_updates.mark_forward(self, setting, situation.is_capturing(device))
-        return forward.scale, forward.amax
+    def _open(self, gradient: bool, capturing: bool) -> Delayed:
+        """The first entry of the forward or the gradient scales, for one pass."""
+        assert self.forward is not None and self.gradient is not None and self.rule is not None
+        if self._progress is None:
+            self._progress = Progress(self.forward), Progress(self.gradient)
+        progress = self._progress[gradient]
+        if not capturing:
+            progress.catch_up(self.is_sharded)
+        by_history = not capturing or self.rule.scale_algorithm is not None
+        first_scales = FirstScales(progress, capturing, by_history)
+        return Delayed(progress.history.scale, progress.history.amax, 0, None, first_scales)
 
-    def _open_gradient(self, spec: CastSpec) -> tuple[Tensor, Tensor]:
+    def _open_forward(self, setting: Setting, device: torch.device) -> Delayed:
+        assert setting.scale_update is not None
+        scope, capturing = STATE.scope, situation.is_capturing(device)
+        with situation.unseen_by_checkpoints():
+            self._prepare(setting.scale_update, setting.group, device)
+            opened = self._open(False, capturing)
+            if scope.replay is not None:
+                found = next((taken[self] for taken in scope.replay if self in taken), opened)
+                return found._replace(amaxes=torch.zeros_like(opened.amaxes))
+            snapshots = scope.pending.snapshots
+            if snapshots is not None:
+                if self not in snapshots:
+                    snapshots[self] = opened._replace(scales=opened.scales.clone())
+                # The host may have learnt more since, but both passes must run the same operators.
+                opened = opened._replace(first_scales=snapshots[self].first_scales)
+        scale_updates.mark_forward(self, setting, capturing)
+        return opened
+
+    def _open_gradient(self, spec: CastSpec) -> Delayed:
         assert self.gradient is not None
-        scale, amax, _ = self.gradient
+        scale = self.gradient.scale
         if self.hybrid != (spec.element == "e5m2"):
             before, self.hybrid = self.gradient_range(), not self.hybrid
             rescaled = (scale * (self.gradient_range() / before)).nan_to_num()
-            scale.copy_(torch.where(scale == 1, scale, rescaled))  # 1 has seen no amax yet
+            scale.copy_(torch.where(have_started(self.gradient), rescaled, scale))
         self.mark_gradient()
-        return scale, amax
+        return self._open(True, situation.is_capturing(scale.device))
 
     def mark_gradient(self) -> None:
         scale_updates.mark_gradient(self)
@@ -119,14 +142,14 @@ class DelayedState:
         if torch.compiler.is_compiling():
             ticket = _ticket(setting) if setting.traced else _OPEN_AUTOCAST
             return Delayed(self._handle, self._handle, first, ticket)
-        return Delayed(*self._open_forward(setting, device), first)
+        return self._open_forward(setting, device).at(first)
 
     def for_gradient(self, product: int, spec: CastSpec) -> Delayed:
         """The entry of the gradient of a product's output, during backward."""
         first = GRADIENT_ENTRIES * product
         if torch.compiler.is_compiling():
             return Delayed(self._handle, self._handle, first, _GRADIENT)
-        return Delayed(*self._open_gradient(spec), first)
+        return self._open_gradient(spec).at(first)
 
     @torch.compiler.disable
     def calibrate(self, product: int, x: Tensor, w: Tensor) -> None:
@@ -155,7 +178,7 @@ def redeem(delayed: Delayed, spec: CastSpec, device: torch.device) -> Delayed:
     """The entry that a ticket stands for, at the moment when compiled code casts."""
     state, ticket = _states[int(delayed.scales)], str(delayed.ticket)
     if ticket == _GRADIENT:
-        return Delayed(*state._open_gradient(spec), delayed.index)
+        return state._open_gradient(spec).at(delayed.index)
     scale_updates.before_compiled_cast()
     # The backward graph may repeat this cast, so the compiled function counts as a checkpoint.
     pin_checkpoints()
@@ -164,4 +187,4 @@ def redeem(delayed: Delayed, spec: CastSpec, device: torch.device) -> Delayed:
         grad_enabled, *rule = ast.literal_eval(ticket)
         trains = grad_enabled or situation.in_function_forward()
         setting = Setting(scale_update=ScaleUpdate(*rule), graph=not trains, traced=True)
-    return Delayed(*state._open_forward(setting, device), delayed.index)
+    return state._open_forward(setting, device).at(delayed.index)

@@ -48,6 +48,7 @@ def _update(
                 largest = state.gradient_range() if gradient else Format.E4M3.value.max_fwd
                 form = history.past.shape[1], history.past.device
                 batches[state.rule, largest, form].append(history)
+                state.note_update(gradient)
         for (rule, largest, _), histories in batches.items():
             update(histories, rule, largest)
 

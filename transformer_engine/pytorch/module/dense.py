@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -19,7 +19,7 @@ from transformer_engine.pytorch.functional.parallel import Sharding, divide, has
 from transformer_engine.pytorch.kernels import Delayed, Quantized, is_traced, place
 from transformer_engine.pytorch.kernels.casts import quantize_with_amax
 from transformer_engine.pytorch.kernels.collectives import eager
-from transformer_engine.pytorch.kernels.delayed import FORWARD_ENTRIES, of_product
+from transformer_engine.pytorch.kernels.delayed import FORWARD_ENTRIES, DelayedState, of_product
 from transformer_engine.pytorch.module import extra_state, packed_weights, shared_scales
 from transformer_engine.pytorch.module.base import TransformerEngineBaseModule, materialize
 from transformer_engine.pytorch.module.weight_cache import WeightCache
@@ -37,19 +37,32 @@ def _default_init(weight: Tensor) -> None:
 
 
 def _finds_amax(spec: CastSpec, delayed: Delayed | None) -> bool:
-    return delayed is None and has_one_scale(spec)
+    return has_one_scale(spec) if delayed is None else delayed.may_lack_scales(False)
 
 
-def _check_shared_scales(group: Any) -> None:
-    """Gathered bytes have one scale, so all ranks must have found the same."""
+def _have_same_scales(groups: Sequence[Any]) -> bool:
+    """Whether the open autocast reduces delayed scaling's amaxes over all ranks of these groups."""
     rule, reducing = STATE.scope.setting.scale_update, STATE.scope.setting.group
-    ranks = set(dist.get_process_group_ranks(group))
-    covered = reducing is None or ranks <= set(dist.get_process_group_ranks(reducing))
-    if rule is not None and not (rule.reduce and covered):
-        raise ValueError(
-            "sequence_parallel under DelayedScaling needs reduce_amax=True, and an "
-            "amax_reduction_group that holds all ranks of tp_group"
-        )
+    if rule is None or not rule.reduce:
+        return False
+    return reducing is None or set(dist.get_process_group_ranks(reducing)).issuperset(
+        rank for group in groups for rank in dist.get_process_group_ranks(group)
+    )
+
+
+def is_replica(layer: torch.nn.Module) -> bool:
+    """nn.DataParallel's replicas last for one call, and share the layer's attributes."""
+    return getattr(layer, "_is_replica", False)
+
+
+def scaling_of(layer: TransformerEngineBaseModule) -> DelayedState | None:
+    """The layer's delayed scales, if the autocast uses them.
+
+    Those cannot be on several devices at once, so a replica casts by current scaling.
+    """
+    if STATE.scope.setting.scale_update is None or is_replica(layer):
+        return None
+    return layer._scaling
 
 
 class DenseModule(TransformerEngineBaseModule):
@@ -57,6 +70,7 @@ class DenseModule(TransformerEngineBaseModule):
     each weight to `linear`."""
 
     sequence_parallel = False
+    _is_replica = False  # PyTorch sets it; a missing attribute of a module is slow to look up
     context_groups: tuple[Any, ...] = ()  # whose ranks hold the other tokens of each sequence
     _scale_peers: shared_scales.Peers = ()  # the layers whose NVFP4 weights share this one's amax
     _watchers: dict[int, Callable[[Tensor, Tensor], Tensor]] | None = None  # by product
@@ -109,13 +123,25 @@ class DenseModule(TransformerEngineBaseModule):
     def _sharding(
         self, mode: str | None, plan: LinearPlan | None, delayed: Delayed | None
     ) -> Sharding | None:
+        groups = (self.group_in_use(),) if self.is_split else ()
         context = self.context_groups if plan is not None and _finds_amax(plan.x, delayed) else ()
+        same = False
+        if delayed is not None:
+            same = self._scaling.is_sharded = _have_same_scales(groups)
+            if (
+                self.is_split and self.sequence_parallel and not same
+            ):  # gathered bytes have one scale
+                raise ValueError(
+                    "sequence_parallel under DelayedScaling needs reduce_amax=True, and an "
+                    "amax_reduction_group that holds all ranks of tp_group"
+                )
+            # Shards are as accurate with first scales of their own. Ranks whose scales differ
+            # could not agree on when to share, and a graph would do so in every replay.
+            same = same and not situation.is_capturing(delayed.scales.device)
+            context = context if same and _have_same_scales(context) else ()
         if not self.is_split:
-            return Sharding(None, None, False, context) if context else None
-        group = self.group_in_use()
-        if self.sequence_parallel and delayed is not None:
-            _check_shared_scales(group)
-        return Sharding(mode, group, bool(self.sequence_parallel), context)
+            return Sharding(None, None, False, context, same) if context else None
+        return Sharding(mode, groups[0], bool(self.sequence_parallel), context, same)
 
     def add_weight(
         self,
@@ -211,14 +237,14 @@ class DenseModule(TransformerEngineBaseModule):
     ) -> Quantized | None:
         """None where a cache's Python would not run again, or where there is nothing to cast."""
         device = weight.device
-        if is_traced(weight) or weight.numel() == 0:
+        if is_traced(weight) or weight.numel() == 0 or is_replica(self):
             return None
         if situation.is_capturing(device):
             return None
         # The ranks' shards have one amax, but each rank would decide alone whether to cast again.
-        if self.is_split and _finds_amax(plan.w, delayed):
-            return None
         entry = None if delayed is None else delayed.next()
+        if self.is_split and _finds_amax(plan.w, entry):
+            return None
         return self._weight_cache.copies_of(product, weight, place(plan, device).w, entry, refresh)
 
     def _shared_copies(self, weight: Tensor, plan: LinearPlan) -> Quantized | None:
@@ -243,7 +269,7 @@ class DenseModule(TransformerEngineBaseModule):
 
         `opened` is the `delayed` of another of this call's weights.
         """
-        scaling = None if STATE.scope.setting.scale_update is None else self._scaling
+        scaling = scaling_of(self)
         packed = isinstance(weight, QuantizedTensor)
         copies = accumulation = delayed = sharding = None
         if scaling is not None and plan is not None:

@@ -14,8 +14,8 @@ from transformer_engine.pytorch import kernels
 from transformer_engine.pytorch.kernels import Delayed, Fusion, Quantized
 from transformer_engine.pytorch.kernels.delayed import DelayedState
 from transformer_engine.pytorch.module.base import TransformerEngineBaseModule
+from transformer_engine.pytorch.module.dense import scaling_of
 from transformer_engine.pytorch.ops.op import FusibleOperation
-from transformer_engine.pytorch.state.current import STATE
 from transformer_engine.pytorch.tensor import TENSOR_CLASSES, QuantizedTensor
 from transformer_engine.pytorch.tensor.storage import as_matrix_shape, check_wide_dtype
 from transformer_engine.pytorch.tensor_arguments import check_tensor
@@ -83,6 +83,5 @@ class Quantize(FusibleOperation, TransformerEngineBaseModule):
         if not (forward or backward):
             return input
         check_wide_dtype("the dtype of input", input.dtype)
-        scaling = None if STATE.scope.setting.scale_update is None else self._scaling
-        output: Tensor = _Quantize.apply(input, plan, scaling, forward, backward)
+        output: Tensor = _Quantize.apply(input, plan, scaling_of(self), forward, backward)
         return output

@@ -25,12 +25,33 @@ from transformer_engine.pytorch.backends.native.fields import (
 )
 
 
-def quantize_into(
-    x: Tensor, copies: Quantized, seed: Tensor | None, fusion: Fusion = NO_FUSION
+def _cast(
+    x: Tensor, copies: Quantized, seed: Tensor | None, fusion: Fusion, share: Share | None
 ) -> None:
-    index, x = x.get_device(), x.resolve_neg()
+    index = x.get_device()
     scratch = scratch_for(x, copies.spec, fusion, torch.empty, x.device)
-    core.quantize(quantize_call(x, copies, seed, fusion, scratch, index), enter(index))
+    if share is None:
+        core.quantize(quantize_call(x, copies, seed, fusion, scratch, index), enter(index))
+        return
+    core.quantize(quantize_call(x, copies, seed, fusion, scratch, index, FIRST_PASS), enter(index))
+    _share_maxima(copies, scratch, share)
+    core.quantize(quantize_call(x, copies, seed, fusion, scratch, index, SECOND_PASS), enter(index))
+
+
+def quantize_into(
+    x: Tensor,
+    copies: Quantized,
+    seed: Tensor | None,
+    fusion: Fusion = NO_FUSION,
+    share: Share | None = None,
+) -> None:
+    x, delayed = x.resolve_neg(), fusion.delayed
+    _cast(x, copies, seed, fusion, share if delayed is None else None)
+    started = None if delayed is None else delayed.has_started()
+    if started is not None:
+        # A second cast, by current scaling, which the device skips if the delayed scale was good.
+        skip = started if fusion.skip is None else started | fusion.skip
+        _cast(x, copies, seed, fusion._replace(sums=None, delayed=None, skip=skip), share)
 
 
 def quantize(
@@ -63,15 +84,8 @@ def quantize_part(
     fusion: Fusion,
     share: Share,
 ) -> Quantized:
-    index, x = x.get_device(), x.resolve_neg()
     copies = empty_copies(spec, len(x), fusion.output_width(x.shape[1]), row, col, x.device)
-    if fusion.delayed is not None or not has_maxima(spec):
-        quantize_into(x, copies, seed, fusion)
-        return copies
-    scratch = scratch_for(x, spec, fusion, torch.empty, x.device)
-    core.quantize(quantize_call(x, copies, seed, fusion, scratch, index, FIRST_PASS), enter(index))
-    _share_maxima(copies, scratch, share)
-    core.quantize(quantize_call(x, copies, seed, fusion, scratch, index, SECOND_PASS), enter(index))
+    quantize_into(x, copies, seed, fusion, share if has_maxima(spec) else None)
     return copies
 
 

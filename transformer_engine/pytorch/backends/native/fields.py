@@ -124,7 +124,7 @@ def quantize_call(
     assert first is not None
     spec, scale, amax = first.spec, 0, 0
     if fusion.delayed is not None:
-        scales, amaxes, entry, _ = fusion.delayed
+        scales, amaxes, entry, _, _ = fusion.delayed
         scale, amax = scales.data_ptr() + 4 * entry, amaxes.data_ptr() + 4 * entry
     elif spec.block == 0 and scratch is not None:
         amax = scratch.data_ptr() + 4 * (scratch.shape[0] - 1)

@@ -132,6 +132,8 @@ def _fp8(
         else:
             scales = delayed.scales.view(-1)[delayed.index, None]
             delayed.amaxes.view(-1)[delayed.index].clamp_(min=amax[0])
+            if (started := delayed.has_started()) is not None:
+                scales = torch.where(started, scales, float_scales(_of_whole(amax, share), spec))
     scaled = lines * _spread(scales, spec)
     if spec.keep_nonfinite:
         scaled = scaled.masked_fill(lines.isinf(), torch.nan)
