@@ -103,6 +103,24 @@ def test_replays_count_the_steps_that_a_parameter_misses(gpu):
     assert_same(follow([[0, 1, 2]], params, optimizer), expected)
 
 
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_capturable_optimizer_loads_into_the_tensors_that_a_graph_holds(device, steps):
+    def held():
+        states = [*optimizer.state.values(), *optimizer.param_groups, optimizer._missed._missed]
+        return {id(v): v for state in states for v in state.values() if torch.is_tensor(v)}
+
+    params = three(device)
+    optimizer = FusedAdam(grouped(params), **SETTINGS, capturable=True)
+    follow(SCHEDULE[:steps], params, optimizer)
+    saved = copy.deepcopy((params.state_dict(), optimizer.state_dict()))
+    follow(SCHEDULE, params, optimizer)
+    before = held()
+    params.load_state_dict(saved[0])
+    optimizer.load_state_dict(saved[1])
+    assert held().keys() == before.keys()
+    assert_same(follow(SCHEDULE[steps:], params, optimizer), pytorchs_result(device))
+
+
 def next_masters(optimizer):
     params = [param for group in optimizer.param_groups for param in group["params"]]
     for param in params:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -140,7 +140,8 @@ class FusedAdam(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """`load_state_dict` ends here too."""
-        super().__setstate__({"_missed": MissedSteps(), "_stamps": {}} | state)
+        missed = getattr(self, "_missed", None) or MissedSteps()
+        super().__setstate__({"_missed": missed, "_stamps": {}} | state)
         self._place_counters(self.param_groups)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -409,6 +410,23 @@ class FusedAdam(torch.optim.Optimizer):
             if state and self.master_weights and self._is_own_master(param):
                 state[_MASTER] = param.detach()
 
+    @torch.no_grad()
+    def _move_into(self, state: dict[Tensor, Any], groups: list[dict[str, Any]]) -> None:
+        """Puts what was loaded into the tensors from before, which a CUDA graph may update."""
+        filled: set[Tensor] = set()  # groups may have shared one `lr`
+        for old_group, group in zip(groups, self.param_groups, strict=True):
+            pairs: list[tuple[Any, Any, Iterable[str]]] = [(old_group, group, ("lr", "step"))]
+            for param in filter(state.get, group["params"]):
+                self._initialize(param, group)
+                pairs.append((state[param], self.state[param], self._state_dtypes(param)))
+            for old, new, names in pairs:
+                for name in names:
+                    held = old.get(name)
+                    fits = isinstance(held, Tensor) and held.dtype == new[name].dtype
+                    if fits and held.device == new[name].device and held not in filled:
+                        new[name] = held.copy_(new[name])
+                        filled.add(held)
+
     def state_dict(self) -> dict[str, Any]:
         self._alias_own_masters()  # copying or moving a parameter parts it from its alias
 
@@ -423,6 +441,7 @@ class FusedAdam(torch.optim.Optimizer):
         """Also takes the state of torch.optim.Adam and AdamW."""
         states: dict[Tensor, dict[str, Tensor]] = {}
         missed: dict[Tensor, int] = {}
+        old_state, old_groups = self.state, self.param_groups
 
         # PyTorch would round the state to each parameter's dtype, so it is passed around that.
         def take_out(_: object, given: dict[str, Any]) -> dict[str, Any]:
@@ -441,10 +460,12 @@ class FusedAdam(torch.optim.Optimizer):
 
         def put_back(_: object) -> None:
             self.state.update(states)
-            self._alias_own_masters()
             for group in self.param_groups:
                 for param in group["params"]:
                     self._missed.set(group, param, missed.get(param, 0))
+            if self.capturable:
+                self._move_into(old_state, old_groups)
+            self._alias_own_masters()
 
         with (
             self.register_load_state_dict_pre_hook(take_out),

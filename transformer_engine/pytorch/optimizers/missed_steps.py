@@ -34,7 +34,9 @@ class MissedSteps:
     def set(self, group: Group, param: Tensor, missed: Count) -> None:
         step = group.get("step", 0)
         if isinstance(step, Tensor):
-            self._missed[param] = torch.zeros_like(step).add_(missed)
+            if not isinstance(self._missed.get(param), Tensor):
+                self._missed[param] = torch.empty_like(step)
+            self._missed[param].zero_().add_(missed)  # in place, for a graph that holds it
         elif missed:
             self._missed[param] = int(missed)
         else:
