@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -36,8 +37,8 @@ def _group_or_all(group: Any) -> Any:
     return group
 
 
-def _uniform(weight: Tensor) -> None:
-    bound = 1 / math.sqrt(max(weight.shape[1], 1))
+def _uniform(weight: Tensor, row_shards: int = 1) -> None:
+    bound = 1 / math.sqrt(max(weight.shape[1] * row_shards, 1))
     weight.uniform_(-bound, bound)
 
 
@@ -76,7 +77,9 @@ class BasicLinear(FusibleOperation, DenseModule):
         refuse(owner, userbuffers_options=(userbuffers_options, None))
         self.set_features(in_features, out_features)
         shape, device = (self.out_features, self.in_features), resolve_device(device)
-        self.add_weight("weight", shape, resolve_dtype(dtype), device, _uniform)
+        row_shards = self.tp_size if tensor_parallel_mode == "row" else 1
+        init_method = functools.partial(_uniform, row_shards=row_shards)
+        self.add_weight("weight", shape, resolve_dtype(dtype), device, init_method)
         self.register_parameter("bias", None)
         self.mark("weight", None, tensor_parallel_mode)
         self.initialize(device)
