@@ -63,6 +63,14 @@ def test_a_converted_model_resumes_with_the_keys_of_the_original(extra_state):
     assert_same_step(loaded, saved)
 
 
+def test_a_converted_layer_that_is_drawn_anew_forgets_its_scales():
+    model, fresh = with_history(converted()), converted()
+    for layer, twin in zip(model[::2], fresh[::2], strict=True):
+        layer.reset_parameters()
+        twin.weight, twin.bias = (nn.Parameter(p.detach()) for p in layer.parameters())
+    assert_same_step(model, fresh)
+
+
 def as_tensor(data):
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 

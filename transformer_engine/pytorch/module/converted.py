@@ -17,6 +17,7 @@ from torch.nn.modules.linear import Linear as TorchLinear  # Lightning rebinds t
 
 from transformer_engine.pytorch.kernels import WIDE_DTYPES
 from transformer_engine.pytorch.module import extra_state as scales
+from transformer_engine.pytorch.module.base import materialize
 from transformer_engine.pytorch.module.linear import Linear
 from transformer_engine.pytorch.quantization import quantized_model_init
 
@@ -83,6 +84,15 @@ class _Converted(Linear):
         named = [kwargs.pop(name) for name in ("input", "x") if name in kwargs]
         return super().forward(*named, *args, **kwargs)
 
+    def reset_parameters(self, *args: Any, **kwargs: Any) -> None:
+        """Draws them as the old class does."""
+        if hasattr(self._origin[0], "reset_parameters"):
+            self._origin[0].reset_parameters(self, *args, **kwargs)  # type: ignore[attr-defined]
+        else:
+            materialize(self)
+        if "_scaling" in vars(self):  # not yet, while the old class's __init__ runs
+            scales.restore(self._scaling, None)
+
     def _matrix(self) -> Tensor:
         is_matrix = isinstance(self, TorchLinear) or self._holds_matrix
         return self.weight if is_matrix else self.weight.t()
@@ -122,8 +132,6 @@ class _WithOldKeys(_Converted):
 @functools.cache
 def _converted_class(original: type[Module], extra_state: bool) -> type[Module]:
     members: dict[str, Any] = {"__module__": __name__, "_origin": (original, extra_state)}
-    if hasattr(original, "reset_parameters"):
-        members["reset_parameters"] = original.reset_parameters
     return type(original.__name__, (_Converted if extra_state else _WithOldKeys, original), members)
 
 
