@@ -1,5 +1,6 @@
 """What tensor-parallel layers get right unasked: their start, their sums and their checkpoints."""
 
+import copy
 import itertools
 from functools import partial
 
@@ -136,13 +137,16 @@ def column(seed):
 
 
 def check_own_keys(folder):
-    """Also as they were stored when a shard's key did not say which it is."""
     key, saved = f"rank{dist.get_rank()}", column(0)
-    unmarked = {name: value.clone() for name, value in saved.state_dict().items()}
-    for index, state in enumerate(({key: unmarked}, {key: saved}, {"model": saved})):
+    # Before the layer has made a state dict, so that its keys are stored without a suffix.
+    plain = {name: value.detach().clone() for name, value in saved.named_parameters()}
+    dcp.save({key: plain | {"_extra_state": saved.get_extra_state()}}, checkpoint_id=folder / "0")
+    dcp.save({key: saved}, checkpoint_id=folder / "1")
+    dcp.save({"model": saved}, checkpoint_id=folder / "2")
+    dcp.save({"model": copy.deepcopy(saved.state_dict())}, checkpoint_id=folder / "3")
+    for index, name in enumerate((key, key, "model", "model")):
         loaded = column(1)
-        dcp.save(state, checkpoint_id=folder / str(index))
-        dcp.load(dict.fromkeys(state, loaded), checkpoint_id=folder / str(index))
+        dcp.load({name: loaded}, checkpoint_id=folder / str(index))
         assert_same(loaded.weight, saved.weight)
 
 

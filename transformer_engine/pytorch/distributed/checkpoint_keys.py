@@ -29,6 +29,8 @@ from transformer_engine.pytorch.module.tensor_parallel import WITH_SHARDS
 from transformer_engine.pytorch.tensor import QuantizedTensor
 
 _SHARD_KEY = re.compile(r"(.*)\.shard\d+of(\d+)")
+# The parts of a key that PyTorch's `get_state_dict` removes.
+_WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _Identity = tuple[object, ...]
 _optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # whose state dict was asked for
 
@@ -43,38 +45,53 @@ def _identity(tensor: Tensor) -> _Identity:
     return held.untyped_storage()._cdata, held.storage_offset(), tensor.shape
 
 
-def _shards() -> Iterator[tuple[Tensor, str]]:
-    """Each tensor-parallel parameter of this process, with the suffix of its key."""
+def _split_parameters() -> Iterator[tuple[Tensor, str | None, str]]:
+    """Each tensor-parallel parameter of this process, its key if it has had one, and the suffix."""
     for module in list(WITH_SHARDS):
-        ranks = module.shard_ranks()
+        ranks, prefix = module.shard_ranks(), module.saved_prefix
         if len(ranks) < 2 or not dist.is_initialized() or dist.get_rank() not in ranks:
             continue
-        for parameter in module._parameters.values():
+        suffix = f".shard{ranks.index(dist.get_rank())}of{len(ranks)}"
+        for name, parameter in module._parameters.items():
             if parameter is None or not getattr(parameter, "tensor_model_parallel", False):
                 continue
             mesh = getattr(parameter, "device_mesh", None)
             # A DTensor whose mesh includes the group describes its own place in the whole.
             if mesh is None or not set(ranks) <= set(mesh.mesh.flatten().tolist()):
-                yield parameter, f".shard{ranks.index(dist.get_rank())}of{len(ranks)}"
+                yield parameter, None if prefix is None else prefix + name, suffix
 
 
-def _suffixes() -> dict[_Identity, str]:
-    suffixes = {}
-    for parameter, suffix in _shards():
-        states = [optimizer.state.get(parameter, {}) for optimizer in _optimizers]
-        moments = [value for state in states for value in state.values()]
-        for tensor in (parameter, *moments):
-            if isinstance(tensor, Tensor) and tensor.dim() > 0:
-                suffixes[_identity(tensor)] = suffix
-    return suffixes
+def _names(key: str) -> tuple[str, ...]:
+    return tuple(name for name in key.split(".") if name and name not in _WRAPPERS)
 
 
-def _suffix(value: object, suffixes: dict[_Identity, str]) -> str:
-    return suffixes.get(_identity(value), "") if suffixes and isinstance(value, Tensor) else ""
+class _Shards:
+    """Knows a shard by its memory, and a copy of one, as on the CPU, by its key and shape."""
+
+    def __init__(self) -> None:
+        self._suffixes: dict[_Identity, str] = {}
+        for parameter, key, suffix in _split_parameters():
+            states = [optimizer.state.get(parameter, {}) for optimizer in _optimizers]
+            for tensor in (parameter, *(value for state in states for value in state.values())):
+                if isinstance(tensor, Tensor) and tensor.dim() > 0:
+                    self._suffixes[_identity(tensor)] = suffix
+            if key is not None:
+                self._suffixes[_names(key), parameter.shape] = suffix
+
+    def suffix(self, key: str, value: object) -> str:
+        """Empty for anything but a shard."""
+        if not self._suffixes or not isinstance(value, Tensor) or _SHARD_KEY.fullmatch(key):
+            return ""  # async_save collects twice, so a key may have its suffix already
+        names = _names(key)
+        # The caller's keys come before the parameter's, and an optimizer's name for a state after.
+        ends = (len(names), len(names) - 1)
+        by_key = [(names[start:end], value.shape) for end in ends for start in range(end)]
+        found = map(self._suffixes.get, (_identity(value), *by_key))
+        return next(filter(None, found), "")
 
 
 def _for_saving(state_dict: dict[str, Any]) -> dict[str, Any]:
-    suffixes, attached = _suffixes(), {}
+    shards, attached = _Shards(), {}
 
     def visit(value: Any, path: str) -> Any:
         """`value` itself, unless a key inside it changes."""
@@ -86,10 +103,10 @@ def _for_saving(state_dict: dict[str, Any]) -> dict[str, Any]:
             return value
         changed, entries = False, {}
         for key, old in value.items() if isinstance(value, Mapping) else enumerate(value):
-            new, suffix = visit(old, f"{path}{key}."), _suffix(old, suffixes)
+            new, suffix = visit(old, f"{path}{key}."), shards.suffix(f"{path}{key}", old)
             if suffix and isinstance(value, list):
                 new = {suffix.lstrip("."): old}
-            elif suffix and not f"{path}{key}".endswith(suffix):  # async_save comes here twice
+            elif suffix:
                 key, changed = f"{key}{suffix}", True
             changed |= new is not old
             entries[key] = new
@@ -103,7 +120,7 @@ def _for_saving(state_dict: dict[str, Any]) -> dict[str, Any]:
 
 def _prepare_loading(flat: dict[str, Any], saved: Mapping[str, Any]) -> None:
     """Changes a planner's flattened state dict to the keys and sizes that were saved."""
-    suffixes = _suffixes()
+    shards = _Shards()
     shard_counts = dict(match.groups() for match in map(_SHARD_KEY.fullmatch, saved) if match)
     for key, value in list(flat.items()):
         if not isinstance(value, Tensor):
@@ -113,7 +130,7 @@ def _prepare_loading(flat: dict[str, Any], saved: Mapping[str, Any]) -> None:
             flat[scales_key] = extra_state.empty().resize_(saved[scales_key].size)
         extra_state.attach(value, flat.get(scales_key))
         if key in shard_counts:
-            own_key = key + _suffix(value, suffixes)
+            own_key = key + shards.suffix(key, value)
             if own_key not in saved:
                 raise ValueError(
                     f"{key} was saved in {shard_counts[key]} tensor-parallel shards, and the given "

@@ -44,6 +44,7 @@ class MarkedModule(torch.nn.Module):
     """Puts its marks back where PyTorch replaces or copies a parameter without its attributes."""
 
     _marks: Mapping[str, Mapping[str, object]] = {}
+    saved_prefix: str | None = None  # of its keys in the last state dict, if it has shards
 
     def _mark(self, name: str, **marks: object) -> None:
         vars(getattr(self, name)).update(marks)
@@ -68,6 +69,11 @@ class MarkedModule(torch.nn.Module):
         super()._apply(fn, recurse)
         self.restore_marks()
         return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.shard_ranks():
+            self.saved_prefix = prefix
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *rest)
