@@ -15,7 +15,6 @@ from torch.distributed.fsdp import fully_shard
 
 import transformer_engine.pytorch as te
 
-from .ranks import device
 from .sharded import RECIPES, SUMMATION, assert_near, even_on_one_rank, part, randn, step, twins
 
 

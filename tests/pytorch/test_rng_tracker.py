@@ -87,8 +87,8 @@ def test_a_layer_draws_its_weight_from_the_stream(device, tracker):
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_checkpoint_draws_the_same_masks_again(device, tracker, reentrant, compiled):
+@pytest.mark.parametrize("way", ["told", "compiled", "not told", "PyTorch's"])
+def test_a_checkpoint_draws_the_same_masks_again(device, tracker, reentrant, way):
     start = tracker.get_states()
 
     def region(x):
@@ -97,7 +97,10 @@ def test_a_checkpoint_draws_the_same_masks_again(device, tracker, reentrant, com
         return torch.dropout(x, 0.3, True).exp()
 
     def checkpointed(x):
+        if way == "PyTorch's":
+            return torch.utils.checkpoint.checkpoint(region, x, use_reentrant=reentrant)
         options = {"get_rng_state_tracker": lambda: tracker, "tp_group": object()}
+        options = {} if way == "not told" else options
         return te.checkpoint(region, x, use_reentrant=reentrant, **options)
 
     def train(forward):
@@ -108,7 +111,9 @@ def test_a_checkpoint_draws_the_same_masks_again(device, tracker, reentrant, com
         return x.grad, region(x)
 
     torch.compiler.reset()
-    forward = torch.compile(checkpointed, backend="aot_eager") if compiled else checkpointed
+    forward = (
+        torch.compile(checkpointed, backend="aot_eager") if way == "compiled" else checkpointed
+    )
     assert_same(train(forward), train(region))
 
 

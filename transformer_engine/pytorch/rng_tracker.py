@@ -10,6 +10,7 @@ from torch import Generator, Tensor
 
 from transformer_engine.common.arguments import check_count
 from transformer_engine.pytorch.quantization import default_device
+from transformer_engine.pytorch.state.checkpoints import TRACKERS, pin_checkpoints
 
 _ALL_STATES: dict[str, Generator] = {}
 
@@ -48,6 +49,7 @@ class CudaRNGStatesTracker:
         self.seeds_: set[int] = set()
         # The CPU's default generator cannot share a state. It holds a copy of this one's.
         self._lent = Generator()
+        TRACKERS.add(self)
 
     def reset(self) -> None:
         """Forgets every stream."""
@@ -66,10 +68,21 @@ class CudaRNGStatesTracker:
 
     def get_states(self) -> dict[str, Tensor | Generator]:
         """Where each stream stands; during a graph capture, which hides that, the generators."""
+        return {**self.states_, **self.positions()}
+
+    def positions(self) -> dict[str, Tensor]:
+        """Each stream's state, or nothing during a graph capture."""
         on_gpu = any(stream.device.type == "cuda" for stream in self.states_.values())
         if on_gpu and torch.cuda.is_current_stream_capturing():
-            return dict(self.states_)
+            return {}
         return {name: self._holder(stream).get_state() for name, stream in self.states_.items()}
+
+    def move_to(self, positions: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Moves the streams that still exist, and returns where they stood."""
+        before = self.positions()
+        for name in before.keys() & positions.keys():
+            self._holder(self.states_[name]).set_state(positions[name])
+        return before
 
     def set_states(self, states: Mapping[str, Tensor | Generator]) -> None:
         """Returns to `states`. Generators stay the same objects, which graphs have registered."""
@@ -85,6 +98,7 @@ class CudaRNGStatesTracker:
         """Draws inside come from the named stream, and leave the default one where it was."""
         if name not in self.states_:
             raise ValueError(f"name is {name!r}; the streams added so far are {list(self.states_)}")
+        pin_checkpoints()  # so that they note where the streams stand before this draws
         outer = self._switch_to(self.states_[name])
         try:
             yield

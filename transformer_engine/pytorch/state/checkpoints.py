@@ -20,17 +20,22 @@ from transformer_engine.pytorch.state import situation
 from transformer_engine.pytorch.state.current import STATE, this_thread
 from transformer_engine.pytorch.state.reentrant import running_functions
 
+# The trackers of named random streams. PyTorch's checkpoint rewinds only the default ones.
+TRACKERS: weakref.WeakSet[Any] = weakref.WeakSet()
+
 
 class Pinned:
     """Runs functions under the setting of the moment when this was made.
 
     Their layers cast with the delayed scales that they had in the first pass, and record no amax.
+    A tracker's streams repeat their draws.
     """
 
     def __init__(self, function: Any = None) -> None:
         self._function = function
         self._setting, self._precision = STATE.scope.setting, STATE.current_precision()
         self._snapshots = list(STATE.scope.replay or ())
+        self._streams = [(each, each.positions()) for each in TRACKERS] if TRACKERS else []
         self.follow_scales()
 
     def follow_scales(self) -> bool:
@@ -55,10 +60,13 @@ class Pinned:
         if scope.replay is None:
             scope.outer_backward = situation.backward_id()
         scope.precision, scope.replay, scope.afterwards = self._precision, self._snapshots, set()
+        later = [(tracker, tracker.move_to(positions)) for tracker, positions in self._streams]
         try:
             result = function(*args, **kwargs)
         finally:
             thread.leave(scope)
+            for tracker, positions in later:
+                tracker.move_to(positions)
         for task in scope.afterwards:
             task()
         return result
