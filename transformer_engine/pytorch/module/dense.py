@@ -248,10 +248,9 @@ class DenseModule(TransformerEngineBaseModule):
         return self._weight_cache.copies_of(product, weight, place(plan, device).w, entry, refresh)
 
     def _shared_copies(self, weight: Tensor, plan: LinearPlan) -> Quantized | None:
-        peers = shared_scales.peer_weights(self._scale_peers)
-        if not peers:
+        amax = shared_scales.peers_amax(self._scale_peers, weight)
+        if amax is None:
             return None
-        amax = shared_scales.amax_of(peers).to(weight.device)
         col = torch.is_grad_enabled() and plan.backward_override is None
         return quantize_with_amax(weight, place(plan, weight.device).w, col, amax)
 
