@@ -1,6 +1,7 @@
 """Recipes under checkpointing, compilation, tracing and graph capture."""
 
 import copy
+import dataclasses
 import functools
 import gc
 import weakref
@@ -197,6 +198,24 @@ def test_te_checkpoint_takes_keywords_and_returns_containers(reentrant, input_gr
     y.sum().backward()
     assert_same([p.grad for p in model.parameters()], expected)
     assert not te.checkpoint(model.requires_grad_(False), x.detach()).requires_grad
+
+
+@dataclasses.dataclass(frozen=True)
+class Outputs:
+    hidden: list
+    label: str
+
+
+def test_te_checkpoint_returns_dataclasses_with_their_gradients():
+    model, x = mlp("cpu"), torch.randn(40, 48)
+
+    def residual(x):
+        (outputs,) = te.checkpoint(lambda x: [Outputs([model(x)], "a")], x)
+        assert outputs.label == "a"
+        return x + outputs.hidden[0]
+
+    expected = train_step(model, x, MXFP8, forward=lambda x: x + model(x))
+    assert_same(train_step(model, x, MXFP8, forward=residual), expected)
 
 
 def test_a_hook_may_restride_what_is_saved(any_target):

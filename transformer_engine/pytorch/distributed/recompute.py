@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -75,22 +77,51 @@ class _Passes:
             return self._function(*args, **kwargs)
 
 
+def _take_apart(value: Any) -> tuple[list[Any], Callable[[Iterator[Any]], Any]]:
+    """Its leaves, and what builds it from others. PyTorch's trees end at plain dataclasses."""
+    leaves, structure = tree_flatten(value)
+    if not structure.is_leaf():
+        parts = [_take_apart(leaf) for leaf in leaves]
+        makers = [make for _, make in parts]
+        return (
+            [leaf for own, _ in parts for leaf in own],
+            lambda given: tree_unflatten([make(given) for make in makers], structure),
+        )
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+        return leaves, next
+    names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+    leaves, make_fields = _take_apart([getattr(value, name) for name in names])
+    if not any(isinstance(leaf, torch.Tensor) for leaf in leaves):
+        return [value], next
+
+    def make(given: Iterator[Any]) -> Any:
+        made = copy.copy(value)
+        for name, field in zip(names, make_fields(given), strict=True):
+            object.__setattr__(made, name, field)  # it may be frozen
+        return made
+
+    return leaves, make
+
+
 def _reentrant(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], **options: Any
 ) -> Any:
     """PyTorch's follows only tensors that are positional arguments and top-level results."""
-    count, names, structure = len(args), list(kwargs), None
+    count, names = len(args), list(kwargs)
+    makers: list[Callable[[Iterator[Any]], Any]] | None = []
 
     def flat(*values: Any) -> tuple[Any, ...]:
-        nonlocal structure
         result = function(*values[:count], **dict(zip(names, values[count:], strict=True)))
-        leaves, structure = tree_flatten(result)
+        leaves, make = _take_apart(result)
+        if makers is not None:
+            makers.append(make)
         return tuple(leaves)
 
     values = (*args, *kwargs.values())
     leaves = torch.utils.checkpoint.checkpoint(flat, *values, use_reentrant=True, **options)
-    assert structure is not None
-    return tree_unflatten(leaves, structure)
+    assert makers is not None
+    make, makers = makers[0], None  # it holds the results, which the graph must not keep
+    return make(iter(leaves))
 
 
 def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
