@@ -1,5 +1,6 @@
 """dense: its numbers, and JAX's transformations of it."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import jax
@@ -23,6 +24,7 @@ from transformer_engine.common.recipe import DelayedScaling, MXFP8BlockScaling, 
 from transformer_engine.common.spec import MXFP8_E4M3, NVFP4
 from transformer_engine.jax.kernels.routes import use_backend
 from transformer_engine.jax.quantize import Quantizer, QuantizerFactory, QuantizerSet
+from transformer_engine.jax.sharding import global_mesh_resource
 
 MXFP8 = RECIPES["mxfp8"]
 RAGGED = 50, 100, 37
@@ -249,3 +251,14 @@ def test_autocast_refuses_by_name(words, arguments):
 def test_dense_refuses_by_name(words, arguments):
     with pytest.raises((ValueError, TypeError, NotImplementedError), match=words):
         te.dense(**{"x": np.zeros((2, 4)), "kernel": np.zeros((4, 3))} | arguments)
+
+
+def test_autocast_and_mesh_resource_hold_for_their_thread():
+    @jax.jit
+    def setting():
+        quantizes = QuantizerFactory.create_set().x is not None
+        return quantizes, global_mesh_resource().dp_resource == "dp"
+
+    with te.autocast(True, MXFP8, te.MeshResource("dp")), ThreadPoolExecutor(1) as other:
+        assert setting() == (True, True)
+        assert other.submit(setting).result() == (False, False)
