@@ -137,6 +137,22 @@ def test_main_grad_holds_every_microbatch_in_any_order(device, arrange):
         torch.testing.assert_close(layer.weight.main_grad, plain.weight.grad)
 
 
+@each_layer
+def test_only_a_pass_that_asks_for_the_weights_writes_main_grad(device, make):
+    layer = make(device=device, fuse_wgrad_accumulation=True)
+    (x, dy), weights = batch(layer), weights_of(layer)
+    for weight in weights:
+        weight.main_grad = torch.zeros_like(weight)
+    microbatch(layer, x, dy, MXFP8, True)
+    once = [weight.main_grad.clone() for weight in weights]
+    with te.autocast(recipe=MXFP8):
+        y = layer(x.requires_grad_())
+    torch.autograd.grad(y, x, dy, retain_graph=True)
+    assert_same([weight.main_grad for weight in weights], once)
+    torch.autograd.grad(y, weights, dy, allow_unused=True)
+    torch.testing.assert_close([weight.main_grad / 2 for weight in weights], once)
+
+
 def test_the_next_steps_forward_may_precede_the_last_backward(device):
     layer = te.Linear(4, 4, fuse_wgrad_accumulation=True, device=device)
     layer.weight.main_grad, x = torch.zeros_like(layer.weight), torch.ones(1, 4, device=device)

@@ -20,7 +20,7 @@ from transformer_engine.common.plan import LinearPlan
 from transformer_engine.pytorch.backends.reference.activations import apply as activate
 from transformer_engine.pytorch.functional import dense, experts, saving
 from transformer_engine.pytorch.functional.dense import Dense, Note, Wanted
-from transformer_engine.pytorch.functional.main_grad import Handle
+from transformer_engine.pytorch.functional.main_grad import Handle, passed_over
 from transformer_engine.pytorch.functional.norm import Normalization, normalize
 from transformer_engine.pytorch.kernels import WIDE_DTYPES, Norm, norm_backward, norm_of, place
 from transformer_engine.pytorch.state import situation
@@ -78,12 +78,24 @@ def _chain_forward(
     return x, kept, notes
 
 
+def _for_this_pass(ctx: Any, notes: list[Note]) -> list[Note]:
+    """A pass that does not ask for a weight's gradient must leave its main_grad alone."""
+    if torch.compiler.is_compiling() or not ctx.accumulates:
+        return notes
+    unasked = passed_over(ctx)
+    return [
+        note._replace(main_grad_of=None) if id(note.main_grad_of) in unasked else note
+        for note in notes
+    ]
+
+
 def _chain_backward(ctx: Any, dy: Tensor, kept: list[Any]) -> list[Tensor | None]:
-    count = len(ctx.notes)
+    notes = _for_this_pass(ctx, ctx.notes)
+    count = len(notes)
     gradients: list[Tensor | None] = [None] * (2 * count)
     activation = y = None
     for index in reversed(range(count)):
-        note, (x_kept, w_kept, x) = ctx.notes[index], kept[3 * index : 3 * index + 3]
+        note, (x_kept, w_kept, x) = notes[index], kept[3 * index : 3 * index + 3]
         kept[3 * index : 3 * index + 3] = None, None, None  # the next layer reuses their memory
         dy, gradients[2 * index], gradients[2 * index + 1] = dense.backward(
             dy, x_kept, w_kept, note, note.gradient_scales(), None, activation, y
@@ -112,6 +124,7 @@ class _Linear(torch.autograd.Function):
         y, kept, notes = _forward(job, x, ctx.needs_input_grad)
         saving.save(ctx, kept)
         ctx.notes, ctx.activation, ctx.grouped = notes, job.activation, job.bounds is not None
+        ctx.accumulates = any(layer.accumulation is not None for layer in job.layers)
         ctx.zero_centered = job.norm is not None and job.norm.zero_centered_gamma
         return y
 
@@ -126,7 +139,8 @@ class _Linear(torch.autograd.Function):
             dy = torch.zeros(dy.shape, dtype=dy.dtype, device=dy.device)  # that kind has no memory
         kept = saving.restore(ctx)
         if ctx.grouped:
-            dx, *gradients = experts.backward(dy, kept, ctx.notes)
+            group = ctx.notes._replace(notes=_for_this_pass(ctx, ctx.notes.notes))
+            dx, *gradients = experts.backward(dy, kept, group)
             return (None, dx, None, None, *gradients)
         if len(ctx.notes) > 1 and not torch.compiler.is_compiling():
             ctx.maybe_clear_saved_tensors()  # unless the graph is retained

@@ -6,6 +6,7 @@ Whichever of their backward passes comes first overwrites main_grad, and the oth
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import weakref
 from typing import Any, NamedTuple
@@ -107,6 +108,17 @@ def join(weight: Tensor, is_first_microbatch: bool | None) -> Accumulation | Han
     begins = begins and holder is main_grad
     serial, zero = _JOIN(holder if holder is main_grad else torch.empty(0), begins)
     return Handle(serial, zero if begins else None)
+
+
+def passed_over(node: Any) -> set[int]:
+    """The ids of the leaves behind a node whose gradients this backward pass does not ask for."""
+    ids = set()
+    for following, _ in node.next_functions:
+        # PyTorch raises this for a leaf that autograd.grad does ask for.
+        with contextlib.suppress(RuntimeError):
+            if hasattr(following, "variable") and not torch._C._will_engine_execute_node(following):
+                ids.add(id(following.variable))
+    return ids
 
 
 def checked(weight: Any) -> Tensor:
