@@ -116,7 +116,7 @@ def test_everything_else_stays():
 
 
 @pytest.mark.parametrize("extra_state", [False, True])
-def test_delayed_scales_are_saved_only_if_asked(extra_state):
+def test_delayed_scales_have_a_key_only_if_asked(extra_state):
     layer, resumed, x = nn.Linear(32, 32), nn.Linear(32, 32), torch.randn(5, 32)
     te.convert(nn.Sequential(layer, resumed), extra_state=extra_state)
     train_step(layer, x, DelayedScaling())
@@ -125,7 +125,7 @@ def test_delayed_scales_are_saved_only_if_asked(extra_state):
     copied, again, y = (
         train_step(each, x, DelayedScaling())[0] for each in (copy.deepcopy(layer), resumed, layer)
     )
-    assert torch.equal(copied, y) and torch.equal(again, y) == extra_state
+    assert torch.equal(copied, y) and torch.equal(again, y)
 
 
 class OwnStart(nn.Linear):

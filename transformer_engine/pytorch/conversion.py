@@ -198,7 +198,8 @@ def convert(
         skip: names or globs of layers, or of modules around them, or a function of (name, layer).
         skip_head: leave the output head alone too.
         extra_state: give each layer an `_extra_state` key, which holds DelayedScaling's history.
-            Without it the state dict keeps exactly its keys.
+            Without it the state dict keeps exactly its keys, and each saved weight carries that
+            history as an attribute.
         share_scales: under NVFP4, cast the weights of q, k and v, and of gate and up, with one
             tensor scale, as inference servers need them.
     """

@@ -159,7 +159,7 @@ def _header_in(metadata: object, file: Path) -> _Header:
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
         raise ValueError(f"the {_NOTES} entry in the header of {file} is damaged") from error
     raise ValueError(
-        f"{file} has format version {entry['version']}, but this release reads up to version "
+        f"{file} has format version {entry['version']!r}, but this release reads up to version "
         f"{_NOTES_VERSION}; upgrade transformer_engine"
     )
 

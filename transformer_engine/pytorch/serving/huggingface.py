@@ -63,7 +63,8 @@ def kept_in_fp32(model: Module, dtype: torch.dtype | None) -> set[str]:
         globs = list(inner._keep_in_fp32_modules_strict or ())
         globs += (inner._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
         patterns = [re.compile(glob.replace("*", ".*")) for glob in globs]
-        keys = map(without_wrappers, inner.state_dict())
+        tensors = (*inner.named_parameters(remove_duplicate=False), *inner.named_buffers())
+        keys = (without_wrappers(key) for key, _ in tensors)
         listed = {key for key in keys if any(pattern.search(key) for pattern in patterns)}
         kept |= {qualified(path, key) for key in listed | _built_in_fp32(inner, dtype)}
     return set(map(without_wrappers, kept))
@@ -129,15 +130,8 @@ def _on_meta(module: Module, name: str, parameter: Parameter | None) -> Paramete
     return Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
-def empty_model(folder: Path, dtype: torch.dtype | None) -> Module:
-    """The folder's model, with its parameters on the meta device. Its buffers are computed."""
-    if "model_type" not in read_json(folder / CONFIG):
-        raise ValueError(
-            f"{folder / CONFIG} has no model_type, so it describes no Hugging Face model; build "
-            "the model, on the meta device if you like, and call te.load(model, folder)"
-        )
-    transformers = import_module("transformers")
-    generation = None
+def _build(folder: Path, dtype: torch.dtype | None) -> Module:
+    transformers, generation = import_module("transformers"), None
     with readable(folder) as source:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         if (folder / "generation_config.json").exists():
@@ -147,8 +141,8 @@ def empty_model(folder: Path, dtype: torch.dtype | None) -> Module:
     kind = model_class(config)
     if kind is None:
         raise ValueError(
-            f"architectures in {folder / CONFIG} is {config.architectures!r}, which names no "
-            "model of transformers; build the model and call te.load(model, folder)"
+            f"architectures in {CONFIG} is {config.architectures!r}, which names no model of "
+            "transformers; build the model and call te.load(model, folder)"
         )
     with register_module_parameter_registration_hook(_on_meta):  # type: ignore[arg-type]
         model = kind._from_config(config, dtype=dtype or config.dtype)
@@ -156,3 +150,21 @@ def empty_model(folder: Path, dtype: torch.dtype | None) -> Module:
         model.generation_config = generation
     built: Module = model.eval()
     return built
+
+
+def empty_model(folder: Path, dtype: torch.dtype | None) -> Module:
+    """The folder's model, with its parameters on the meta device. Its buffers are computed."""
+    if "model_type" not in read_json(folder / CONFIG):
+        raise ValueError(
+            f"{folder / CONFIG} has no model_type, so it describes no Hugging Face model; build "
+            "the model, on the meta device if you like, and call te.load(model, folder)"
+        )
+    try:
+        return _build(folder, dtype)
+    except (ImportError, MemoryError):
+        raise
+    except Exception as error:  # transformers has errors of many kinds, and few name the file
+        raise ValueError(
+            f"cannot build the model that the JSON files of {folder} describe: "
+            f"{type(error).__name__}: {error}"
+        ) from error
