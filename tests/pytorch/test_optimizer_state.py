@@ -1,6 +1,9 @@
 """FusedAdam's state when gradients come and go, weights are loaded, or it was stored earlier."""
 
 import copy
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,7 +17,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.nn import Parameter
 
 import transformer_engine.pytorch as te
-from transformer_engine.pytorch.optimizers import FusedAdam, fused_adam
+from transformer_engine.pytorch.optimizers import FusedAdam, changes
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SETTINGS = {"lr": 2**-7, "weight_decay": 0.1}
@@ -164,7 +167,7 @@ def trained(device, recipe=None, **options):
 def either_detection(request, monkeypatch):
     """Lets a CPU find writes as a GPU does, too."""
     if request.param == "stamped":
-        monkeypatch.setattr(fused_adam, "_is_always_compared", lambda param: False)
+        monkeypatch.setattr(changes, "_is_always_compared", lambda param: False)
 
 
 @pytest.mark.usefixtures("either_detection")
@@ -191,6 +194,51 @@ def test_a_row_that_is_zeroed_through_data_leaves_the_other_masters(held):
     optimizer.param_groups[0]["lr"] = 0.0
     optimizer.step()
     assert_same(optimizer.get_unscaled_state(layer.weight, "master_param"), expected)
+
+
+def weights_and_masters(device):
+    """Across a chunk's end, short, and empty. Each 16-bit weight is its rounded master."""
+    torch.manual_seed(0)
+    masters = [torch.randn(size, device=device) for size in (65536 + 1500, 1500, 7, 0)]
+    masters[2][:4] = torch.tensor([1 + 2**-8, -1 - 3 * 2**-8, 1e-40, torch.inf])  # with two ties
+    dtypes = (torch.bfloat16, torch.float16, torch.bfloat16, torch.float16)
+    return [(master.to(dtype), master) for master, dtype in zip(masters, dtypes, strict=True)]
+
+
+def check_kernel(device):
+    from transformer_engine.pytorch.backends.triton.masters import adopt_changes
+
+    pairs, expected = weights_and_masters(device), weights_and_masters(device)
+    table = torch.tensor([changes._row(*pair) for pair in pairs], device=device)
+    # The probe sees the first two writes, and only an exhaustive pass the third.
+    for index, where, exhaustive in ((0, slice(65536, None), 0), (1, ..., 0), (0, 5000, 1)):
+        for weight, _ in (pairs[index], expected[index]):
+            weight[where] *= -2
+        changes._adopt(*expected[index])
+        adopt_changes[len(pairs), 1 + index](table, exhaustive)
+        assert_same(pairs, expected)
+
+
+def test_the_kernel_adopts_what_pytorch_would(device):
+    pytest.importorskip("triton")
+    if device.type == "cuda":
+        check_kernel(device)
+        return
+    program = f"from {Path(__file__).stem} import check_kernel; check_kernel('cpu')"
+    # Triton reads the switch for its interpreter as it is imported.
+    env = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", program], check=True, env=env)
+
+
+@pytest.mark.filterwarnings("error:FusedAdam cannot")
+def test_a_weight_that_is_replaced_through_data_is_kept(device):
+    if device.type == "cuda":
+        pytest.importorskip("triton")
+    (layer, optimizer), (other, _) = trained(device), trained(device)
+    layer.weight.data.copy_(other.weight)
+    optimizer.param_groups[0]["lr"] = 0.0
+    optimizer.step()
+    assert_same(layer.weight, other.weight)
 
 
 def test_a_replay_keeps_weights_that_are_loaded_later(gpu):

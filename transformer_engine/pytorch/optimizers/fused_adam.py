@@ -12,6 +12,7 @@ from torch.optim.optimizer import ParamsT
 
 from transformer_engine.common.arguments import check_bool, check_choice, check_number, refuse
 from transformer_engine.pytorch.optimizers import masters, missed_steps
+from transformer_engine.pytorch.optimizers.changes import ChangeDetector
 from transformer_engine.pytorch.optimizers.missed_steps import Count, MissedSteps
 from transformer_engine.pytorch.quantization import default_device
 from transformer_engine.pytorch.tensor import QuantizedTensor
@@ -63,11 +64,6 @@ def _kernel_steps(counts: list[int] | Tensor, device: torch.device) -> list[Tens
         return list(counts.to(device, torch.float32).unbind())
     scalars = {n: torch.full((), n, dtype=torch.float32, device=device) for n in set(counts)}
     return [scalars[count] for count in counts]
-
-
-def _is_always_compared(param: Tensor) -> bool:
-    """A stamp shows every write to a quantized tensor, but not one through a plain `.data`."""
-    return param.is_cpu and not isinstance(param, QuantizedTensor)
 
 
 def _is_capturing() -> bool:
@@ -127,7 +123,7 @@ class FusedAdam(torch.optim.Optimizer):
         self.master_weights, self.store_param_remainders = master_weights, store_param_remainders
         self.use_decoupled_grad, self.set_grad_none = use_decoupled_grad, set_grad_none
         self._missed = MissedSteps()
-        self._stamps: dict[Tensor, tuple[int, ...]] = {}  # of parameters, after their last update
+        self._changes = ChangeDetector()
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, defaults | {"bias_correction": bias_correction})
 
@@ -141,7 +137,9 @@ class FusedAdam(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """`load_state_dict` ends here too."""
         missed = getattr(self, "_missed", None) or MissedSteps()
-        super().__setstate__({"_missed": missed, "_stamps": {}} | state)
+        changes = getattr(self, "_changes", None) or ChangeDetector()
+        changes.forget_updates()
+        super().__setstate__({"_missed": missed, "_changes": changes} | state)
         self._place_counters(self.param_groups)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -178,12 +176,10 @@ class FusedAdam(torch.optim.Optimizer):
     def _is_own_master(param: Tensor) -> bool:
         return param.dtype == torch.float32 and not isinstance(param, QuantizedTensor)
 
-    def _has_master(self, param: Tensor) -> bool:
-        """Whether an FP32 tensor apart from the parameter holds its values."""
-        if self._is_own_master(param):
-            return False
-        master = self.state[param].get(_MASTER)
-        return master is not None and master.dtype == torch.float32
+    def _whole_masters(self, params: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+        """The FP32 masters that are apart from their parameters. Remainders are not."""
+        found = ((p, self.state[p].get(_MASTER)) for p in params if not self._is_own_master(p))
+        return {p: kept for p, kept in found if kept is not None and kept.dtype == torch.float32}
 
     @torch.no_grad()
     def initialize_state(self, param: Tensor, store_param_remainders: bool | None = None) -> None:
@@ -227,18 +223,6 @@ class FusedAdam(torch.optim.Optimizer):
             for param, tensor in zip(params, stored, strict=True)
         ]
         return masters.widen(joined)
-
-    def _adopt_changes(self, params: list[Tensor]) -> None:
-        """Keeps a master from overwriting values that were loaded into its parameter.
-
-        Comparing them takes three more passes over a parameter, so a GPU does it only if the stamp
-        shows a write, or in a CUDA graph, whose replays cannot look at the stamp.
-        """
-        capturing = _is_capturing()
-        for param in params:
-            unchanged = self._stamps.get(param) == masters.stamp(param)
-            if capturing or not unchanged or _is_always_compared(param):
-                masters.adopt_changes(param, self.state[param][_MASTER])
 
     def _write(self, params: list[Tensor], name: str, values: list[Tensor]) -> None:
         """Stores FP32 values. Those of a master go to its parameter too."""
@@ -365,13 +349,13 @@ class FusedAdam(torch.optim.Optimizer):
         if unplaced := [group for group in self.param_groups if "step" not in group]:
             self._place_counters(unplaced)  # Megatron fills and replaces groups
         work = [(group, self._with_gradients(group)) for group in self.param_groups]
-        mastered = [param for _, params in work for param in params if self._has_master(param)]
-        self._adopt_changes(mastered)
+        mastered = self._whole_masters(param for _, params in work for param in params)
+        self._changes.adopt(mastered, _is_capturing())
         for group, params in work:
             self._count_step(group, params, overflow)
             for batch in _batches(params):
                 self._update(group, batch, scaler)
-        self._stamps.update((param, masters.stamp(param)) for param in mastered)
+        self._changes.note_update(mastered)
         return loss
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:

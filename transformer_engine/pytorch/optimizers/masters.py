@@ -11,13 +11,12 @@ from torch import Tensor
 
 from transformer_engine.pytorch.kernels.amax_history import spans_ranks
 from transformer_engine.pytorch.tensor import QuantizedTensor
-from transformer_engine.pytorch.tensor.values import QuantizedView
 
 # 2^16 divided by the golden ratio. Its multiples cover the 16 bits that BF16 drops evenly.
 _DITHER_STRIDE = 40503
 
 
-def _local(tensor: Tensor) -> Tensor:
+def local(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor, or any other tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)
 
@@ -43,27 +42,6 @@ def first_master(param: Tensor) -> Tensor:
             "clear_high_precision_init_val() on all of them before the first step"
         )
     return values
-
-
-def stamp(param: Tensor) -> tuple[int, ...]:
-    """Changes when the parameter is written to, unless that is through a plain tensor's `.data`."""
-    held = _local(param)
-    if isinstance(held, QuantizedTensor):
-        held = next(iter(held._held().values()))
-    return param._version, held._version, held.data_ptr()
-
-
-def adopt_changes(param: Tensor, master: Tensor) -> None:
-    """Gives the master the parameter's value wherever that is not the rounded master."""
-    param, master = _local(param), _local(master)
-    if isinstance(param, QuantizedView):
-        return  # its scales depend on values that this master does not have
-    if isinstance(param, QuantizedTensor):
-        recast = param.from_copies(param._cast_alike(master), param.shape, param.dtype)
-        rounded, values = (each.dequantize(dtype=torch.float32) for each in (recast, param))
-    else:
-        rounded, values = master.to(param.dtype), param
-    torch.where(rounded == values, master, values, out=master)
 
 
 def write(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -98,8 +76,8 @@ def round_stochastically(values: Tensor, target: Tensor, count: int | Tensor) ->
     Rounding to nearest would undo a decay of 0.999 in every step. The dither depends only on the
     update's `count`, so replicas and resumed runs round alike, and no generator moves.
     """
-    bits = _local(values).view(torch.int32).add_(count * _DITHER_STRIDE & 0xFFFF)
-    torch.bitwise_right_shift(bits, 16, out=_local(target).view(torch.int16))
+    bits = local(values).view(torch.int32).add_(count * _DITHER_STRIDE & 0xFFFF)
+    torch.bitwise_right_shift(bits, 16, out=local(target).view(torch.int16))
 
 
 def join_remainder(param: Tensor, remainder: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""Attention kernels in Triton. `attention` is the back end, and imports Triton on first use."""
+"""Kernels in Triton. `attention` is a back end, and imports Triton on first use."""
