@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -12,6 +13,7 @@ from helpers import FIVE_RECIPES, assert_same, mlp, train_step
 
 import transformer_engine.pytorch as te
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
+from transformer_engine.pytorch.state.current import STATE
 
 MXFP8, NVFP4, DELAYED = (FIVE_RECIPES[name] for name in ("mxfp8", "nvfp4", "delayed"))
 CURRENT = FIVE_RECIPES["current"]
@@ -37,6 +39,15 @@ def test_each_thread_has_its_own_autocast(device, elsewhere, compiled):
         assert_same([run(x), elsewhere(run, x)], [mxfp8, nvfp4])
     assert_same([run(x), elsewhere(run, x)], [plain, nvfp4])
     elsewhere(theirs.__exit__)
+
+
+def test_sharing_an_autocast_with_backward_neither_frees_nor_keeps_it():
+    with te.autocast():
+        scope = STATE.scope
+    alive = weakref.ref(scope)
+    assert alive() is scope and scope.left
+    del scope
+    assert alive() is None
 
 
 def test_threads_can_share_an_autocast_object(elsewhere):

@@ -6,6 +6,8 @@ the setting is put there. nn.DataParallel copies nothing, so its threads look fo
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import sys
 import threading
 from collections.abc import Iterator
@@ -19,6 +21,24 @@ _KEY = "transformer_engine.scope"
 _remove = getattr(torch._C, "_remove_obj_from_tls", None)  # older releases lack it
 
 
+@functools.cache
+def _stash_takes_a_reference() -> bool:
+    """In PyTorch 2.8 it takes none, yet releases one later, which frees an object in use."""
+    probe = object()
+    before = sys.getrefcount(probe)
+    torch._C._stash_obj_in_tls(_KEY, probe)
+    if sys.getrefcount(probe) > before:
+        return True
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(probe))
+    return False
+
+
+def _stash(value: Any) -> None:
+    if not _stash_takes_a_reference():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    torch._C._stash_obj_in_tls(_KEY, value)
+
+
 def share_with_backward(scope: Any) -> None:
     """Backward passes that this thread starts from now on see `scope`, which may be None."""
     # A thread that ends with an entry in the store can abort an interpreter that is shutting down.
@@ -26,7 +46,7 @@ def share_with_backward(scope: Any) -> None:
     if scope is None and _remove is not None:
         _remove(_KEY)
     elif _remove is not None or torch._C._is_key_in_tls(_KEY) or _may_run_backward():
-        torch._C._stash_obj_in_tls(_KEY, scope)
+        _stash(scope)
 
 
 def _may_run_backward() -> bool:
