@@ -208,6 +208,8 @@ def random_call(seed, device, dtype, widths, sizes, extras=()):
         options["blocks"] = random_lists(seed, device, batch, heads, rows["q"], rows["kv"])
     if "alibi" in extras:
         options["alibi_slopes"] = normal(draw.choice([1, batch]), heads).abs().float() / 8
+    if "learned alibi" in extras:
+        tensors["alibi_slopes"] = normal(draw.choice([1, batch]), heads).abs().float() / 8
     if "softcap" in extras:
         options["softcap"] = 1.5
     dout = rows_of("q", heads)

@@ -289,6 +289,15 @@ def test_the_log_sum_exp_alone_has_gradients_with_dropout_and_sinks():
     assert torch.autograd.gradcheck(sums, tensors, fast_mode=True)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_alibi_slopes_can_be_learned(device, compiled):
+    torch.compiler.reset()
+    run = torch.compile(attention, fullgraph=True, backend="aot_eager") if compiled else attention
+    for seed in range(1 if compiled else 16):
+        call = random_call(seed, device, torch.float32, (8,), (9, 17, 40), ["learned alibi"])
+        assert_accurate(call, call.results(run), f"seed {seed}")
+
+
 def test_backward_takes_the_back_end_of_its_forward():
     tensors = leaves(torch.device("cpu"), 9)
     with attention_backend("reference"):

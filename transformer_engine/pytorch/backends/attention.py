@@ -60,7 +60,7 @@ class Problem(NamedTuple):
     padded: bool = False  # lengths_q or lengths_kv is given
     training: bool = False  # a backward pass may follow
     deterministic: bool = False  # that pass must give the same bits every time
-    # Those in use, of: bias, bias_grad, mask, blocks, alibi, softcap, dropout.
+    # Those in use, of: bias, bias_grad, mask, blocks, alibi, alibi_grad, softcap, dropout.
     extras: tuple[str, ...] = ()
     softcap: float = 0.0
     dropout: float = 0.0
@@ -94,6 +94,7 @@ class Gradients(NamedTuple):
     dk: Tensor
     dv: Tensor
     dbias: Tensor | None = None
+    dslopes: Tensor | None = None
 
 
 class ForwardBackend(Protocol):

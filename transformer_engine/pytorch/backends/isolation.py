@@ -71,7 +71,8 @@ def isolated_backward(
     out, dout = (x.masked_fill(queries[..., None], 0) for x in (out, dout))
     lse = lse.masked_fill(queries.T, torch.inf)  # which makes a row's probabilities zero
     dlse = None if dlse is None else dlse.masked_fill(queries.T, 0)
-    dq, dk, dv, _ = backward(problem, _without(inputs, queries, keys), out, lse, dout, dlse)
+    finite = _without(inputs, queries, keys)
+    dq, dk, dv, _, dslopes = backward(problem, finite, out, lse, dout, dlse)
 
     seen = Visibility(problem, inputs)
     first, end = seen.first[0], seen.end[0]
@@ -82,4 +83,4 @@ def isolated_backward(
     steps.index_add_(0, first, ones).index_add_(0, end, -ones)
     spoiled = steps[:-1].cumsum(0)[..., None] > 0
     dk, dv = (x.masked_fill_(spoiled, torch.nan) for x in (dk, dv))
-    return Gradients(dq.masked_fill_(queries[..., None], torch.nan), dk, dv)
+    return Gradients(dq.masked_fill_(queries[..., None], torch.nan), dk, dv, None, dslopes)

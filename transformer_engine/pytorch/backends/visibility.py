@@ -145,12 +145,14 @@ class Visibility:
             yield Block(queries, keys, hidden, self._position[column])
 
 
-def alibi(slopes: Tensor, block: Block, rows: Rows) -> Tensor:
-    """The block's ALiBi bias, [b, h, queries, keys]."""
+def distances(block: Block) -> Tensor:
+    """Each key's distance from each query's diagonal, as [1 or b, 1, queries, keys]."""
+    index = torch.arange(block.keys.start, block.keys.stop, device=block.position.device)
+    return (block.position - index).abs()
+
+
+def slopes_of_rows(slopes: Tensor, rows: Rows) -> Tensor:
+    """ALiBi's slopes [1 or b, h] for each query, as [1 or b, h, 1 or sq, 1]."""
     if slopes.shape[0] == 1:
-        slopes = slopes[:, :, None, None]
-    else:
-        sequence = rows.sequence.expand_as(rows.offset)[:, block.queries]
-        slopes = slopes[sequence].transpose(1, 2)[..., None]
-    index = torch.arange(block.keys.start, block.keys.stop, device=slopes.device)
-    return slopes * -(block.position - index).abs()
+        return slopes[:, :, None, None]
+    return slopes[rows.sequence].transpose(1, 2)[..., None]

@@ -45,14 +45,16 @@ def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tens
     if dlse is not None and dlse._is_zerotensor():
         dlse = None
     if is_traced(dout) or is_traced(out):
-        dq, dk, dv, dbias, dsinks = kernels.BACKWARD(
+        dq, dk, dv, dbias, dslopes, dsinks = kernels.BACKWARD(
             out, lse, dout, dlse, *tensors, sinks, *ctx.options
         )
     else:
-        (dq, dk, dv, dbias), dsinks = kernels.backward(
+        (dq, dk, dv, dbias, dslopes), dsinks = kernels.backward(
             Inputs(*tensors), sinks, out, lse, dout, dlse, ctx.options
         )
-    gradients = Inputs(dq, dk, dv, bias=dbias if ctx.options.bias_grad else None)
+    dbias = dbias if ctx.options.bias_grad else None
+    dslopes = dslopes if ctx.options.alibi_grad else None
+    gradients = Inputs(dq, dk, dv, bias=dbias, alibi_slopes=dslopes)
     return *gradients, None if sinks is None else dsinks
 
 
@@ -231,7 +233,7 @@ def attention(
         bias = check_extra("bias", bias, "float", (batch, heads, max_q, max_kv), q)
     if alibi_slopes is not None:
         slopes = check_extra("alibi_slopes", alibi_slopes, "float", (batch, heads), q)
-        alibi_slopes = slopes.detach().float().expand(-1, heads)
+        alibi_slopes = slopes.float().expand(-1, heads)
     if sinks is not None:
         sinks = check_extra("sinks", sinks, "float", (heads,), q).expand(heads)
     dropout = check_finite("dropout", dropout, 0, 1)
@@ -239,7 +241,8 @@ def attention(
 
     grad = torch.is_grad_enabled()
     bias_grad = grad and bias is not None and bias.requires_grad
-    learned = bias_grad or (sinks is not None and sinks.requires_grad)
+    alibi_grad = grad and alibi_slopes is not None and alibi_slopes.requires_grad
+    learned = bias_grad or alibi_grad or (sinks is not None and sinks.requires_grad)
     switches, always_deterministic = read_switches()
     options = kernels.Options(
         max_q=max_q,
@@ -252,6 +255,7 @@ def attention(
         dropout=dropout,
         training=grad and (q.requires_grad or k.requires_grad or v.requires_grad or learned),
         bias_grad=bias_grad,
+        alibi_grad=alibi_grad,
         deterministic=bool(deterministic) or always_deterministic,
         switches=switches,
         quantization=_choose_quantization(quantization),

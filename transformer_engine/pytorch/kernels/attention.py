@@ -51,6 +51,7 @@ class Options(NamedTuple):
     dropout: float
     training: bool
     bias_grad: bool
+    alibi_grad: bool
     deterministic: bool
     switches: str
     quantization: str
@@ -75,6 +76,7 @@ def _describe(inputs: Inputs, options: Options) -> Problem:
         + ("mask",) * (inputs.mask is not None)
         + ("blocks",) * (inputs.block_counts is not None)
         + ("alibi",) * (inputs.alibi_slopes is not None)
+        + ("alibi_grad",) * options.alibi_grad
         + ("softcap",) * (options.softcap > 0)
         + ("dropout",) * (options.dropout > 0)
     )
@@ -160,6 +162,14 @@ def forward(inputs: Inputs, sinks: Tensor | None, options: Options) -> tuple[Ten
     return out, lse
 
 
+def _learned(inputs: Inputs, options: Options) -> tuple[Tensor | None, Tensor | None]:
+    """The bias and the ALiBi slopes, each if it needs a gradient."""
+    return (
+        inputs.bias if options.bias_grad else None,
+        inputs.alibi_slopes if options.alibi_grad else None,
+    )
+
+
 def backward(
     inputs: Inputs,
     sinks: Tensor | None,
@@ -184,10 +194,11 @@ def backward(
         dlse = dlse.where(lse != -torch.inf, 0).contiguous()
     inputs = prepared(problem, inputs)
     if _is_empty(problem):
-        bias = inputs.bias
-        dbias = torch.zeros_like(bias) if bias is not None and options.bias_grad else None
+        dbias, dslopes = (
+            x if x is None else torch.zeros_like(x) for x in _learned(inputs, options)
+        )
         zeros = [empty_rows(x, x.shape[-1]).zero_() for x in (inputs.q, inputs.k, inputs.v)]
-        gradients = Gradients(zeros[0], zeros[1], zeros[2], dbias)
+        gradients = Gradients(zeros[0], zeros[1], zeros[2], dbias, dslopes)
     else:
         gradients = choose_backward(problem, options.switches).backward(
             problem, inputs, aligned(out), lse.contiguous(), aligned(dout), dlse
@@ -231,7 +242,7 @@ def _fake_backward(
     out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *arguments: Any
 ) -> tuple[Tensor, ...]:
     inputs, sinks, options = split_arguments(arguments)
-    others = (inputs.bias if options.bias_grad else None, sinks)
+    others = (*_learned(inputs, options), sinks)
     return (
         *(empty_rows(x, x.shape[-1]) for x in (inputs.q, inputs.k, inputs.v)),
         *(out.new_empty(0) if x is None else x.new_empty(x.shape) for x in others),
@@ -270,7 +281,7 @@ FORWARD: Any = define(
 )
 BACKWARD = define(
     f"attention_backward(Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {_ARGUMENTS})"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _run_backward,
     _fake_backward,
 )

@@ -120,7 +120,7 @@ def _results(
     results = {"output": out, "log-sum-exp": lse.masked_fill(lse == -torch.inf, 0)}
     if problem.training:
         backward = cast("AttentionBackend", backend).backward
-        dq, dk, dv, _ = backward(problem, inputs, out, lse, dout.to(problem.device))
+        dq, dk, dv, *_ = backward(problem, inputs, out, lse, dout.to(problem.device))
         results |= {"query gradient": dq, "key gradient": dk, "value gradient": dv}
     return results
 

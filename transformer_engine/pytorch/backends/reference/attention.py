@@ -14,7 +14,13 @@ from transformer_engine.pytorch.backends.attention import (
     empty_lse,
 )
 from transformer_engine.pytorch.backends.isolation import isolated_backward, isolated_forward
-from transformer_engine.pytorch.backends.visibility import Block, Visibility, alibi, as_rows
+from transformer_engine.pytorch.backends.visibility import (
+    Block,
+    Visibility,
+    as_rows,
+    distances,
+    slopes_of_rows,
+)
 
 NAME = "reference"
 _BLOCK_SCORES = {"cpu": 2**21, "cuda": 2**26}  # a GPU needs large blocks to hide its launches
@@ -74,7 +80,8 @@ class Scores:
         if inputs.bias is not None:
             s += block.of(inputs.bias)
         if inputs.alibi_slopes is not None:
-            s += alibi(inputs.alibi_slopes.to(self.dtype), block, self.seen.q)
+            slopes = slopes_of_rows(inputs.alibi_slopes.to(self.dtype), self.seen.q)
+            s -= block.of(slopes) * distances(block)
         return s.masked_fill_(block.hidden, -torch.inf), slope
 
     def dropout(self, block: Block) -> Tensor:
@@ -141,6 +148,7 @@ def _differentiate(
     dq, dk, dv = torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
     bias = inputs.bias if "bias_grad" in problem.extras else None
     dbias = None if bias is None else q.new_zeros(bias.shape)
+    dslopes = q.new_zeros(q.shape[:3]) if "alibi_grad" in problem.extras else None  # of each row
     with torch.autocast(problem.device.type, enabled=False):
         for block in scores.blocks():
             rows, keys = block.query_rows, block.key_rows
@@ -156,9 +164,17 @@ def _differentiate(
             ds = dp.sub_(delta[rows]).mul_(p)
             if dbias is not None:
                 block.of(dbias).add_(ds.sum_to_size(block.of(dbias).shape))
+            if dslopes is not None:
+                dslopes[rows] = -(ds * distances(block)).sum(-1)
             ds *= problem.scale if slope is None else slope * problem.scale
             dq[rows] = scores.times(ds, k[keys])
             dk[keys] += grouped(ds).mT @ grouped(q[rows])
     if bias is not None and dbias is not None:
         dbias = dbias.to(bias.dtype)
-    return Gradients(as_rows(dq, inputs.q), as_rows(dk, inputs.k), as_rows(dv, inputs.v), dbias)
+    if inputs.alibi_slopes is not None and dslopes is not None:
+        sequence = scores.seen.q.sequence.expand(-1, q.shape[2]).flatten()
+        sums = q.new_zeros(problem.batch, problem.heads)
+        sums.index_add_(0, sequence, dslopes.mT.flatten(0, 1))
+        dslopes = sums.sum_to_size(inputs.alibi_slopes.shape).float()
+    dq, dk, dv = as_rows(dq, inputs.q), as_rows(dk, inputs.k), as_rows(dv, inputs.v)
+    return Gradients(dq, dk, dv, dbias, dslopes)
