@@ -2,8 +2,8 @@
 // it. test_nvfp4_layout.cpp holds that feeding against NVIDIA's description.
 #include <array>
 
+#include "attention_support.h"
 #include "fused_attn/nvfp4/products.cuh"
-#include "tensors.h"
 
 namespace {
 
@@ -48,13 +48,18 @@ double value_at(const Panel& panel, int line, int depth) {
   return (code & 8 ? -scale : scale) * kMagnitudes[code & 7];
 }
 
-// A panel's scales come from 16 neighbouring codes, so every sum fits FP32's 24 bits.
-TEST(Nvfp4Instruction, TheGpuGivesTheDenseProductAndSkipsTheOtherLanes) {
-  cudaFuncAttributes attributes;
-  if (cudaFuncGetAttributes(&attributes, multiply_panels) != cudaSuccess) {
+class Nvfp4InstructionOnGpu : public testing::Test {
+ protected:
+  void SetUp() override {
+    cudaFuncAttributes attributes;
+    const cudaError_t status = cudaFuncGetAttributes(&attributes, multiply_panels);
     cudaGetLastError();
-    GTEST_SKIP() << "needs SM90 or SM120";
+    require_family(Family::kNvfp4, status == cudaSuccess ? nullptr : cudaGetErrorString(status));
   }
+};
+
+// A panel's scales come from 16 neighbouring codes, so every sum fits FP32's 24 bits.
+TEST_F(Nvfp4InstructionOnGpu, TheGpuGivesTheDenseProductAndSkipsTheOtherLanes) {
   std::mt19937 draw(0);
   // Around 1, then the subnormal scales with the largest, either way round.
   for (const auto& lowest : {std::array{0x30, 0x38}, {0x00, 0x6F}, {0x6F, 0x00}}) {

@@ -1,6 +1,7 @@
 """Attention against FP64, one sequence at a time."""
 
 import itertools
+import warnings
 from functools import partial
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 from jax_helpers import ON_GPU, assert_close, draw, error, step_of
 
-from transformer_engine.common.library import NotSupportedError, core
+from transformer_engine.common.library import NotSupportedError, core, facts_of
 from transformer_engine.jax import SequenceDescriptor, dot_product_attention
 from transformer_engine.jax.flax import DotProductAttention
 from transformer_engine.jax.kernels.routes import use_backend
@@ -17,6 +18,16 @@ from transformer_engine.jax.kernels.routes import use_backend
 # A result is rounded once, and so are the weights and the scores' gradient before their products.
 TOLERANCES = {jnp.bfloat16: 2**-7, jnp.float16: 2**-10, jnp.float32: 2e-6}
 BATCH, QUERIES, KEYS = 2, 70, 150
+
+
+@pytest.fixture(autouse=True)
+def no_unexpected_refusal():
+    """The core must take these calls on a CPU, SM90 and SM12x. A refusal only warns."""
+    capability = facts_of(0).compute_capability if ON_GPU else None
+    with warnings.catch_warnings():
+        if capability in (None, 90, 120, 121):
+            warnings.filterwarnings("error", "attention holds all its scores")
+        yield
 
 
 def arrays_of(dtype, queries=QUERIES, keys=KEYS, width=32, width_v=32):
