@@ -27,6 +27,7 @@ from transformer_engine.pytorch.attention.padding import (
     padded_attention,
     without_queries,
 )
+from transformer_engine.pytorch.backends.indices import lengths_of
 from transformer_engine.pytorch.functional.attention import attention, autocast_to
 from transformer_engine.pytorch.functional.attention_checks import (
     check_finite,
@@ -55,7 +56,9 @@ def _unbind(name: str, x: Tensor, dim: int, count: int) -> tuple[Tensor, ...]:
 
 
 def _lengths(name: str, cu_seqlens: Tensor | None, q: Tensor) -> Tensor | None:
-    return None if cu_seqlens is None else check_indices(name, cu_seqlens, None, q.device).diff()
+    if cu_seqlens is None:
+        return None
+    return lengths_of(check_indices(name, cu_seqlens, None, q.device))
 
 
 def _ragged(
