@@ -61,6 +61,19 @@ def test_a_sequence_rounds_alike_whatever_lies_beside_it(mode):
 
 
 @modes
+@pytest.mark.parametrize("gain", [1, 10, 1000])
+def test_later_tokens_change_only_the_rounding_of_earlier_ones(mode, gain):
+    """They share means and scales, which choose how the earlier ones round."""
+    inputs, cut = gaussians(300), 170
+    exact = output(*inputs, "none", causal=True)[:, :cut]
+    before = relative_error(output(*inputs, mode, causal=True)[:, :cut], exact)
+    for x in inputs:
+        x[:, cut:] = torch.randn_like(x[:, cut:])
+        x[:, cut + 2] *= gain
+    assert relative_error(output(*inputs, mode, causal=True)[:, :cut], exact) < 1.1 * before
+
+
+@modes
 def test_an_offset_of_the_keys_moves_only_the_log_sum_exp(mode):
     q, k, v = gaussians()
     out, lse = attention(q, k + 20, v, quantization=mode)

@@ -62,6 +62,11 @@ def test_the_pre_pass_gives_the_references_bytes(mode, gpu, dtype, width, width_
             assert torch.equal(ours.cpu(), theirs)
         torch.testing.assert_close(got[4:6], expected[4:6], atol=1e-4, rtol=0, check_device=False)
 
+        for x in inputs[:2]:
+            x[1, 0] *= 100  # outliers, which the means leave out
+        got, expected = nvfp4.quantize(*(x.to(gpu) for x in inputs)), nvfp4.quantize(*inputs)
+        torch.testing.assert_close(got[3], expected[3], atol=0, rtol=0, check_device=False)
+
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_any_layout_mask_and_length_gives_the_references_result(mode, gpu, dtype):
@@ -75,6 +80,16 @@ def test_any_layout_mask_and_length_gives_the_references_result(mode, gpu, dtype
 def test_long_lopsided_sequences_in_more_tiles_than_multiprocessors(mode, gpu, width, causal):
     inputs = lopsided(gpu, torch.bfloat16, 2100, 2100, width, heads=(12, 3))
     assert_as_the_reference(*inputs, causal=causal, quantization=mode)
+
+
+def test_a_massive_token_is_left_out_of_the_means(mode, gpu):
+    inputs = lopsided(gpu, torch.bfloat16, 300, 300)
+    exact = attention(*inputs, causal=True, quantization="none")[0][:, :128].float()
+    before = attention(*inputs, causal=True, quantization=mode)[0][:, :128]
+    for x in inputs[:2]:
+        x[:, 280] *= 1000
+    after = attention(*inputs, causal=True, quantization=mode)[0][:, :128]
+    assert (after - exact).norm() < 1.2 * (before - exact).norm()
 
 
 def test_any_offset_between_queries_and_keys(mode, gpu):

@@ -60,6 +60,8 @@ __device__ __forceinline__ Pack<uint32_t, kCount / 2> load_channels(const Rows& 
 }
 
 constexpr int kSampleRows = 256, kSampleChannels = 8;
+// A value that is so many mean deviations from the mean is an outlier.
+constexpr float kOutlierDeviations = 16;
 
 // Of a warp's kSampleRows values, by adding halves to each other.
 __device__ __forceinline__ float sum_of_sample(float (&values)[kSampleRows / 32]) {
@@ -75,8 +77,9 @@ __device__ __forceinline__ float sum_of_sample(float (&values)[kSampleRows / 32]
   return values[0];
 }
 
-// One warp estimates the moments of kSampleChannels channels from evenly spaced rows. `variances`
-// may be null.
+// One warp estimates the moments of kSampleChannels channels from evenly spaced rows. It leaves out
+// outliers: one massive token would move the mean, and so coarsen the rounding of all the others.
+// `variances` may be null.
 template <class T>
 __device__ __forceinline__ void estimate(const Rows& rows, int plane, int head, Span span, int col,
                                          float* means, float* variances) {
@@ -85,25 +88,36 @@ __device__ __forceinline__ void estimate(const Rows& rows, int plane, int head, 
   const int count = (span.length + step - 1) / step;
   const float share = 1.f / count;
   float sample[kEach][kSampleChannels];
+  uint32_t sampled = 0;  // a bit for each of the lane's rows that is within the sequence
   TE_UNROLL
   for (int i = 0; i < kEach; ++i) {
     const int row = (32 * i + lane_index()) * step;
     widen_words<T>(load_channels(rows, plane, head, span, row, col), sample[i]);
+    sampled |= uint32_t{32 * i + lane_index() < count} << i;
   }
   TE_UNROLL
   for (int channel = 0; channel < kSampleChannels; ++channel) {
-    float terms[kEach];
+    const auto value = [&](int i) { return sample[i][channel]; };
+    // The sum of term(i) over the rows whose bit i is set, times `factor`.
+    const auto mean_of = [&](uint32_t chosen, float factor, const auto& term) {
+      float terms[kEach];
+      TE_UNROLL
+      for (int i = 0; i < kEach; ++i) terms[i] = chosen >> i & 1 ? term(i) : 0.f;
+      return multiply(sum_of_sample(terms), factor);
+    };
+    const float rough_mean = mean_of(sampled, share, value);
+    const auto deviation = [&](int i) { return fabsf(value(i) - rough_mean); };
+    const float limit = multiply(mean_of(sampled, share, deviation), kOutlierDeviations);
+    uint32_t kept = sampled;
     TE_UNROLL
-    for (int i = 0; i < kEach; ++i) terms[i] = sample[i][channel];
-    const float mean = multiply(sum_of_sample(terms), share);
+    for (int i = 0; i < kEach; ++i) kept &= ~(uint32_t{deviation(i) > limit} << i);
+
+    const float kept_share = 1.f / __reduce_add_sync(kWholeWarp, __popc(kept));
+    const float mean = mean_of(kept, kept_share, value);
     if (lane_index() == 0) means[channel] = mean;
     if (!variances) continue;
-    TE_UNROLL
-    for (int i = 0; i < kEach; ++i) {
-      const float offset = sample[i][channel] - mean;
-      terms[i] = 32 * i + lane_index() < count ? multiply(offset, offset) : 0.f;
-    }
-    const float variance = multiply(sum_of_sample(terms), share);
+    const float variance = mean_of(
+        kept, kept_share, [&](int i) { return multiply(value(i) - mean, value(i) - mean); });
     if (lane_index() == 0) variances[channel] = variance;
   }
 }

@@ -12,6 +12,7 @@ from transformer_engine.pytorch.backends.visibility import Block
 
 Index = tuple[int, slice, slice]
 _SAMPLE_ROWS = 256
+_OUTLIER_DEVIATIONS = 16  # a value that is so many mean deviations from the mean is an outlier
 _LONGEST_GROUP = 128
 
 
@@ -56,18 +57,26 @@ class KeyGroups:
         return per_group.gather(-1, self._index)
 
 
-def sample(x: Tensor) -> Tensor:
-    """At most 256 evenly spaced rows, from which means are estimated."""
-    return x[..., :: -(-x.shape[-2] // _SAMPLE_ROWS), :]
-
-
-def mean_row(rows: Tensor) -> Tensor:
+def _sum_of_rows(rows: Tensor) -> Tensor:
     """Of a sample. Adding halves to each other rounds alike on every device."""
-    count = rows.shape[-2]
-    sums = torch.nn.functional.pad(rows, (0, 0, 0, _SAMPLE_ROWS - count))
+    sums = torch.nn.functional.pad(rows, (0, 0, 0, _SAMPLE_ROWS - rows.shape[-2]))
     while sums.shape[-2] > 1:
         sums = torch.add(*sums.chunk(2, -2))
-    return sums * (1 / count)
+    return sums
+
+
+def moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and variance, from at most 256 evenly spaced rows without their outliers.
+
+    One massive token would otherwise move the mean, and so coarsen the rounding of all the others.
+    """
+    rows = x[..., :: -(-x.shape[-2] // _SAMPLE_ROWS), :]
+    share = 1 / rows.shape[-2]
+    deviations = (rows - _sum_of_rows(rows) * share).abs()
+    outlying = deviations > _sum_of_rows(deviations) * share * _OUTLIER_DEVIATIONS
+    kept_share = (~outlying).sum(-2, keepdim=True).to(x.dtype).reciprocal()
+    mean = _sum_of_rows(rows.masked_fill(outlying, 0)) * kept_share
+    return mean, _sum_of_rows((rows - mean).square().masked_fill(outlying, 0)) * kept_share
 
 
 def for_each_query_head(per_kv_head: Tensor, q: Tensor) -> Tensor:

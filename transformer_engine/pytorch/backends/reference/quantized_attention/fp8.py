@@ -15,10 +15,9 @@ from transformer_engine.pytorch.backends.reference.quantized_attention.common im
     KeyGroups,
     for_each_query_head,
     key_offsets,
-    mean_row,
+    moments,
     padded_width,
     rotate,
-    sample,
     sequences,
     widen,
 )
@@ -60,7 +59,7 @@ class Fp8Scores(Scores):
         self.q, self.k, self.v = (torch.zeros_like(x, dtype=self.dtype) for x in (q, k, v))
         self.query_terms = self.q.new_zeros(*q.shape[:3], 1)  # what K's mean adds to a row
         for queries, keys in sequences(self):
-            mean = mean_row(sample(k[keys]))
+            mean, _ = moments(k[keys])
             self.query_terms[queries] = (q[queries] * for_each_query_head(mean, q)).sum(-1, True)
             turned_q, turned_k = rotate(q[queries]), rotate(k[keys] - mean)
             self.q[queries] = _round(turned_q, _scales(turned_q, 1))

@@ -11,10 +11,9 @@ from transformer_engine.common.spec import NVFP4_RANGE
 from transformer_engine.pytorch.backends.reference import elements
 from transformer_engine.pytorch.backends.reference.quantized_attention.common import (
     for_each_query_head,
-    mean_row,
+    moments,
     padded_width,
     rotate,
-    sample,
     widen,
 )
 
@@ -63,14 +62,8 @@ def interleave(tokens: Tensor) -> Tensor:
     return torch.unflatten(tokens, -1, (-1, 4, 4, 2)).transpose(-3, -2).flatten(-4)
 
 
-def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
-    rows = sample(x)
-    mean = mean_row(rows)
-    return mean, mean_row((rows - mean).square())
-
-
 def smooth(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor, Smoothing]:
-    (q_mean, q_variance), (k_mean, k_variance) = _moments(q), _moments(k)
+    (q_mean, q_variance), (k_mean, k_variance) = moments(q), moments(k)
     first, *others = torch.unflatten(q_variance, -3, (k.shape[-3], -1)).unbind(-3)
     of_group = sum(others, first) * (1 / (1 + len(others)))
     # A float's bits are nearly its logarithm, so this is about the fourth root of the ratio.
