@@ -59,6 +59,8 @@ def check_attention():
 
     padded = {"cu_seqlens_q_padded": edges(16, 0, 8), "cu_seqlens_kv_padded": edges(16, 0, 8)}
     compare_attention((32,), packed, qkv_format="thd", **real, **padded)
+    future = torch.ones(24, 24, dtype=torch.bool, device=device()).triu(1)
+    compare_attention((24, 2), first, attention_mask=future)
 
 
 def test_attention(ranks):

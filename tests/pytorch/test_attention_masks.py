@@ -17,6 +17,7 @@ from transformer_engine.pytorch.attention.context_parallel import ContextRanks
 from transformer_engine.pytorch.kernels import attention as kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*slow reference")
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}  # FP32 sums over 64 channels, against FP64
 
 
 def core(**options):
@@ -48,7 +49,7 @@ def formula(q, k, v, hidden):
 
 
 def assert_same_function(got, expected, leaves):
-    bounds = {} if got.dtype == torch.float32 else {"rtol": 1e-2, "atol": 1e-2}
+    bounds = CLOSE if got.dtype == torch.float32 else {"rtol": 1e-2, "atol": 1e-2}
     assert_close(got, expected, **bounds)
     dout = torch.randn_like(got)
     ours, theirs = (torch.autograd.grad(y, leaves, dout) for y in (got, expected))
@@ -122,7 +123,7 @@ def test_the_layers_of_a_pass_share_one_reading(device, mode, monkeypatch):
         for passes in (1, 2):
             outputs = [layer(*qkv, mask.detach()) for layer in layers]
             assert len(readings) == passes
-            assert_close(outputs[-1], formula(*qkv, mask))
+            assert_close(outputs[-1], formula(*qkv, mask), **CLOSE)
             mask.data[..., 9:, :9] = True  # which leaves the version as it is
 
 
@@ -130,7 +131,7 @@ def test_a_mask_that_changes_between_layers_is_read_again(device):
     qkv, mask, layers = inputs(device), future(20, device), [core(), core()]
     layers[0](*qkv, mask)
     mask[..., 9:, :9] = True
-    assert_close(layers[1](*qkv, mask), formula(*qkv, mask))
+    assert_close(layers[1](*qkv, mask), formula(*qkv, mask), **CLOSE)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -139,7 +140,7 @@ def test_under_a_checkpoint(device, reentrant):
         qkv = inputs(device)
         checkpoint(core(), *qkv, mask, use_reentrant=reentrant).square().sum().backward()
         expected = torch.autograd.grad(formula(*qkv, mask).square().sum(), qkv)
-        assert_close([x.grad for x in qkv], list(expected), rtol=1e-4, atol=1e-4)
+        assert_close([x.grad for x in qkv], list(expected), **CLOSE)
 
 
 @pytest.mark.parametrize("sizes", [(2, 1, 150, 300), (1, 2, 300, 128), (2, 1, 1, 150)])
@@ -156,7 +157,7 @@ def test_one_compiled_graph_serves_every_mask(device, sparse_kernel, extras, mon
     monkeypatch.setattr(mask_lists, "_has_sparse_kernel", lambda *_: sparse_kernel)
     qkv = inputs(device, 150, dtype=torch.float16)
     torch.compiler.reset()
-    compiled = torch.compile(core(), fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(core(), fullgraph=True, dynamic=not sparse_kernel, backend="aot_eager")
     with torch._dynamo.config.patch(error_on_recompile=True):
         for mask in (future(150, device), documents(150, 70, device)):
             assert_same_function(compiled(*qkv, mask), formula(*qkv, mask), qkv)
@@ -198,7 +199,7 @@ def test_what_takes_no_mask_accepts_a_redundant_one():
     torch.compiler.reset()
     for run in (module, torch.compile(module, fullgraph=True, backend="aot_eager")):
         assert_close(run(q, k, v, documents(40, 15, "cpu"), **packed), module(q, k, v, **packed))
-        with pytest.raises(RuntimeError, match='"thd" takes no attention_mask that hides more'):
+        with pytest.raises(RuntimeError, match="thd takes no attention_mask that hides more"):
             run(q, k, v, documents(40, 20, "cpu"), **packed)
     of_padded_batch = (torch.arange(25) >= torch.tensor([[15], [25]]))[:, None, None]
     assert_close(module(q, k, v, of_padded_batch, **packed), module(q, k, v, **packed))

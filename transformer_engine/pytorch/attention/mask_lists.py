@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from transformer_engine.common.library import NotSupportedError
 from transformer_engine.pytorch.backends.attention import BLOCK, FEW_QUERIES, Problem, count_blocks
 from transformer_engine.pytorch.backends.block_table import WHOLE
 from transformer_engine.pytorch.functional.block_lists import MOST_SPARSE, BlockLists
 from transformer_engine.pytorch.kernels.attention_first_use import card_of
-from transformer_engine.pytorch.kernels.attention_routes import BACKENDS
+from transformer_engine.pytorch.kernels.attention_routes import BACKENDS, choose, read_switches
+from transformer_engine.pytorch.state.current import STATE
 
 
 def lists_of_mask(mask: Tensor, queries: int, keys: int) -> BlockLists:
@@ -34,13 +39,28 @@ def lists_of_mask(mask: Tensor, queries: int, keys: int) -> BlockLists:
     return BlockLists(counts, indices, chosen, patterns.flatten(0, 3))
 
 
-@torch.compiler.assume_constant_result
-def _has_sparse_kernel(device: torch.device, dtype: torch.dtype, width: int, width_v: int) -> bool:
+def _sparse_problem(device: torch.device, dtype: torch.dtype, width: int, width_v: int) -> Problem:
     sizes = 1, 1, 1, BLOCK, BLOCK, width, width_v
-    problem = Problem(device, dtype, *sizes, 1.0, training=True, extras=("blocks",))
-    card = card_of(device)
+    return Problem(device, dtype, *sizes, scale=1.0, training=True, extras=("blocks",))
+
+
+@functools.cache
+def _is_taken(problem: Problem) -> bool:
+    card = card_of(problem.device)
     rows = [row for row in BACKENDS if row.ours and card.startswith(row.cards)]
     return any(row.backend.why_not(problem) is None for row in rows)
+
+
+@torch.compiler.assume_constant_result
+def _has_sparse_kernel(device: torch.device, dtype: torch.dtype, width: int, width_v: int) -> bool:
+    return _is_taken(_sparse_problem(device, dtype, width, width_v))
+
+
+def prepare_sparse_kernel(q: Tensor, v: Tensor) -> None:
+    """Runs the kernel's check on first use now, since a CUDA graph cannot capture it."""
+    problem = _sparse_problem(q.device, q.dtype, q.shape[3], v.shape[3])
+    with contextlib.suppress(NotSupportedError):  # another back end is forced
+        choose(problem, read_switches()[0])
 
 
 def suits_sparse_kernel(q: Tensor, v: Tensor, options: dict[str, Any]) -> bool:
@@ -49,7 +69,10 @@ def suits_sparse_kernel(q: Tensor, v: Tensor, options: dict[str, Any]) -> bool:
         return False
     if any(options.get(name) is not None for name in ("bias", "alibi_slopes", "blocks")):
         return False
-    return _has_sparse_kernel(q.device, q.dtype, q.shape[3], v.shape[3])
+    if STATE.scope.setting.attention != "none":  # only the reference quantizes with block lists
+        return False
+    widths = operator.index(q.shape[3]), operator.index(v.shape[3])  # constants when compiling
+    return _has_sparse_kernel(q.device, q.dtype, *widths)
 
 
 def mask_options(mask: Tensor, queries: int, keys: int, as_lists: bool) -> dict[str, Any]:

@@ -13,7 +13,11 @@ import torch
 from torch import Tensor
 
 from transformer_engine.pytorch.attention.context_parallel import ContextRanks, places
-from transformer_engine.pytorch.attention.mask_lists import mask_options, suits_sparse_kernel
+from transformer_engine.pytorch.attention.mask_lists import (
+    mask_options,
+    prepare_sparse_kernel,
+    suits_sparse_kernel,
+)
 from transformer_engine.pytorch.attention.readings import can_read, read_once
 from transformer_engine.pytorch.backends.attention import Inputs, Problem
 from transformer_engine.pytorch.backends.redundant_masks import hides_any
@@ -105,7 +109,7 @@ def _what_refuses_masks(call: MaskedCall) -> str | None:
     if call.ranks.groups:
         return "cp_group"
     if call.q.dim() == 3:
-        return 'qkv_format="thd"'
+        return "qkv_format=thd"
     blocks = call.options["blocks"]
     if isinstance(blocks, TopKBlocks) and blocks.applies_to(call.q.shape[1], call.k.shape[1]):
         return "TopKBlocks"
@@ -113,6 +117,7 @@ def _what_refuses_masks(call: MaskedCall) -> str | None:
 
 
 def _refusal(owner: str) -> str:
+    """Without quotation marks, which Inductor would paste into generated code."""
     return (
         f"{owner} takes no attention_mask that hides more than attn_mask_type does; for padding "
         "or documents, give cu_seqlens_q and _kv"
@@ -134,7 +139,10 @@ def options_for_mask(call: MaskedCall, layer: torch.nn.Module) -> dict[str, Any]
     q, mask, refuser = call.q, call.mask, _what_refuses_masks(call)
     if can_read(mask):
         if _is_redundant(call, layer):
-            _HAD_REDUNDANT_MASK.add(layer)
+            if layer not in _HAD_REDUNDANT_MASK:
+                if not refuser and suits_sparse_kernel(q, call.v, call.options):
+                    prepare_sparse_kernel(q, call.v)  # this may be a graph's warm-up
+                _HAD_REDUNDANT_MASK.add(layer)
             return {}
         _HAD_REDUNDANT_MASK.discard(layer)
         if refuser:
