@@ -14,12 +14,67 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import transformer_engine.pytorch as te
+from transformer_engine.pytorch import ops
 
+from .ranks import device
 from .sharded import RECIPES, SUMMATION, assert_near, even_on_one_rank, part, randn, step, twins
 
 
 def split(group=None, **options):
     return {"tp_group": group or dist.group.WORLD, "set_parallel_mode": True} | options
+
+
+@even_on_one_rank
+def start():
+    size, x, own = dist.get_world_size(), randn(32, 2, 16), {}
+    options = split(device=device(), sequence_parallel=True, hidden_dropout=0.5)
+    layer = te.TransformerLayer(16, 16, 4, **options)
+    own |= {name: p.detach() for name, p in layer.named_parameters() if p.dim() == 2}
+    own["dropped"] = layer(x) == x
+    q = randn(32, 2, 4 // size, 4)
+    own["attention"] = layer.self_attention.core_attention(q, q, q)
+    with te.quantized_model_init():
+        packed = te.LayerNormMLP(32, 32, tp_size=size, set_parallel_mode=True, device="meta")
+    packed.to_empty(device=device()).reset_parameters()
+    own["packed"] = packed.fc1_weight.dequantize().detach()
+    own["operation"] = ops.Linear(8, 8, tensor_parallel_mode="row", device=device()).weight.detach()
+    assert not torch.equal(packed.fc1_weight.flatten(), packed.fc2_weight.flatten())
+    return {name: value.cpu() for name, value in own.items()}, randn(8).cpu()
+
+
+def test_ranks_without_a_tracker_draw_their_own_shards_and_masks(ranks):
+    results = ranks.run(start)
+    assert_same(ranks.run(start), results)
+    assert results[0][0]["layernorm_mlp.fc1_weight"].std() == pytest.approx(0.023, rel=0.3)
+    for (ours, next_draw), (theirs, their_next_draw) in itertools.combinations(results, 2):
+        assert [name for name in ours if torch.equal(ours[name], theirs[name])] == []
+        assert_same(next_draw, their_next_draw)
+
+
+def check_late_group():
+    """Ranks 0 and 2 form one group, and 1 and 3 the other."""
+    group = init_device_mesh("cpu", (2, 2)).get_group(0)
+
+    def build(**given):
+        torch.manual_seed(0)
+        return te.Linear(16, 16, parallel_mode="column", device="cpu", **given).bfloat16()
+
+    early, late, loaded = build(tp_group=group), build(tp_size=2), build(tp_size=2)
+    torch.nn.init.ones_(loaded.weight.data)
+    random_state = torch.get_rng_state()
+    torch.nn.Sequential(late, loaded).apply(
+        lambda layer: isinstance(layer, te.Linear) and layer.set_tensor_parallel_group(group)
+    )
+    torch.testing.assert_close(late.weight, early.weight)
+    assert loaded.weight.eq(1).all()
+    shards = [torch.empty(8, 16) for _ in range(2)]
+    dist.all_gather(shards, late.weight.detach().float(), group)
+    assert not torch.equal(*shards)
+    assert_same(torch.get_rng_state(), random_state)
+
+
+def test_a_group_that_comes_later_decides_which_shard_was_drawn(worlds):
+    worlds["gloo4"].run(check_late_group)
 
 
 def vectors(layer):

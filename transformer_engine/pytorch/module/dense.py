@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -20,7 +19,7 @@ from transformer_engine.pytorch.kernels import Delayed, Quantized, is_traced, pl
 from transformer_engine.pytorch.kernels.casts import quantize_with_amax
 from transformer_engine.pytorch.kernels.collectives import eager
 from transformer_engine.pytorch.kernels.delayed import FORWARD_ENTRIES, DelayedState, of_product
-from transformer_engine.pytorch.module import extra_state, packed_weights, shared_scales
+from transformer_engine.pytorch.module import extra_state, packed_weights, shard_init, shared_scales
 from transformer_engine.pytorch.module.base import TransformerEngineBaseModule, materialize
 from transformer_engine.pytorch.module.weight_cache import WeightCache
 from transformer_engine.pytorch.state import situation
@@ -73,6 +72,7 @@ class DenseModule(TransformerEngineBaseModule):
     _is_replica = False  # PyTorch sets it; a missing attribute of a module is slow to look up
     context_groups: tuple[Any, ...] = ()  # whose ranks hold the other tokens of each sequence
     _scale_peers: shared_scales.Peers = ()  # the layers whose NVFP4 weights share this one's amax
+    _guesses: Mapping[str, shard_init.Guess] = {}  # by weight, until the group is given
     _watchers: dict[int, Callable[[Tensor, Tensor], Tensor]] | None = None  # by product
 
     def __init__(
@@ -185,24 +185,41 @@ class DenseModule(TransformerEngineBaseModule):
             parameter = getattr(self, name, None)
             if parameter is None:
                 continue
-            if not callable(initial):
-                parameter.fill_(initial)
-            elif isinstance(parameter, QuantizedTensor):
-                values = torch.zeros(
-                    parameter.shape, dtype=parameter.dtype, device=parameter.device
-                )
-                packed_weights.fill(parameter, self._draw(values, initial), self._weight_init)
+            if callable(initial):
+                self._draw(name, initial)
             else:
-                self._draw(parameter, initial)
+                parameter.fill_(initial)
 
-    def _draw(self, weight: Tensor, init_method: InitMethod) -> Tensor:
-        fork: Any = contextlib.nullcontext()
+    def _draw(self, name: str, init_method: InitMethod, seed: int | None = None) -> None:
+        weight = values = getattr(self, name)
+        if isinstance(weight, QuantizedTensor):
+            values = torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device)
         if self.get_rng_state_tracker is not None:
             names = () if self.rng_tracker_name is None else (self.rng_tracker_name,)
-            fork = self.get_rng_state_tracker().fork(*names)
-        with fork:
-            init_method(weight)
-        return weight
+            with self.get_rng_state_tracker().fork(*names):
+                init_method(values)
+        elif self.is_split:
+            rank = shard_init.likely_rank(self.tp_group, self.tp_size)
+            seed = shard_init.draw(values, init_method, rank, seed)
+        else:
+            init_method(values)
+        if values is not weight:
+            packed_weights.fill(weight, values, self._weight_init)
+        if seed is not None and self.tp_group is None:
+            guess = shard_init.Guess(seed, rank, shard_init.first_values(weight))
+            self._guesses = {**self._guesses, name: guess}
+
+    @torch.no_grad()
+    def _joined_late(self) -> None:
+        """Draws again the shards that were drawn for another rank than the group gives it."""
+        if self.tp_group is None:
+            return
+        for name, guess in self._guesses.items():
+            init_method = self._initial[name]
+            is_wrong = guess.rank != self.tp_group.rank() and guess.still_holds(getattr(self, name))
+            if is_wrong and callable(init_method):
+                self._draw(name, init_method, guess.seed)
+        self._guesses = {}
 
     def _packed(self) -> dict[str, QuantizedTensor]:
         parameters: dict[str, Any] = self._parameters
