@@ -12,7 +12,7 @@ from transformer_engine.pytorch.attention.huggingface import layouts
 from transformer_engine.pytorch.kernels import attention as kernels
 
 transformers = pytest.importorskip("transformers", minversion="5")
-pytestmark = pytest.mark.filterwarnings("ignore:.*slow reference")
+pytestmark = pytest.mark.filterwarnings("ignore:.*slow reference", "ignore::FutureWarning")
 
 from qa import check_huggingface, tiny_models  # noqa: E402
 
@@ -116,6 +116,12 @@ def test_documents_that_only_position_ids_separate(kind, cache, problems):
     with torch.no_grad():
         assert_close(ours(tokens, **given).logits, torch.stack(expected), **CLOSE)
     assert all(p.packed and not p.extras for p in problems)
+
+
+def test_documents_in_a_model_that_gives_attention_no_position_ids():
+    (eager, ours), tokens = pair("persimmon"), torch.randint(3, 100, (1, 24))
+    got = ours(tokens, position_ids=positions_of(9, 15), use_cache=True).logits
+    assert_close(got[:, 9:], eager(tokens[:, 9:]).logits, **CLOSE)
 
 
 def test_padding_is_no_new_document():

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformer_engine.pytorch.attention.huggingface import models
 from transformer_engine.pytorch.attention.huggingface.arguments import check_arguments
 from transformer_engine.pytorch.attention.huggingface.layouts import Documents, Request, layout_of
+from transformer_engine.pytorch.attention.huggingface.patches import patch_for
 from transformer_engine.pytorch.attention.mask_lists import suits_sparse_kernel
 from transformer_engine.pytorch.functional.attention import attention, autocast_to
 from transformer_engine.pytorch.functional.attention_checks import check_extra
@@ -120,5 +121,5 @@ def register_huggingface_attention(
     masks = importlib.import_module("transformers.masking_utils")
     transformers.AttentionInterface.register(name, function)
     masks.AttentionMaskInterface.register(name, models.mask_function(masks))
-    models.keep_from_models_that_cannot_call(name, transformers.PreTrainedModel)
+    patch_for(name, transformers.PreTrainedModel, masks)
     return name

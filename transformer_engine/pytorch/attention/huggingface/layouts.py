@@ -62,7 +62,7 @@ def _documents_from(starts: Tensor, device: torch.device) -> Documents:
     return Documents(on_device, on_device, longest, longest)
 
 
-def _restarts(positions: Tensor, visible: Tensor | None) -> Tensor:
+def restarts(positions: Tensor, visible: Tensor | None) -> Tensor:
     """The tokens [b, s] whose position is the first again, though they see earlier tokens.
 
     Padding does not count, and a mask that keeps such tokens apart is left to say how.
@@ -95,7 +95,7 @@ def _same_document(
             )
         )
     elif positions is not None:
-        of_q = _restarts(positions, visible).cumsum(1)
+        of_q = restarts(positions, visible).cumsum(1)
         of_kv = pad(of_q, (0, request.keys - request.queries))
     else:
         return None
@@ -177,7 +177,7 @@ def _read_mask(
 
 
 def _read_positions(request: Request, positions: Tensor) -> Layout:
-    starts = _restarts(positions.cpu(), None)
+    starts = restarts(positions.cpu(), None)
     if not starts.any():
         return Layout(_band(request), request.keys)
     if not request.can_pack:
@@ -226,7 +226,7 @@ def layout_of(
             "position_ids start again within a row, but attention has no mask that keeps the "
             "documents apart; in compiled or captured code, pass use_cache=False or cu_seq_lens_q"
         )
-        torch._assert_async(~_restarts(positions, None).any(), message)
+        torch._assert_async(~restarts(positions, None).any(), message)
         return Layout(_band(request), request.keys)
 
     layout = None

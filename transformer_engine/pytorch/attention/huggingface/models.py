@@ -5,21 +5,18 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_NAMES: set[str] = set()  # under which our attention is registered
-
 
 def _is_table_of_attention_classes(value: object) -> bool:
     return isinstance(value, dict) and isinstance(value.get("eager"), type)
 
 
-def _calls_registered_attention(model: Any) -> bool:
+def calls_registered_attention(model: Any) -> bool:
     """False for a model class that computes attention itself, as BLOOM and Falcon do."""
     sources = [
         vars(sys.modules[base.__module__])
@@ -58,7 +55,7 @@ def _look_up_models_of(config: type) -> bool:
         if getattr(model.config_class, "__module__", None) == config.__module__
     ]
     return bool(found) and all(
-        _declares_causality(model) and _calls_registered_attention(model) for model in found
+        _declares_causality(model) and calls_registered_attention(model) for model in found
     )
 
 
@@ -101,27 +98,3 @@ def mask_function(masks: Any) -> Callable[..., Tensor | None]:
 def _query_length(arguments: dict[str, Any]) -> Any:
     positions = arguments.get("cache_position")  # early releases of transformers 5 give only this
     return arguments.get("q_length") if positions is None else positions.shape[0]
-
-
-def keep_from_models_that_cannot_call(name: str, model_base: Any) -> None:
-    """Gives transformers' default attention to the models that would never call that of `name`.
-
-    transformers lets every model load with a registered name. Some then fail with a KeyError, and
-    it has no hook at that point but this method.
-    """
-    if not _NAMES:
-        choose = model_base.get_correct_attn_implementation
-
-        @functools.wraps(choose)
-        def choose_or_keep(self: Any, requested_attention: Any, *rest: Any, **named: Any) -> Any:
-            if requested_attention in _NAMES and not _calls_registered_attention(type(self)):
-                warnings.warn(
-                    f"{type(self).__name__} computes attention itself, so its own layers do not "
-                    f"use attn_implementation={requested_attention!r}",
-                    stacklevel=2,
-                )
-                requested_attention = None
-            return choose(self, requested_attention, *rest, **named)
-
-        model_base.get_correct_attn_implementation = choose_or_keep
-    _NAMES.add(name)
