@@ -275,3 +275,9 @@ def test_malformed_split_sizes_and_orders(device):
         y, moved = unread(x, probs, ints(sizes, device), ints(order, device))
         for result in (y, moved, *torch.autograd.grad(y.sum() + moved.sum(), x)):
             assert (result.isnan() == is_malformed).all(), (sizes, order)
+
+
+def test_lengths_in_the_place_of_a_padded_batchs_running_sums(unread):
+    x, lengths = torch.randn(2, 9, 2, 64, device=unread).bfloat16(), ints([3, 5, 7], unread)
+    layer = te.DotProductAttention(2, 64, qkv_format="bshd", attn_mask_type="padding")
+    assert layer(x, x, x, cu_seqlens_q=lengths, cu_seqlens_kv=lengths).isnan().all()
