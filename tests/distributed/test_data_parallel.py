@@ -228,6 +228,36 @@ def test_sharded_masters(ranks, name):
     ranks.run(check_masters, name)
 
 
+def check_fused_adam(options):
+    """On shards as on the whole, also once other weights are loaded."""
+    alone = torch.nn.Sequential(*(te.Linear(5, rows, device=device()) for rows in (5, 1)))
+    other, results = copy.deepcopy(alone.bfloat16()), []
+    for model, start in (
+        (shard(copy.deepcopy(alone)), shard(copy.deepcopy(other))),
+        (alone, other),
+    ):
+        optimizer = te.optimizers.FusedAdam(model.parameters(), master_weights=True, **options)
+        for step in range(4):
+            if step == 2:
+                model.load_state_dict(start.state_dict())
+            for parameter in model.parameters():
+                parameter.grad = parameter.detach() + 1
+            if step == 1:
+                model[0].weight.grad = None
+            optimizer.step()
+        masters = (optimizer.get_unscaled_state(p, "master_param") for p in model.parameters())
+        results.append([whole(master) for master in masters])
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"store_param_remainders": True}, {"capturable": True, "exp_avg_sq_dtype": torch.bfloat16}],
+)
+def test_fused_adam_keeps_masters_of_16_bit_shards(ranks, options):
+    ranks.run(check_fused_adam, options)
+
+
 def prepared(name, seed, sharded):
     with te.quantized_model_init(enabled=not sharded, recipe=FIVE_RECIPES[name]):
         model = build(seed)

@@ -306,7 +306,9 @@ class FusedAdam(torch.optim.Optimizer):
             if self.moment_dtypes.get(name) != torch.bfloat16:
                 self._write(params, name, tensors)
                 continue
-            own_counts = counts.to(device).unbind() if isinstance(counts, Tensor) else counts
+            own_counts: Iterable[Count] = (
+                counts.to(device).unbind() if isinstance(counts, Tensor) else counts
+            )
             for param, value, count in zip(params, tensors, own_counts, strict=True):
                 stored = self.state[param][name]
                 if stored.dtype == torch.bfloat16:

@@ -48,12 +48,19 @@ def write(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copies each source to its target, unless they are one, with a launch per pair of dtypes."""
     lists: dict[object, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
     for target, source in zip(targets, sources, strict=True):
+        if target is source:
+            continue
         if isinstance(target, QuantizedTensor):
             target.quantize_(source)
-        elif target is not source:
-            into, out_of = lists[target.dtype, source.dtype]
-            into.append(target)
-            out_of.append(source)
+            continue
+        if hasattr(target, "placements"):  # a DTensor, which has no `_foreach_copy_`
+            if target.placements != getattr(source, "placements", None):
+                target.copy_(source)
+                continue
+            target, source = local(target), local(source)
+        into, out_of = lists[target.dtype, source.dtype]
+        into.append(target)
+        out_of.append(source)
     for into, out_of in lists.values():
         torch._foreach_copy_(into, out_of)
 
@@ -77,7 +84,7 @@ def round_stochastically(values: Tensor, target: Tensor, count: int | Tensor) ->
     update's `count`, so replicas and resumed runs round alike, and no generator moves.
     """
     bits = local(values).view(torch.int32).add_(count * _DITHER_STRIDE & 0xFFFF)
-    torch.bitwise_right_shift(bits, 16, out=local(target).view(torch.int16))
+    local(target).view(torch.int16).copy_(bits.bitwise_right_shift_(16))
 
 
 def join_remainder(param: Tensor, remainder: Tensor) -> Tensor:
