@@ -121,7 +121,7 @@ def _for_saving(state_dict: dict[str, Any]) -> dict[str, Any]:
 def _prepare_loading(flat: dict[str, Any], saved: Mapping[str, Any]) -> None:
     """Changes a planner's flattened state dict to the keys and sizes that were saved."""
     shards = _Shards()
-    shard_counts = dict(match.groups() for match in map(_SHARD_KEY.fullmatch, saved) if match)
+    shard_counts = {match[1]: match[2] for match in map(_SHARD_KEY.fullmatch, saved) if match}
     for key, value in list(flat.items()):
         if not isinstance(value, Tensor):
             continue
@@ -143,7 +143,8 @@ def _prepare_loading(flat: dict[str, Any], saved: Mapping[str, Any]) -> None:
 
 
 def install() -> None:
-    from torch.distributed.checkpoint import DefaultLoadPlanner, state_dict_saver
+    from torch.distributed.checkpoint import state_dict_saver
+    from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 
     collect = state_dict_saver._stateful_to_state_dict
     set_up, optimizer_state = DefaultLoadPlanner.set_up_planner, Optimizer.state_dict

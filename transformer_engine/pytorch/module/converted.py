@@ -87,7 +87,7 @@ class _Converted(Linear):
     def reset_parameters(self, *args: Any, **kwargs: Any) -> None:
         """Draws them as the old class does."""
         if hasattr(self._origin[0], "reset_parameters"):
-            self._origin[0].reset_parameters(self, *args, **kwargs)  # type: ignore[attr-defined]
+            self._origin[0].reset_parameters(self, *args, **kwargs)
         else:
             materialize(self)
         if "_scaling" in vars(self):  # not yet, while the old class's __init__ runs

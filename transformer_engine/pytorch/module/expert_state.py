@@ -8,8 +8,12 @@ import torch
 from torch import Tensor
 
 from transformer_engine.pytorch.backends.interface import AmaxHistory
-from transformer_engine.pytorch.kernels.amax_history import fitted, fresh
-from transformer_engine.pytorch.kernels.delayed import FORWARD_ENTRIES, GRADIENT_ENTRIES
+from transformer_engine.pytorch.kernels.amax_history import (
+    FORWARD_ENTRIES,
+    GRADIENT_ENTRIES,
+    fitted,
+    fresh,
+)
 from transformer_engine.pytorch.module.extra_state import Stored
 
 _ENTRIES = (FORWARD_ENTRIES, GRADIENT_ENTRIES)
@@ -19,7 +23,7 @@ def _regrouped(stored: Stored, runs: Sequence[int]) -> Stored:
     """Takes each side as so many runs of entries, and interleaves them."""
 
     def interleave(entries: Tensor, count: int) -> Tensor:
-        return entries.unflatten(0, (count, -1)).transpose(0, 1).flatten(0, 1).contiguous()
+        return torch.unflatten(entries, 0, (count, -1)).transpose(0, 1).flatten(0, 1).contiguous()
 
     forward, gradient = (
         AmaxHistory(*(interleave(entries, count) for entries in history))

@@ -18,12 +18,13 @@ import torch
 from torch import Tensor
 
 from transformer_engine.pytorch.backends.interface import AmaxHistory
-from transformer_engine.pytorch.kernels.amax_history import fitted, fresh
-from transformer_engine.pytorch.kernels.delayed import (
+from transformer_engine.pytorch.kernels.amax_history import (
     FORWARD_ENTRIES,
     GRADIENT_ENTRIES,
-    DelayedState,
+    fitted,
+    fresh,
 )
+from transformer_engine.pytorch.kernels.delayed import DelayedState
 from transformer_engine.pytorch.module import pickled_state
 
 VERSION = 1

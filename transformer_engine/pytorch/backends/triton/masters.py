@@ -15,7 +15,9 @@ CHUNK = tl.constexpr(65536)
 
 
 @triton.jit
-def adopt_block(weight, master, start, count, is_bf16):
+def adopt_block(
+    weight: tl.tensor, master: tl.tensor, start: tl.tensor, count: tl.tensor, is_bf16: tl.tensor
+) -> tl.tensor:
     """Returns how many values had changed."""
     at = start + tl.arange(0, BLOCK)
     inside = at < count
@@ -34,7 +36,7 @@ def adopt_block(weight, master, start, count, is_bf16):
 
 
 @triton.jit(do_not_specialize=["exhaustive"])  # so that a graph capture compiles nothing new
-def adopt_changes(table, exhaustive):
+def adopt_changes(table: tl.tensor, exhaustive: tl.int32) -> None:
     row = table + 4 * tl.program_id(0)
     weight = tl.load(row).to(tl.pointer_type(tl.int16))
     master = tl.load(row + 1).to(tl.pointer_type(tl.float32))
