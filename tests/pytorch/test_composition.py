@@ -253,6 +253,28 @@ def test_autocast_inside_compiled_code(device):
     assert_same(train_step(model, x, None, forward=compiled(forward)), expected)
 
 
+def test_a_graph_break_inside_an_autocast_and_a_users_own_checkpoint(device):
+    model, x = mlp(device), torch.randn(40, 48, device=device)
+
+    def broken(x):
+        hidden = model[1](model[0](x))
+        torch._dynamo.graph_break()
+        return model[2](hidden)
+
+    class Recompute(torch.autograd.Function):
+        forward = staticmethod(oddly_named)
+        backward = staticmethod(recompute)
+
+    @torch.compile(backend="aot_eager")
+    def forward(x):
+        with te.autocast(recipe=STEADY_NVFP4):
+            return Recompute.apply(broken, x)
+
+    expected = train_step(model, x, STEADY_NVFP4)
+    for _ in range(2):
+        assert_same(train_step(model, x, None, forward=forward), expected)
+
+
 @each_steady_recipe
 def test_one_graph_serves_every_batch_size(device, recipe):
     model = mlp(device)

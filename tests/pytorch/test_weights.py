@@ -15,6 +15,7 @@ from helpers import (
     train_step,
 )
 from layers import LAYERS, batch, each_layer, weights_of
+from torch._functorch._aot_autograd.schemas import ViewAndMutationMeta
 
 import transformer_engine.pytorch as te
 from transformer_engine.common.plan import plan_for
@@ -118,14 +119,21 @@ ARRANGEMENTS = {
 }
 
 
-@pytest.mark.parametrize("arrange", ARRANGEMENTS.values(), ids=ARRANGEMENTS)
-def test_main_grad_holds_every_microbatch_in_any_order(device, arrange):
+@pytest.mark.parametrize("how", ARRANGEMENTS)
+def test_main_grad_holds_every_microbatch_in_any_order(device, how):
     layer = te.Linear(32, 32, fuse_wgrad_accumulation=True, device=device)
     plain, xs = copy.deepcopy(layer), torch.randn(3, 16, 32, device=device)
     plain.fuse_wgrad_accumulation = False
     train_step(plain, xs, None, forward=lambda x: plain(plain(plain(x))))
     layer.weight.main_grad = torch.full_like(layer.weight, torch.nan)
-    run = arrange(lambda x, first: layer(layer(layer(x, first), first)))
+    run = ARRANGEMENTS[how](lambda x, first: layer(layer(layer(x, first), first)))
+    for index, x in enumerate(xs):
+        run(x.clone().requires_grad_(), index == 0).sum().backward()
+    torch.testing.assert_close(layer.weight.main_grad, plain.weight.grad)
+    if how.endswith("compiled") and not hasattr(
+        ViewAndMutationMeta, "num_tensors_saved_with_no_vc_check"
+    ):
+        return  # older compilers raise if main_grad changes between a forward and its backward
     for order in ([[0], [1], [2]], [[2], [0], [1]], [[0, 1, 2]]):
         before = layer.weight.main_grad.clone()
         losses = [run(x.clone().requires_grad_(), i == 0).sum() for i, x in enumerate(xs)]

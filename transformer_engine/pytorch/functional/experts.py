@@ -120,7 +120,8 @@ def forward(
     def expert(index: int) -> tuple[Any, Any, Note]:
         layer, first, last = layers[index], bounds[index], bounds[index + 1]
         if batch is None or first == last:
-            return dense.forward(x[first:last], layer, plan, y[first:last], wanted[index])[1:]
+            made = dense.forward(x[first:last], layer, plan, y[first:last], wanted[index])
+            return made.x, made.w, made.note
         given = None if layer.copies is None or wanted[index].dx is None else layer.copies.col
         return None, given, dense.note_for(layer, plan, wanted[index])
 
@@ -194,7 +195,7 @@ def backward(dy: Tensor, kept: list[Any], group: Group) -> list[Tensor | None]:
         for note in notes
     ]
     # This also queues the test of their scales on the calling stream, ahead of the experts' own.
-    may_lack_scales = any(
+    may_lack_scales = not torch.compiler.is_compiling() and any(
         entry is not None and first < last and entry.may_lack_scales(False)
         for entry, first, last in zip(scales, bounds, bounds[1:], strict=False)
     )

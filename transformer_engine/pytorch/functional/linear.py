@@ -139,7 +139,8 @@ class _Linear(torch.autograd.Function):
             dy = torch.zeros(dy.shape, dtype=dy.dtype, device=dy.device)  # that kind has no memory
         kept = saving.restore(ctx)
         if ctx.grouped:
-            group = ctx.notes._replace(notes=_for_this_pass(ctx, ctx.notes.notes))
+            notes, bounds, width, batch = ctx.notes
+            group = experts.Group(_for_this_pass(ctx, notes), bounds, width, batch)
             dx, *gradients = experts.backward(dy, kept, group)
             return (None, dx, None, None, *gradients)
         if len(ctx.notes) > 1 and not torch.compiler.is_compiling():

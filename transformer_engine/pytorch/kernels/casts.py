@@ -37,6 +37,10 @@ _NO_ACTIVATION = (None, False, 1, 0, 0)  # the compiler would make symbols of fl
 _NOTHING_FUSED = (*_NO_NORM, *_NO_ACTIVATION, None, None, *_NOT_DELAYED)
 
 
+def _flatten_delayed(delayed: Delayed) -> tuple[Any, ...]:
+    return delayed.scales, delayed.amaxes, delayed.index, delayed.ticket, delayed.has_started()
+
+
 def _flatten(fusion: Fusion) -> list[Any]:
     norm, activation, gradient, sums, delayed, _ = fusion
     flat = [
@@ -44,7 +48,7 @@ def _flatten(fusion: Fusion) -> list[Any]:
         *(_NO_ACTIVATION if activation is None else activation),
         gradient,
         None if sums is None else sums.dtype,
-        *(_NOT_DELAYED if delayed is None else (*delayed[:4], delayed.has_started())),
+        *(_NOT_DELAYED if delayed is None else _flatten_delayed(delayed)),
     ]
     return [value.detach() if isinstance(value, Tensor) else value for value in flat]
 

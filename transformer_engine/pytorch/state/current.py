@@ -126,6 +126,7 @@ def _look_up_thread() -> ThreadState:
     return state
 
 
+@torch.compiler.disable  # compiled code also calls it, to store the scope that it ends in
 def __getattr__(name: str) -> ThreadState:
     if name == "_thread_by_guard":
         return _look_up_thread()
