@@ -67,6 +67,7 @@ def problems(monkeypatch):
         "bloom",  # computes attention itself
         "gpt_neo",  # looks up the implementation's name in a table of its own
         "bigbird_pegasus",  # relies on its mask to be causal
+        "doge",  # builds a mask of its own from ours
         "deepseek_v4",  # extends its mask
         "deepseek_v32",  # selects keys
         "gemma4_text",  # drops queries

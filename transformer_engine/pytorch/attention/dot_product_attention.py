@@ -236,7 +236,8 @@ class DotProductAttention(TransformerEngineBaseModule):
         options: dict[str, Any],
         cu_seqlens: tuple[Tensor | None, ...],
     ) -> Tensor:
-        q, k, v = autocast_to(q), autocast_to(k), autocast_to(v)
+        if torch._C._is_any_autocast_enabled():
+            q, k, v = autocast_to(q), autocast_to(k), autocast_to(v)
         ranks, has_lengths = self.context_ranks, "cu_seqlens_q" in options or "lengths_q" in options
         needs_mask = kind.padding and not has_lengths
         if ranks.groups and (kind.arbitrary or needs_mask or options["bias"] is not None):

@@ -72,7 +72,7 @@ def suits_sparse_kernel(q: Tensor, v: Tensor, options: dict[str, Any]) -> bool:
     if STATE.scope.setting.attention != "none":  # only the reference quantizes with block lists
         return False
     widths = operator.index(q.shape[3]), operator.index(v.shape[3])  # constants when compiling
-    return _has_sparse_kernel(q.device, q.dtype, *widths)
+    return bool(_has_sparse_kernel(q.device, q.dtype, *widths))
 
 
 def mask_options(mask: Tensor, queries: int, keys: int, as_lists: bool) -> dict[str, Any]:

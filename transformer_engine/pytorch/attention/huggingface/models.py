@@ -11,6 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+# The masks that a model needs, from the most to the least demanding.
+_ADDITIVE = 0  # as eager attention's: it may add one to scores, and takes None to hide nothing
+_BOOLEAN = 1  # it may build a mask of its own from ours, and lose causality if it gets None
+_OPTIONAL = 2  # it leaves masks to the attention function, and its modules' `is_causal` is right
+
 
 def _is_table_of_attention_classes(value: object) -> bool:
     return isinstance(value, dict) and isinstance(value.get("eager"), type)
@@ -30,23 +35,25 @@ def calls_registered_attention(model: Any) -> bool:
     return bool(model._can_set_attn_implementation())  # true if only its submodels attend
 
 
-def _declares_causality(model: Any) -> bool:
-    """Whether a model class promises that its attention modules' `is_causal` can replace a mask.
+def _masks_of(model: Any) -> int:
+    """The masks that a model class copes with."""
+    sdpa, flash = model._supports_sdpa, model._supports_flash_attn
+    if not calls_registered_attention(model):
+        return _ADDITIVE
+    # Support for FlashAttention alone is not enough: PEGASUS-X's decoder claims not to be causal.
+    if flash and (sdpa or model._supports_attention_backend):
+        return _OPTIONAL
+    return _BOOLEAN if sdpa else _ADDITIVE
 
-    Support for FlashAttention alone is not enough: PEGASUS-X's decoder claims not to be causal.
-    """
-    takes_any_function = model._supports_flash_attn and model._supports_attention_backend
-    return bool(model._supports_sdpa or takes_any_function)
 
-
-def _subclasses(base: type) -> Iterator[Any]:
+def _subclasses(base: Any) -> Iterator[Any]:
     for subclass in base.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)
 
 
 @functools.cache
-def _look_up_models_of(config: type) -> bool:
+def _look_up_models_of(config: type) -> int:
     every = list(_subclasses(importlib.import_module("transformers").PreTrainedModel))
     found = [model for model in every if model.config_class in config.__mro__] or [
         # The config of a part that is no model of its own goes by the models beside it.
@@ -54,17 +61,12 @@ def _look_up_models_of(config: type) -> bool:
         for model in every
         if getattr(model.config_class, "__module__", None) == config.__module__
     ]
-    return bool(found) and all(
-        _declares_causality(model) and calls_registered_attention(model) for model in found
-    )
+    return min(map(_masks_of, found), default=_ADDITIVE)
 
 
 @torch.compiler.assume_constant_result
-def _needs_no_eager_mask(config: type) -> bool:
-    """Whether the models of this config class leave their masks to the attention function.
-
-    The others may add a mask to scores or extend it, and take None to hide nothing.
-    """
+def _masks_for(config: type) -> int:
+    """The masks that all models of a config class cope with."""
     return _look_up_models_of(config)
 
 
@@ -74,7 +76,7 @@ def is_causal(module: torch.nn.Module) -> bool:
     if declared is not None:
         return bool(declared)
     config = getattr(module, "config", None)
-    return config is None or _needs_no_eager_mask(type(config))
+    return config is None or bool(_masks_for(type(config)) != _ADDITIVE)
 
 
 def mask_function(masks: Any) -> Callable[..., Tensor | None]:
@@ -82,13 +84,16 @@ def mask_function(masks: Any) -> Callable[..., Tensor | None]:
 
     def mask(*positional: Any, **arguments: Any) -> Tensor | None:
         config, make = arguments.get("config"), masks.sdpa_mask
-        if config is not None and not _needs_no_eager_mask(type(config)):
+        needed = _OPTIONAL if config is None else _masks_for(type(config))
+        if needed == _ADDITIVE:
             make = masks.eager_mask
             arguments["allow_is_bidirectional_skip"] = False
-        elif arguments.get("kv_length") != _query_length(arguments) != 1:
-            # Without a mask the last query stands at the last key, but a static cache ends in
-            # unused places.
-            arguments["allow_is_causal_skip"] = False
+        elif (queries := _query_length(arguments)) != 1:
+            # No mask would put the last query at the last key, but a static cache ends in unused
+            # places. Only eager code can read a mask, and then drop it after all.
+            has_spare_keys = arguments.get("kv_length") != queries
+            if has_spare_keys or (needed == _BOOLEAN and not torch.compiler.is_compiling()):
+                arguments["allow_is_causal_skip"] = False
         made: Tensor | None = make(*positional, **arguments)
         return made
 
