@@ -153,6 +153,15 @@ def test_block_lists_of_a_mask(device, sizes):
 
 
 @pytest.mark.parametrize("sparse_kernel", [False, True])
+def test_what_a_mask_hides_altogether_may_hold_nan(device, sparse_kernel, monkeypatch):
+    monkeypatch.setattr(mask_lists, "_has_sparse_kernel", lambda *_: sparse_kernel)
+    qkv, padding = inputs(device, 150, dtype=torch.float16), torch.arange(150, device=device) < 9
+    mask = future(150, device) | padding
+    poisoned = [x.masked_fill(padding[:, None, None], torch.nan) for x in qkv]
+    assert_same_function(core()(*poisoned, mask), formula(*qkv, mask), qkv)
+
+
+@pytest.mark.parametrize("sparse_kernel", [False, True])
 def test_one_compiled_graph_serves_every_mask(device, sparse_kernel, extras, monkeypatch):
     monkeypatch.setattr(mask_lists, "_has_sparse_kernel", lambda *_: sparse_kernel)
     qkv = inputs(device, 150, dtype=torch.float16)

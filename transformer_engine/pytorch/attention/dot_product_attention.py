@@ -13,6 +13,7 @@ from transformer_engine.common.arguments import check_choice, check_count, refus
 from transformer_engine.common.attention import MaskType, mask_type_of
 from transformer_engine.pytorch.attention.context_parallel import attend_over_ranks, context_ranks
 from transformer_engine.pytorch.attention.inference import InferenceParams, check_cache
+from transformer_engine.pytorch.attention.mask_lists import attend
 from transformer_engine.pytorch.attention.masked import MaskedCall, check_mask, options_for_mask
 from transformer_engine.pytorch.attention.options import (
     BIAS_TYPES,
@@ -262,7 +263,10 @@ class DotProductAttention(TransformerEngineBaseModule):
                 return self._attend_to_real_tokens(q, k, v, mask, options)
         of_queries, of_keys = as_pair(mask, False)
         call = MaskedCall(q, k, v, check_mask(of_keys, q, k, ranks), options, ranks, cu_seqlens)
-        out = self._attend_with(q, k, v, options | options_for_mask(call, self))
+        if applied := options_for_mask(call, self):
+            out = attend(q, k, v, **options | applied)[0]
+        else:
+            out = self._attend_with(q, k, v, options)
         return out if of_queries is None else without_queries(out, of_queries)
 
     def _attend_with(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:

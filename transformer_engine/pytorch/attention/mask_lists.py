@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from transformer_engine.common.library import NotSupportedError
 from transformer_engine.pytorch.backends.attention import BLOCK, FEW_QUERIES, Problem, count_blocks
 from transformer_engine.pytorch.backends.block_table import WHOLE
+from transformer_engine.pytorch.functional.attention import attention
 from transformer_engine.pytorch.functional.block_lists import MOST_SPARSE, BlockLists
 from transformer_engine.pytorch.kernels.attention_first_use import card_of
 from transformer_engine.pytorch.kernels.attention_routes import BACKENDS, choose, read_switches
@@ -76,8 +77,22 @@ def suits_sparse_kernel(q: Tensor, v: Tensor, options: dict[str, Any]) -> bool:
 
 
 def mask_options(mask: Tensor, queries: int, keys: int, as_lists: bool) -> dict[str, Any]:
-    """The options with which the attention function applies a mask with four axes."""
+    """The options with which `attend` applies a mask with four axes."""
     patterns = mask.shape[0] * mask.shape[1] * count_blocks(queries) * count_blocks(keys)
     if as_lists and 0 < patterns <= MOST_SPARSE:
-        return {"blocks": lists_of_mask(mask, queries, keys)}
+        padding = tuple(mask.all(axis).all(1)[:, :, None, None] for axis in (3, 2))
+        return {"blocks": lists_of_mask(mask, queries, keys), "padding": padding}
     return {"mask": mask}
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, padding: tuple[Tensor, Tensor] | None = None, **options: Any
+) -> tuple[Tensor, Tensor]:
+    """The attention function. `padding` marks the queries and keys that a mask hides altogether.
+
+    They may hold NaN, which the block-sparse kernels would multiply by 0 and spread.
+    """
+    if padding is not None:
+        of_q, of_kv = padding
+        q, k, v = q.masked_fill(of_q, 0), k.masked_fill(of_kv, 0), v.masked_fill(of_kv, 0)
+    return attention(q, k, v, **options)

@@ -131,7 +131,7 @@ def _is_redundant(call: MaskedCall, layer: torch.nn.Module) -> bool:
 
 
 def options_for_mask(call: MaskedCall, layer: torch.nn.Module) -> dict[str, Any]:
-    """The options with which the attention function applies the mask; none if it is redundant.
+    """The options with which `mask_lists.attend` applies the mask; none if it is redundant.
 
     Compiled and captured code cannot read the mask, and serves later masks too. So it applies even
     a redundant mask, if a fused kernel can.

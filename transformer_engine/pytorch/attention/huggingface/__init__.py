@@ -13,7 +13,7 @@ from transformer_engine.pytorch.attention.huggingface import models
 from transformer_engine.pytorch.attention.huggingface.arguments import check_arguments
 from transformer_engine.pytorch.attention.huggingface.layouts import Documents, Request, layout_of
 from transformer_engine.pytorch.attention.huggingface.patches import patch_for
-from transformer_engine.pytorch.attention.mask_lists import suits_sparse_kernel
+from transformer_engine.pytorch.attention.mask_lists import attend, suits_sparse_kernel
 from transformer_engine.pytorch.functional.attention import attention, autocast_to
 from transformer_engine.pytorch.functional.attention_checks import check_extra
 from transformer_engine.pytorch.functional.top_k_blocks import Blocks, check_blocks
@@ -101,7 +101,7 @@ def _attention(
         out, lse = out.unflatten(0, (batch, queries)), lse.unflatten(1, (batch, queries))
         lse = lse.transpose(0, 1)
     else:
-        out, lse = attention(q, k, v, **options)
+        out, lse = attend(q, k, v, **options)
     if sinks is not None:  # a logit without a value for each query, where s_aux is for each head
         sinks = sinks[:, None, None] if sinks.dim() == 1 else sinks
         sinks = check_extra("sinks", sinks, "float", (batch, heads, queries, 1), q)
