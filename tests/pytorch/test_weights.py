@@ -141,7 +141,7 @@ def test_main_grad_holds_every_microbatch_in_any_order(device, how):
         for together in order:
             sum(losses[index] for index in together).backward()
             with torch.no_grad():
-                layer(xs[0], True)  # an evaluation begins no step
+                run(xs[0].clone().requires_grad_(), True)  # an evaluation begins no step
         torch.testing.assert_close(layer.weight.main_grad, plain.weight.grad)
 
 

@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from transformer_engine.pytorch.kernels import operators
 from transformer_engine.pytorch.state import situation
+from transformer_engine.pytorch.state.checkpoints import may_have_backward
 from transformer_engine.pytorch.state.current import STATE
 
 _serials = itertools.count()
@@ -60,9 +61,9 @@ def _accumulation_of(tensor: Tensor, begins: bool) -> Accumulation:
     by_offset = _newest.get(owner)
     if by_offset is None:
         by_offset = _newest[owner] = {}
-    if begins:
-        trains = torch.is_grad_enabled() or situation.in_function_forward()
-        begins = trains and STATE.scope.replay is None and situation.backward_id() == -1
+    if begins:  # but neither a recomputation nor an evaluation begins a step
+        is_repeated = STATE.scope.replay is not None or situation.backward_id() != -1
+        begins = not is_repeated and may_have_backward()
     newest: Accumulation | None = by_offset.get(offset)
     if newest is None or (begins and not newest.is_empty):  # a weight may be used twice
         newest = by_offset[offset] = Accumulation(begins)

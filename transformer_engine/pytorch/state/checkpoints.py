@@ -33,6 +33,7 @@ class Pinned:
 
     def __init__(self, function: Any = None) -> None:
         self._function = function
+        self.has_backward = True  # unless its autograd function turns out to run without gradients
         self._setting, self._precision = STATE.scope.setting, STATE.current_precision()
         self._snapshots = list(STATE.scope.replay or ())
         self._streams = [(each, each.positions()) for each in TRACKERS] if TRACKERS else []
@@ -73,6 +74,7 @@ class Pinned:
 
     def attach(self, node: Any) -> None:
         """Makes an autograd function's backward run under the setting."""
+        self.has_backward = bool(node.next_functions)
         weak_node, kind = weakref.ref(node), type(node)  # the node must not own itself
         node.apply = lambda *gradients: self.run(kind.apply, weak_node(), *gradients)
         if hasattr(node, "apply_boxed"):  # what newer releases call for compiled code
@@ -84,6 +86,14 @@ def _pin_reentrant() -> None:
     for pinned, is_new in running_functions(Pinned):
         if not (is_new or pinned.follow_scales()):
             return
+
+
+def may_have_backward() -> bool:
+    """Whether gradients are enabled, here or outside the reentrant checkpoints around this call."""
+    if torch.is_grad_enabled() or not situation.in_function_forward():
+        return torch.is_grad_enabled()
+    around = [pinned for pinned, _ in running_functions(Pinned)]
+    return not around or around[-1].has_backward
 
 
 def _checkpoint_behind(pack_hook: Any) -> Any:
