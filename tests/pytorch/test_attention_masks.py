@@ -15,6 +15,7 @@ from transformer_engine.pytorch.attention import (
 )
 from transformer_engine.pytorch.attention.context_parallel import ContextRanks
 from transformer_engine.pytorch.kernels import attention as kernels
+from transformer_engine.pytorch.kernels.attention_first_use import card_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*slow reference")
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}  # FP32 sums over 64 channels, against FP64
@@ -180,7 +181,7 @@ def test_one_captured_graph_serves_every_mask_on_a_fused_kernel(gpu):
         module(*qkv, mask)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             y = module(*qkv, mask)
-        if not mask_lists._has_sparse_kernel(gpu, torch.float16, 64, 64):
+        if not card_of(gpu).startswith(("sm8", "sm90", "sm12", "gfx942")):
             pytest.skip("needs a GPU with block-sparse kernels")
         assert last_attention_backend().name in ("sm90", "sm120", "triton")
         for values in (future(256, gpu), documents(256, 100, gpu)):
