@@ -28,6 +28,7 @@ Benchmark = Callable[[torch.device], str]
 ON_GPU: dict[str, Benchmark] = {
     "model": functools.partial(training_table, Sizes()),
     "linear": linear.headline,
+    "outliers": linear.outliers,
     "mlp": layers.mlp,
     "experts": layers.experts,
     "sweep": linear.sweep,

@@ -19,9 +19,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def passages(count: int, tokens: int) -> Tensor:
+def passages(count: int, tokens: int, model: str = MODEL) -> Tensor:
     """[count, tokens], evenly spread over the text."""
-    tokenizer = importlib.import_module("transformers").AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = importlib.import_module("transformers").AutoTokenizer.from_pretrained(model)
     text = " ".join(" ".join(dict.fromkeys(pydoc_data.topics.topics.values())).split())
     ids = torch.tensor(tokenizer(text, verbose=False).input_ids)
     if count < 1 or tokens < 2 or count * tokens > len(ids):

@@ -51,6 +51,29 @@ def sweep(device: torch.device) -> str:
     return table(("shape", "BF16 ms", *recipes()), rows)
 
 
+def outliers(device: torch.device) -> str:
+    """MXFP8 on inputs with massive values, which Hopper's folded GEMM adds in a second kernel."""
+    m, k, _ = HEADLINE
+    anywhere = torch.rand(m, k, device=device)
+    places = {
+        "none": (slice(0), slice(0)),
+        "4 channels of the first token of 4 sequences": (slice(0, m, 4096), slice(0, k, 1024)),
+        "one value in a million": anywhere < 1e-6,
+        "one whole token": (0, slice(None)),
+        "one whole channel": (slice(None), 0),
+        "half of all tokens": (slice(m // 2), slice(None)),
+    }
+    steps = {BASELINE: LinearCase(HEADLINE, device).plain_step()}
+    for name, place in places.items():
+        case = LinearCase(HEADLINE, device)
+        case.x.data[place] *= 2**16
+        steps[name] = case.quantized_step(recipes()["MXFP8"])
+    seconds = median_seconds(steps, device, rounds=9, burst=0.04)
+    baseline = seconds.pop(BASELINE)
+    rows = [(name, f"{t * 1e3:.2f}", f"{baseline / t:.2f}x") for name, t in seconds.items()]
+    return table(("massive values in x", "ms", "speed"), rows)
+
+
 def latency(device: torch.device) -> str:
     """A layer so small that the host's work is all that counts.
 

@@ -13,13 +13,23 @@ struct Case {
   int transa, transb;
   int m, k, n;
   NVTEMatmulPrecision precision;
-  bool adds = true;  // a bias, and a C that is not D
+  bool adds = true;      // a bias, and a C that is not D
+  int outlier_step = 0;  // every so many lines of each factor have a massive value
 };
+
+std::vector<float> with_outliers(std::vector<float> values, bool columnwise, int lines, int k,
+                                 int step) {
+  for (int line = 0; step > 0 && line < lines; line += step) {
+    const int place = (line * 37 + lines) % k;
+    values[columnwise ? place * lines + line : line * k + place] = 1e4f;
+  }
+  return values;
+}
 
 // A factor with `lines` lines of length k, and the values that the product should see.
 struct Factor {
-  Factor(int device, const Kind& kind, bool columnwise, int lines, int k)
-      : source(gaussian(lines * k, lines)),
+  Factor(int device, const Kind& kind, bool columnwise, int lines, int k, int outlier_step)
+      : source(with_outliers(gaussian(lines * k, lines), columnwise, lines, k, outlier_step)),
         wide(device, source, columnwise ? k : lines, columnwise ? lines : k),
         values(source),
         line_step(columnwise ? 1 : k),
@@ -70,7 +80,8 @@ class Gemm : public testing::TestWithParam<int> {
   void check(const Case& c) const {
     Kind by_line = c.kind;  // tensor cores cannot multiply tiles by tiles
     if (by_line.scaling == kNVTEFP8Block2D) by_line.scaling = kNVTEFP8Block1D;
-    const Factor a(device_, c.kind, !c.transa, c.n, c.k), b(device_, by_line, c.transb, c.m, c.k);
+    const Factor a(device_, c.kind, !c.transa, c.n, c.k, c.outlier_step),
+        b(device_, by_line, c.transb, c.m, c.k, c.outlier_step);
     const std::vector<float> bias = gaussian(c.n, 7), addend = gaussian(c.m * c.n, 8);
     std::vector<double> expected(c.m * c.n);
     for (int i = 0; i < c.m * c.n; ++i) {
@@ -81,7 +92,7 @@ class Gemm : public testing::TestWithParam<int> {
     const Buffer scalars(device_, std::vector<float>{0.5f, 3.f}), device_bias(device_, bias);
     const auto* alpha = static_cast<const float*>(scalars.data());
     const Wide C(device_, addend, c.m, c.n), D(device_, kNVTEFloat32, c.m, c.n);
-    const NVTEMatmulConfig config{c.precision, c.adds ? device_bias.data() : nullptr, 1};
+    const NVTEMatmulConfig config{c.precision, c.adds ? device_bias.data() : nullptr, 1, 0};
     const NVTETensor* added = c.adds ? &C.tensor : nullptr;
     size_t bytes = 0;
     ASSERT_OK(nvte_cublas_gemm_workspace_size(c.transa, c.transb, a.tensor(), b.tensor(), added,
@@ -115,6 +126,13 @@ TEST_P(Gemm, HighPrecision) {
   check_every_layout({kNVTEHighPrecision, kNVTEFloat32, kNVTELayoutPlain}, kNVTEPrecisionDefault);
 }
 TEST_P(Gemm, MXFP8) { check_every_path(kNVTEMXFP8, kNVTEFloat8E4M3); }
+TEST_P(Gemm, MXFP8WithOutliers) {
+  for (const auto layout : {kNVTELayoutFolded, kNVTELayoutPlain}) {
+    const Kind kind{kNVTEMXFP8, kNVTEFloat8E4M3, layout};
+    check({kind, 1, 0, 131, 300, 37, kNVTEPrecisionDefault, true, 1});
+    check({kind, 0, 1, 45, 4300, 70, kNVTEPrecisionDefault, false, 9});
+  }
+}
 TEST_P(Gemm, NVFP4) { check_every_path(kNVTENVFP4, kNVTEFloat4E2M1); }
 TEST_P(Gemm, FP8) { check_every_path(kNVTEFP8, kNVTEFloat8E4M3); }
 TEST_P(Gemm, BlockFP8) {

@@ -23,8 +23,7 @@ SPECS = {
 
 
 def layouts_of(format):
-    layouts = ("plain", "gemm", "folded") if format == "mxfp8" else ("plain", "gemm")
-    for spec, layout in itertools.product(SPECS[format], layouts):
+    for spec, layout in itertools.product(SPECS[format], ("plain", "gemm")):
         yield spec._replace(layout=layout, keep_nonfinite=True)
 
 
@@ -75,10 +74,27 @@ def test_gathered_bytes_are_those_of_the_unsharded_cast(ranks, format):
     ranks.run(check_bytes, format)
 
 
+def check_folded():
+    spec, counts = MXFP8_E4M3.with_layout("folded"), [64] * dist.get_world_size()
+    x = matrix(sum(counts), 72)
+    x[0] = 6e4
+    assert_same_bytes(gathered(x, spec, counts, col=False), kernels.quantize(x, spec, col=False))
+    col = gathered(x, spec, counts, row=False).col
+    parts = [kernels.quantize(part, spec).col for part in x.split(counts)]
+    assert col.spec == spec.with_layout("gemm")  # so that the GEMM folds whole columns
+    assert torch.equal(
+        kernels.dequantize(col, x.dtype), torch.cat([kernels.dequantize(p, x.dtype) for p in parts])
+    )
+
+
+def test_folded_shards_need_no_common_scale(ranks):
+    ranks.run(check_folded)
+
+
 def check_reference():
     counts = [32] * (dist.get_world_size() - 1) + [7]
     x = matrix(sum(counts), 40)
-    for spec in (NVFP4._replace(hadamard=True), FP8, MXFP8_E4M3.with_layout("folded")):
+    for spec in (NVFP4._replace(hadamard=True), FP8):
         expected = kernels.quantize(x, spec)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(casts, "backend_for", lambda device: reference)
@@ -92,7 +108,7 @@ def test_the_reference_shares_the_same_maxima(ranks):
 def check_fusions():
     counts = [32] * dist.get_world_size()
     x, rank = matrix(sum(counts), 64), dist.get_rank()
-    for spec in (NVFP4, FP8, MXFP8_E4M3.with_layout("folded")):
+    for spec in (NVFP4, FP8, MXFP8_E4M3):
         sums, own_sums = x.new_empty(2, 32, dtype=torch.float32).unbind()
         fusion = Fusion(activation=Activation(FUNCTIONS[0], True, 1.0, 0.0, 0.0))
         got = gathered(x, spec, counts, fusion=fusion._replace(sums=sums))
@@ -113,9 +129,9 @@ def test_fused_and_delayed_casts(ranks):
 
 def check_columns():
     x = matrix(64 * dist.get_world_size(), 32).T.contiguous()
-    for spec in (NVFP4, FP8, MXFP8_E4M3.with_layout("folded")):
+    for spec in (NVFP4, FP8, MXFP8_E4M3):
         own = x.split(64, dim=1)[dist.get_rank()]
-        got = collectives.quantize_shard(own, spec, True, True, [], [None])
+        got = collectives.quantize_shard(own, spec, True, True, [None])
         for part, whole in zip(got, kernels.quantize(x, spec), strict=True):
             expected = kernels.dequantize(whole, x.dtype).split(64, dim=1)[dist.get_rank()]
             assert torch.equal(kernels.dequantize(part, x.dtype), expected)

@@ -14,6 +14,7 @@ from jax_helpers import RECIPES, assert_close, draw, error, layer_of, step_of
 
 import transformer_engine.jax as te
 from transformer_engine.common.recipe import NVFP4BlockScaling
+from transformer_engine.jax.backends.native import products
 from transformer_engine.jax.kernels.routes import use_backend
 from transformer_engine.jax.quantize import QuantizerFactory
 
@@ -89,16 +90,30 @@ def test_block_fp8():
     assert_close(step(*sharded), step(*whole), SAME)
 
 
-def test_folded_rows_share_their_scales(emulate):
-    x, w, dy = draw((64, 128), (128, 64), (64, 64))
-    x[:, 0] = 1e5  # so the other shard's values lose bits, as they do on one device
-    w[0] = 0
+@pytest.mark.parametrize(
+    ("specs", "layouts"),
+    [
+        ((P("dp", "tp"), P("tp"), P("dp")), ["folded", "folded"]),
+        ((P("dp"), P("dp"), P("dp")), ["folded", "gemm"]),
+    ],
+    ids=["split sum", "gathered weight"],
+)
+def test_shards_fold_their_own_parts_of_a_line(emulate, monkeypatch, specs, layouts):
+    x, w, dy = draw((256, 256), (256, 32), (256, 32))
+    x[:, 0], w[0] = 1e5, 0
+    step, seen = step_of(layer_of(RECIPES["mxfp8"])), {}
+    expected = jax.block_until_ready(jax.jit(step)(x, w, dy))
+
+    def watched(call, operand, reads=products.reads_operand):
+        seen[operand.lines, operand.columnwise] = operand.spec.layout
+        return reads(call, operand)
+
+    monkeypatch.setattr(products, "reads_operand", watched)
     with emulate(90):
-        step = jax.jit(step_of(layer_of(RECIPES["mxfp8"])))
-        expected = jax.block_until_ready(step(x, w, dy))
-        sharded = put((x, w, dy), (P("dp", "tp"), P("tp"), P("dp")), mesh_of())
-        assert_close(step(*sharded), expected, SAME)
-    assert error(expected[0], x @ w) > 0.1
+        forward = jax.jit(layer_of(RECIPES["mxfp8"]))
+        jax.block_until_ready(forward(*put((x, w), specs[:2], mesh_of())))
+        assert [seen[128, False], seen[32, True]] == layouts
+        assert_close(jax.jit(step)(*put((x, w, dy), specs, mesh_of())), expected, 1e-4)
 
 
 def test_shards_that_cut_a_tile_are_gathered_with_a_warning():

@@ -73,7 +73,7 @@ def vectors():
 def emulate(double_path):
     """emulate(120) sends the CPU's products through the GPU's calling code and the double."""
     double = ctypes.CDLL(str(double_path))
-    for counter in ("matmul", "heuristic", "fast_accum"):
+    for counter in ("matmul", "heuristic", "fast_accum", "algorithm_66"):
         getattr(double, f"double_{counter}_calls").restype = ctypes.c_int64
 
     def start(capability, version=130100):

@@ -31,7 +31,7 @@ def train(recipe, rows):
 
 
 @pytest.mark.parametrize("rows", [1, 27, 150])
-@pytest.mark.parametrize("capability", [100, 120, 121])
+@pytest.mark.parametrize("capability", [100, 110, 120, 121])
 @pytest.mark.parametrize("name", NATIVE)
 def test_training_is_native_and_matches_the_reference(emulate, monkeypatch, name, capability, rows):
     monkeypatch.setenv("NVTE_BACKEND", "reference")
@@ -93,15 +93,6 @@ def test_an_old_library_is_a_hard_error(emulate, monkeypatch, recipe):
         assert not supported and "12.8.3" in reason
 
 
-@pytest.mark.parametrize("zero_count", [0, 1])
-def test_no_kernel_is_an_error_with_a_way_out(emulate, zero_count):
-    double = emulate(120)
-    double.double_refuse_all(1), double.double_refuse_with_zero_count(zero_count)
-    with pytest.raises(NotSupportedError, match="NVTE_DISABLE_NATIVE_BLOCK_SCALING=1"):
-        train(RECIPES["mxfp8"], 27)
-    assert double.double_matmul_calls(ANY, ANY) == 0
-
-
 @each_steady_recipe
 def test_the_bias_is_added_afterwards_if_no_kernel_fuses_it(emulate, recipe):
     layer = te.Linear(64, 64, device="cpu", params_dtype=torch.bfloat16)
@@ -111,26 +102,6 @@ def test_the_bias_is_added_afterwards_if_no_kernel_fuses_it(emulate, recipe):
     fused = train_step(layer, x, recipe)[0]
     emulate(120).double_refuse_bias(1)
     assert 0 < relative_error(train_step(layer, x, recipe)[0], fused.double()) < 4e-3
-
-
-def test_an_uneven_split_of_k_is_avoided(emulate):
-    emulate(100)
-    expected = train(RECIPES["mxfp8"], 27)
-    emulate(100).double_split_k(3)
-    assert_same(train(RECIPES["mxfp8"], 27), expected)
-
-
-@pytest.mark.parametrize(
-    ("version", "outputs", "is_native"),
-    [(130100, 96, False), (130100, 128, True), (130400, 96, True)],
-)
-def test_sm103_avoids_its_faulty_nvfp4_shapes(emulate, version, outputs, is_native):
-    double, layer = emulate(103, version), te.Linear(64, outputs, device="cpu")
-    with te.autocast(recipe=RECIPES["nvfp4"]):
-        layer(torch.ones(4, 64))  # the check on first use
-        before = double.double_matmul_calls(*NATIVE["nvfp4"])
-        layer(torch.ones(4, 64))
-    assert double.double_matmul_calls(*NATIVE["nvfp4"]) - before == is_native
 
 
 def test_the_heuristic_is_asked_once_per_problem(emulate):

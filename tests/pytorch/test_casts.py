@@ -39,7 +39,7 @@ OPTIONS = [
     FP8_BLOCK._replace(square=True, power_of_two=False),
 ]
 SPECS = [spec._replace(layout=layout) for spec in OPTIONS for layout in ("plain", "gemm")]
-SPECS += [spec._replace(layout="folded") for spec in OPTIONS[:2]]
+SPECS += [spec._replace(layout="folded") for spec in OPTIONS if spec.block == 32 and not spec.floor]
 each_spec = pytest.mark.parametrize(
     "spec",
     SPECS,

@@ -13,9 +13,12 @@ import transformer_engine.pytorch as te
 from transformer_engine.cli.common import name_of, recipes, table
 from transformer_engine.cli.stack import Sizes, training_table
 from transformer_engine.cli.timing import Step, median_seconds
+from transformer_engine.common import fp8_as_mxfp8
 from transformer_engine.common.plan import PRECISIONS, plan_for
 from transformer_engine.common.recipe import Recipe
+from transformer_engine.pytorch.backends.native.fields import index_of
 from transformer_engine.pytorch.kernels import route_for
+from transformer_engine.pytorch.kernels.comparison import compare_fp8_instructions
 from transformer_engine.pytorch.quantization import default_device
 
 
@@ -76,6 +79,19 @@ def _steps(case: LinearCase) -> dict[str, Step]:
     return steps
 
 
+def fp8_instructions_table(found: fp8_as_mxfp8.Comparison) -> str:
+    """SM12x's two ways to run per-tensor FP8, and the one that layers take by default."""
+    rows = [
+        (name, f"{seconds * 1e3:.3f}", "yes" if same else "no", "yes" if taken else "no")
+        for name, seconds, same, taken in (
+            ("plain FP8", found.plain_seconds, True, not found.favours_mxfp8),
+            ("MXFP8 with unit scales", found.mxfp8_seconds, found.same_bits, found.favours_mxfp8),
+        )
+    ]
+    title = "3 per-tensor GEMMs, {} x {} -> {}".format(*fp8_as_mxfp8.TRIAL_SHAPE)
+    return table((title, "ms", "plain FP8's bits", "taken"), rows)
+
+
 def _layer(options: argparse.Namespace, device: torch.device) -> str:
     usual = (16384, 4096, 14336) if device.type == "cuda" else (2048, 1024, 1024)
     m, k, n = options.shape or usual
@@ -86,7 +102,10 @@ def _layer(options: argparse.Namespace, device: torch.device) -> str:
         (name, f"{time * 1e3:.3f}", f"{6 * m * k * n / time / 1e12:.2f}", f"{baseline / time:.2f}x")
         for name, time in seconds.items()
     ]
-    return table(("layer", "ms", "TFLOP/s", "speed"), rows)
+    text = table(("layer", "ms", "TFLOP/s", "speed"), rows)
+    if device.type == "cuda" and fp8_as_mxfp8.has_choice(index_of(device)):
+        text += "\n\n" + fp8_instructions_table(compare_fp8_instructions(device))
+    return text
 
 
 def _model(options: argparse.Namespace, device: torch.device) -> str:

@@ -6,6 +6,7 @@ set(host_sources
     fused_attn/decode/decode_attn.cpp
     gemm/blas.cpp
     gemm/cublaslt_api.cpp
+    gemm/faults.cpp
     gemm/gemm.cpp
     gemm/library.cpp
     gemm/matmul.cpp
@@ -29,6 +30,7 @@ set(portable_sources
     fused_attn/select/select_blocks.cu
     gemm/finish.cu
     gemm/operands.cu
+    gemm/outliers.cu
     norm/norm.cu
     rotary/rotate.cu
     runtime/vector.cu)

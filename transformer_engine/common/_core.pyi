@@ -15,9 +15,9 @@ FusionFields: TypeAlias = tuple[
 ]
 # input, output, config, fusion
 QuantizeCall: TypeAlias = tuple[TensorFields, TensorFields, ConfigFields, FusionFields | None]
-# transa, transb, A, B, D, bias, alpha, beta, precision
+# transa, transb, A, B, D, bias, alpha, beta, precision, fp8_as_mxfp8
 GemmCall: TypeAlias = tuple[
-    bool, bool, TensorFields, TensorFields, TensorFields, int, float, float, int
+    bool, bool, TensorFields, TensorFields, TensorFields, int, float, float, int, bool
 ]
 FactsFields: TypeAlias = tuple[int, int, int, bool, bool]
 # The fields of NVTEAttnProblem, NVTEAttnTensor and NVTEAttnTensors.

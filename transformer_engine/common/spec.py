@@ -20,6 +20,8 @@ MAX_ELEMENTS = 2**40
 LARGEST = {"e4m3": 448.0, "e5m2": 57344.0, "e2m1": 6.0}
 LARGEST_EXPONENT = {"e4m3": 8, "e5m2": 15}
 NVFP4_RANGE = LARGEST["e4m3"] * LARGEST["e2m1"]
+# How the folded layout chooses a line's scale; cast/folded.h gives the reasons.
+FOLDED_RANGE, ANCHOR_QUANTILE, ANCHOR_GAP, STRAY_QUANTILE = 10, 4, 8, 64
 HADAMARD_SIGNS = (1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1)
 
 
@@ -94,12 +96,16 @@ def check_extents(rows: int, cols: int) -> None:
 
 
 def has_maxima(spec: CastSpec) -> bool:
-    """Whether a cast first finds maxima that span more than a block."""
-    return spec.format in ("fp8", "nvfp4") or spec.layout == "folded"
+    """Whether a cast depends on the amax of the whole matrix."""
+    return spec.format in ("fp8", "nvfp4")
 
 
 def has_float_scales(spec: CastSpec) -> bool:
-    return spec.layout == "folded" or spec.scale == "fp32"
+    return spec.scale == "fp32"
+
+
+def has_swizzled_scales(spec: CastSpec) -> bool:
+    return spec.layout != "plain" and spec.scale != "fp32"
 
 
 def is_stored_across(spec: CastSpec, columnwise: bool) -> bool:
@@ -108,8 +114,6 @@ def is_stored_across(spec: CastSpec, columnwise: bool) -> bool:
 
 
 def _scale_shape(spec: CastSpec, lines: int, length: int) -> tuple[int, ...]:
-    if spec.layout == "folded":
-        return (round_up(lines, GEMM_PADDING),)
     if spec.format == "fp8":
         return (1,)
     blocks = ceil_div(length, spec.block)
@@ -123,7 +127,7 @@ def _scale_shape(spec: CastSpec, lines: int, length: int) -> tuple[int, ...]:
 def copy_shapes(
     spec: CastSpec, rows: int, cols: int, columnwise: bool
 ) -> tuple[tuple[int, int], tuple[int, ...]]:
-    """The shapes of a copy's data (bytes) and scales (bytes, or floats if FP32 or folded).
+    """The shapes of a copy's data (bytes) and scales (bytes, or floats if FP32).
 
     This repeats nvte_get_copy_sizes so that it also works on a compiler's symbolic sizes.
     """

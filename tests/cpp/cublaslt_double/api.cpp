@@ -52,16 +52,23 @@ class Registry {
 
 struct Context {};
 
+constexpr int32_t kStages128xAuto = 36;
+
 // What double_reset replaces.
 struct Scenario {
   Platform platform;
   bool refuse_bias = false;
   bool refuse_all = false;
+  bool refuse_narrow = false;
+  bool only_66_is_narrow = false;
+  int32_t variants_of_66 = 1;
   int32_t split_k = 1;
+  int32_t stages_id = kStages128xAuto;
   bool refuse_with_zero_count = false;
   std::string last_refusal;
   int64_t heuristic_calls = 0;
   int64_t fast_accum_calls = 0;
+  int64_t algorithm_66_calls = 0;
   std::map<std::pair<int, int>, int64_t> matmul_calls;  // by type and scale mode of A
 };
 
@@ -119,12 +126,21 @@ Problem gather(State& s, DescHandle desc, LayoutHandle a, LayoutHandle b, Layout
   return {s.descs.at(desc), s.layouts.at(a), s.layouts.at(b), s.layouts.at(c), s.layouts.at(d)};
 }
 
-int32_t splits_of(const Scenario& scenario, const Plan& plan) {
-  return plan.preference.reduction_scheme_mask == 0 ? 1 : scenario.split_k;
+// Best first. As in the real library, algorithm 66 splits K whatever reduction schemes are allowed.
+std::vector<Plan> offer(const Scenario& scenario, const Problem& problem,
+                        const Preference& preference) {
+  std::vector<Plan> plans(scenario.variants_of_66,
+                          {problem, preference, 66, scenario.split_k, scenario.stages_id});
+  if (!(scenario.only_66_is_narrow && problem.narrow())) {
+    plans.push_back({problem, preference, 21, 1, 0});
+  }
+  return plans;
 }
 
 void check_options(const Scenario& scenario, const Problem& problem) {
   require_kernel(!scenario.refuse_all, "no kernel: double_refuse_all is on");
+  require_kernel(!(scenario.refuse_narrow && problem.narrow()),
+                 "no 8- or 4-bit kernel: double_refuse_narrow is on");
   require_kernel(!(scenario.refuse_bias && problem.has_bias()),
                  "no kernel with a bias epilogue: double_refuse_bias is on");
 }
@@ -226,13 +242,16 @@ Status cublasLtMatmulAlgoGetHeuristic(Handle handle, DescHandle desc, LayoutHand
     require_valid(requested_count > 0 && results && returned_count,
                   "the heuristic needs room for a result and for the count");
     *returned_count = 0;
-    const Plan plan{gather(s, desc, a_layout, b_layout, c_layout, d_layout),
-                    s.preferences.at(preference)};
-    check_problem(s.scenario.platform, plan.problem);
-    check_preference(plan.problem, plan.preference);
-    check_options(s.scenario, plan.problem);
-    results[0] = {make_algo(s, plan), plan.preference.workspace_bytes, kSuccess, 1.0f, {}};
-    *returned_count = 1;
+    const Problem problem = gather(s, desc, a_layout, b_layout, c_layout, d_layout);
+    const Preference& preferred = s.preferences.at(preference);
+    check_problem(s.scenario.platform, problem);
+    check_preference(problem, preferred);
+    check_options(s.scenario, problem);
+    for (const Plan& plan : offer(s.scenario, problem, preferred)) {
+      if (*returned_count == requested_count) break;
+      results[(*returned_count)++] = {
+          make_algo(s, plan), preferred.workspace_bytes, kSuccess, 1.0f, {}};
+    }
   });
   return status == kNotSupported && zero_count ? kSuccess : status;
 }
@@ -241,9 +260,12 @@ Status cublasLtMatmulAlgoConfigGetAttribute(const Algo* algo, int32_t attribute,
                                             size_t size, size_t* written) {
   return guarded([&](State& s) {
     require_valid(algo && buffer && written && size == sizeof(int32_t), "a bad algo or buffer");
-    require_valid(attribute == 0 || attribute == 2, "algo attribute ", attribute,
+    require_valid(attribute == 0 || attribute == 2 || attribute == 6, "algo attribute ", attribute,
                   " is not modelled");
-    *static_cast<int32_t*>(buffer) = attribute == 0 ? 66 : splits_of(s.scenario, plan_of(s, *algo));
+    const Plan& plan = plan_of(s, *algo);
+    *static_cast<int32_t*>(buffer) = attribute == 0   ? plan.id
+                                     : attribute == 2 ? plan.splits
+                                                      : plan.stages_id;
     *written = size;
   });
 }
@@ -260,8 +282,7 @@ Status cublasLtMatmul(Handle handle, DescHandle desc, const void* alpha, const v
     check_buffers(problem, buffers);
     if (algo) {
       check_plan(plan_of(s, *algo), problem, buffers);
-      require_valid(problem.operand_a().k() % splits_of(s.scenario, plan_of(s, *algo)) == 0,
-                    "uneven split of K");
+      s.scenario.algorithm_66_calls += plan_of(s, *algo).id == 66;
     } else {
       check_options(s.scenario, problem);  // Without an algo, cuBLASLt asks the heuristic itself.
     }
@@ -282,8 +303,20 @@ void double_refuse_bias(int refuse) {
   locked([&](State& s) { s.scenario.refuse_bias = refuse != 0; });
 }
 
-void double_split_k(int splits) {
-  locked([&](State& s) { s.scenario.split_k = splits; });
+void double_shape_algorithm_66(int variants, int splits, int stages_id) {
+  locked([&](State& s) {
+    s.scenario.variants_of_66 = variants;
+    s.scenario.split_k = splits;
+    s.scenario.stages_id = stages_id;
+  });
+}
+
+void double_only_66_is_narrow(int on) {
+  locked([&](State& s) { s.scenario.only_66_is_narrow = on != 0; });
+}
+
+void double_refuse_narrow(int refuse) {
+  locked([&](State& s) { s.scenario.refuse_narrow = refuse != 0; });
 }
 
 void double_refuse_all(int refuse) {
@@ -314,6 +347,10 @@ int64_t double_matmul_calls(int a_data_type, int a_scale_mode) {
     }
     return total;
   });
+}
+
+int64_t double_algorithm_66_calls(void) {
+  return locked([](State& s) { return s.scenario.algorithm_66_calls; });
 }
 
 int64_t double_fast_accum_calls(void) {

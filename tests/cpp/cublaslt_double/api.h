@@ -101,15 +101,15 @@ Status cublasLtMatmulPreferenceSetAttribute(PreferenceHandle preference,
                                             PreferenceAttribute attribute, const void* buffer,
                                             size_t size);
 
-// Returns at most one algo. It relies on all the workspace and alignment that the preference
-// offers, as a real one may.
+// Offers algorithm 66, then algorithm 21. Each relies on all the workspace and alignment that the
+// preference offers, as a real one may.
 Status cublasLtMatmulAlgoGetHeuristic(Handle handle, DescHandle desc, LayoutHandle a_layout,
                                       LayoutHandle b_layout, LayoutHandle c_layout,
                                       LayoutHandle d_layout, PreferenceHandle preference,
                                       int requested_count, HeuristicResult results[],
                                       int* returned_count);
 
-// Knows ALGO_CONFIG_ID (0), which is always 66, and ALGO_CONFIG_SPLITK_NUM (2).
+// Knows ALGO_CONFIG_ID (0), ALGO_CONFIG_SPLITK_NUM (2) and ALGO_CONFIG_STAGES_ID (6).
 Status cublasLtMatmulAlgoConfigGetAttribute(const Algo* algo, int32_t attribute, void* buffer,
                                             size_t size, size_t* written);
 
@@ -126,9 +126,12 @@ void double_reset(int compute_capability, size_t version);
 
 // The heuristic finds no kernel with a bias epilogue.
 void double_refuse_bias(int refuse);
-// Algos that may split K do so this many times, and a product whose splits are uneven is refused,
-// standing in for the real library's wrong sums.
-void double_split_k(int splits);
+// The heuristic offers algorithm 66 `variants` times, with this split of K and these stages.
+void double_shape_algorithm_66(int variants, int splits, int stages_id);
+// No algorithm but 66 has 8- or 4-bit kernels.
+void double_only_66_is_narrow(int on);
+// The heuristic finds no 8- or 4-bit kernel.
+void double_refuse_narrow(int refuse);
 // The heuristic finds no kernel at all.
 void double_refuse_all(int refuse);
 // The heuristic reports "no kernel" as success with a count of 0 instead of kNotSupported.
@@ -142,6 +145,8 @@ const char* double_last_refusal(void);
 int64_t double_heuristic_calls(void);
 // Products computed with this type and scale mode of A; -1 matches any.
 int64_t double_matmul_calls(int a_data_type, int a_scale_mode);
+// Products computed by algorithm 66, which has most of the real library's published faults.
+int64_t double_algorithm_66_calls(void);
 // Products computed with FAST_ACCUM set.
 int64_t double_fast_accum_calls(void);
 

@@ -108,6 +108,7 @@ struct Buffers {
 struct Plan {
   Problem problem;
   Preference preference;
+  int32_t id, splits, stages_id;
 };
 
 }  // namespace lt_double

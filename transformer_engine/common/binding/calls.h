@@ -27,8 +27,8 @@ using FusionFields = std::tuple<std::optional<NormFields>, std::optional<Activat
                                 std::optional<TensorFields>, VectorFields, Address>;
 using QuantizeCall =
     std::tuple<TensorFields, TensorFields, ConfigFields, std::optional<FusionFields>>;
-using GemmCall =
-    std::tuple<bool, bool, TensorFields, TensorFields, TensorFields, Address, float, float, int>;
+using GemmCall = std::tuple<bool, bool, TensorFields, TensorFields, TensorFields, Address, float,
+                            float, int, bool>;
 
 struct NotSupported : std::runtime_error {
   using std::runtime_error::runtime_error;
@@ -142,12 +142,13 @@ inline void decode(const TensorFields& input, bool columnwise, const TensorField
 // C is D.
 struct Gemm {
   Gemm(const GemmCall& call, const Memory& memory) {
-    const auto& [trans_a, trans_b, A, B, D, bias, scale_product, scale_d, precision] = call;
+    const auto& [trans_a, trans_b, A, B, D, bias, scale_product, scale_d, precision, as_mxfp8] =
+        call;
     std::tie(transa, transb, alpha, beta) = std::tie(trans_a, trans_b, scale_product, scale_d);
     a = memory.tensor(A);
     b = memory.tensor(B);
     d = memory.tensor(D);
-    config = {static_cast<NVTEMatmulPrecision>(precision), memory.pointer(bias), false};
+    config = {static_cast<NVTEMatmulPrecision>(precision), memory.pointer(bias), false, as_mxfp8};
   }
 
   size_t workspace_size() const {

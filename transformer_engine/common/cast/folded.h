@@ -1,31 +1,111 @@
-// MXFP8 with each line's largest block scale applied to the whole line. The elements are floating
-// point and the scales powers of two, so the values are MXFP8's except below 2^-14.8 of the line's
-// maximum (E4M3). Hopper's FP8 tensor cores take this form.
+// Folded MXFP8: the GEMM layout, with block scales raised so that most blocks of a line share one.
+//
+// Hopper's FP8 tensor cores take one scale per line. Elements are floating point and scales are
+// powers of two, so raising a block's scale changes only values that become subnormal. A block far
+// above the rest of its line would flush the rest to zero. Such an outlier block keeps its own
+// scale instead, and gemm/outliers.h adds its share to the GEMM's result.
 #pragma once
 
+#include "cast/line_scales.h"
 #include "cast/mxfp8.h"
 
 namespace te {
 
-// The scale of a line from its largest E8M0 code. It is normal, since cuBLASLt may flush
-// subnormals, and infinite for a code that only non-finite input produces.
-TE_HOST_DEVICE float folded_scale(uint8_t code) {
-  return float_of(code >= kE8M0Max ? kInfinityBits : (code > 0 ? code : 1u) << 23);
-}
-
-TE_HOST_DEVICE float folded_multiplier(float scale) {
-  const uint32_t code = bits_of(scale) >> 23;
-  return invert_e8m0(static_cast<uint8_t>(code < kE8M0Max ? code : kE8M0Max));
-}
-
+// The cast's first pass writes MXFP8's block scales and raises them. The second pass reads them.
 struct Folded : Mxfp8 {
-  static constexpr int kBlock = kPerLine;
-  static constexpr Reduce kReduce = Reduce::kLineScales;
+  static constexpr Reduce kReduce = Reduce::kBlockScales;
 
   TE_HOST_DEVICE Folded(const CastJob& job, bool columnwise) : Mxfp8(job, columnwise) {}
 
-  // Monotone in amax, so a line's scale is the largest of those of its parts.
-  TE_HOST_DEVICE float line_scale(float amax) const { return folded_scale(scale_up(amax)); }
+  // What the elements of a block with this stored scale are multiplied by.
+  static TE_HOST_DEVICE float multiplier(uint8_t code) {
+    return invert_e8m0(code < kE8M0Max ? code : kE8M0Max);
+  }
+};
+
+template <class Format>
+constexpr bool kIsFolded = std::is_same_v<Format, Folded>;
+
+// A line's scale is the largest block scale that is at most 2^kFoldedRange times its anchor. A
+// Gaussian block that lies this far under the line's scale changes by about 0.1%.
+constexpr uint32_t kFoldedRange = 10;
+// The anchor is the lower quartile of the line's block scales, zero blocks aside. The smallest
+// scale would not do: gradients and ReLU-like activations fade into tails that carry no weight, and
+// nearly every other block would become an outlier.
+constexpr uint32_t kAnchorQuantile = 4;
+// If a factor of 2^kAnchorGap parts a lower group of blocks from the rest, the anchor is the top of
+// that group: most tokens may be massive padding. The lowest 64th of the blocks is no such group.
+constexpr uint32_t kAnchorGap = 8, kStrayQuantile = 64;
+
+// The anchor of the quad's `which`th line. Walks up its distinct scales from the lowest.
+TE_HOST_DEVICE uint32_t find_anchor(const LineQuad& quad, int which, uint32_t lowest) {
+  uint32_t blocks = 0;
+  quad.for_each_code(which, [&](uint32_t code, uint32_t) { blocks += code != 0; });
+  blocks = quad.sum(blocks);
+  for (uint32_t anchor = lowest, seen = 0;;) {
+    uint32_t equal = 0, next = LineQuad::kNoCode;
+    quad.for_each_code(which, [&](uint32_t code, uint32_t) {
+      equal += code == anchor;
+      if (code > anchor && code < next) next = code;
+    });
+    seen += quad.sum(equal);
+    next = quad.smallest(next);
+    if (seen > blocks / kAnchorQuantile) return anchor;
+    if (seen > blocks / kStrayQuantile && next - anchor >= kAnchorGap) return anchor;
+    anchor = next;
+  }
+}
+
+// The E8M0 code of the scale that the quad's `which`th line shares.
+TE_HOST_DEVICE uint32_t choose_line_code(const LineQuad& quad, int which, uint32_t lowest,
+                                         uint32_t highest) {
+  if (highest > lowest + kFoldedRange) {
+    const uint32_t ceiling = find_anchor(quad, which, lowest) + kFoldedRange;
+    highest = 0;
+    quad.for_each_code(which, [&](uint32_t code, uint32_t) {
+      if (code <= ceiling && code > highest) highest = code;
+    });
+    highest = quad.largest(highest);
+  }
+  // cuBLASLt may flush a subnormal scale, and the top two codes mark blocks with an infinity.
+  return highest < 1 ? 1 : highest < kE8M0Max ? highest : kE8M0Max - 1;
+}
+
+// Writes the target's block scales: the source's, each raised to its line's scale. Both have
+// swizzled scales, and may be the same copy.
+TE_HOST_DEVICE void fold_scales(const LineQuad& source, const Copy& target) {
+  const auto [lowest, highest] = source.find_ranges();
+  uint32_t line_codes = 0;  // a byte for each line, and zero for padding
+  for (int which = 0; which < LineQuad::kLines; ++which) {
+    if (source.line(which) >= target.lines) break;
+    const uint32_t code =
+        choose_line_code(source, which, byte_of(lowest, which), byte_of(highest, which));
+    line_codes |= code << 8 * which;
+  }
+  const auto blocks = static_cast<uint32_t>(ceil_div(target.length, Folded::kBlock));
+  source.for_each_tile([&](uint32_t tile, const LineQuad::Words& words) {
+    LineQuad::Words raised{};
+    TE_UNROLL
+    for (int which = 0; which < LineQuad::kLines; ++which) {
+      const uint32_t line_code = byte_of(line_codes, which);
+      TE_UNROLL
+      for (int block = 0; block < kScaleTileBlocks; ++block) {
+        if (line_code == 0 || tile * kScaleTileBlocks + block >= blocks) continue;
+        const uint32_t code = byte_of(words.at[which], block);
+        raised.at[which] |= (code > line_code ? code : line_code) << 8 * block;
+      }
+    }
+    raised.store(target.scales + source.offset_of(tile));
+  });
+}
+
+// Folds the scales of a cast's copies in place.
+struct FoldCastScales {
+  const uint8_t* skip;
+
+  TE_HOST_DEVICE void operator()(const LineQuad& quad, const Copy& copy, int /*side*/) const {
+    if (!(skip && *skip)) fold_scales(quad, copy);
+  }
 };
 
 }  // namespace te

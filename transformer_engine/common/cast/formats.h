@@ -8,35 +8,18 @@
 
 namespace te {
 
-// Sets the tensor amaxes or line scales to the value that the first pass raises them from. The body
-// of a for_each over (2 copies, longest()).
+// Sets a copy's tensor amax to zero, from where the first pass raises it. The body of a for_each
+// over (2 copies, 1).
 struct ResetMaxima {
   TE_HOST_DEVICE explicit ResetMaxima(const CastJob& job)
-      : row(job.row), col(job.col), skip(job.skip) {
-    if (job.amax && !job.scale) {
-      row.values = job.amax;
-      row.count = 1;
-    }
+      : row(job.amax && !job.scale ? job.amax : job.row.amax), col(job.col.amax), skip(job.skip) {}
+
+  TE_HOST_DEVICE void operator()(uint32_t columnwise, uint32_t /*item*/ = 0) const {
+    float* amax = columnwise ? col : row;
+    if (amax && !(skip && *skip)) *amax = 0.f;
   }
 
-  TE_HOST_DEVICE int64_t longest() const { return row.count > col.count ? row.count : col.count; }
-
-  TE_HOST_DEVICE void operator()(int64_t columnwise, int64_t i) const {
-    const Maxima maxima = columnwise ? col : row;
-    if (i < maxima.count && !(skip && *skip)) maxima.values[i] = maxima.start;
-  }
-
-  struct Maxima {
-    TE_HOST_DEVICE explicit Maxima(const Copy& copy) {
-      const bool folded = copy.layout == kNVTELayoutFolded;
-      values = folded ? copy.float_scales() : copy.amax;
-      count = values == nullptr ? 0 : folded ? copy.stored_rows : 1;
-      start = folded ? folded_scale(0) : 0.f;
-    }
-    float* values;
-    int64_t count;
-    float start;
-  } row, col;
+  float *row, *col;
   const uint8_t* skip;
 };
 

@@ -2,7 +2,7 @@
 //
 // Both cut the input into 128x128 tiles and each line of a tile into strips of 16 values. A format
 // (mxfp8.h, nvfp4.h, folded.h, fp8.h) is a struct built once per copy, with:
-//   kBlock                     elements per scale, or kPerLine or kPerTensor
+//   kBlock                     elements per scale, or kPerTensor
 //   kReduce                    what a first pass over the input must find
 //   block_scale(amax)          if its scales are bytes
 //   scale(strip, multiplier)
@@ -21,13 +21,13 @@ using Strip = float[kStrip];
 
 static_assert(kTile == kWideBlock);
 
-constexpr int kPerLine = 0, kPerTensor = -1;
+constexpr int kPerTensor = -1;
 template <class Format>
 constexpr bool kHasByteScales = Format::kBlock == 16 || Format::kBlock == 32;
 
 // NVFP4's copies each have an amax, since one may be transformed. Per-tensor FP8's share a plain
 // one.
-enum class Reduce { kNothing, kCopyAmax, kPlainAmax, kLineScales };
+enum class Reduce { kNothing, kCopyAmax, kPlainAmax, kBlockScales };
 
 // How an amax becomes an FP32 scale.
 struct ScaleRule {
@@ -105,6 +105,7 @@ TE_HOST_DEVICE void store_codes(const Copy& copy, uint32_t row, uint32_t index,
 }
 
 void reset_maxima(const CastJob& job, const Queue& queue);
+void fold_cast_scales(const CastJob& job, const Queue& queue);
 void quantize_on_host(const CastJob& job);
 void quantize_on_gpu(const CastJob& job, const Queue& queue);
 

@@ -146,8 +146,12 @@ void run(const CastJob& job, const Queue& queue) {
 }  // namespace
 
 void reset_maxima(const CastJob& job, const Queue& queue) {
-  const ResetMaxima reset(job);
-  for_each(queue, 2, reset.longest(), reset);
+  for_each(queue, 2, 1, ResetMaxima(job));
+}
+
+void fold_cast_scales(const CastJob& job, const Queue& queue) {
+  const QuadsOfBoth<FoldCastScales> both{job.row, job.col, {job.skip}};
+  for_each(queue, both.warps(queue.on_host()), lanes_of(queue), both);
 }
 
 }  // namespace te

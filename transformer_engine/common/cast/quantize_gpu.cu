@@ -29,10 +29,11 @@ void launch(CastJob job, const Queue& queue) {
         if (status != cudaErrorCooperativeLaunchTooLarge) return check_launch("quantize_kernel");
         cudaGetLastError();  // this process has only a share of the card
       }
-      reset_maxima(job, queue);
+      if (!kIsFolded<Format>) reset_maxima(job, queue);
       const auto reduce = allow_tile(reduce_kernel<Format, T>);
       reduce<<<tiles, kTileThreads, kBytes, stream>>>(job);
       check_launch("reduce_kernel");
+      if (kIsFolded<Format>) fold_cast_scales(job, queue);
     }
   }
   if (!job.second_pass) return;

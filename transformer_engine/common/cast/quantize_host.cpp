@@ -144,19 +144,6 @@ TE_VECTORIZED void find_line_amax(const Lines& lines, float (&amax)[kTile]) {
   }
 }
 
-void find_line_scales(const CastJob& job) {
-  std::mutex mutex;
-  for_each_tile(job, job.row.present, job.col.present, nullptr, [&](Lines& lines, bool columnwise) {
-    float amax[kTile];
-    find_line_amax(lines, amax);
-    float* scales = job.copy(columnwise).float_scales() + lines.first_line;
-    const std::lock_guard lock(mutex);
-    for (int line = 0; line < lines.count; ++line) {
-      scales[line] = std::max(scales[line], Folded(job, columnwise).line_scale(amax[line]));
-    }
-  });
-}
-
 using BlockValues = float[kTile][kStripsPerLine];
 
 // Gives each line of a square of `side` lines the largest amax among them.
@@ -199,6 +186,21 @@ void apply_block_scales(const Format& format, const Copy& copy, bool square, Lin
   }
 }
 
+// The first pass of a folded cast.
+TE_VECTORIZED void store_block_scales(const CastJob& job, bool columnwise, Lines& lines) {
+  const Copy copy = job.copy(columnwise);
+  apply_block_scales(Mxfp8(job, columnwise), copy, job.square_blocks, lines);
+}
+
+void apply_folded_scales(const Copy& copy, Lines& lines) {
+  for (int line = 0; line < lines.count; ++line) {
+    for (int i = 0; i < lines.strip_count; ++i) {
+      const int64_t at = copy.scale_offset(lines.first_line + line, (lines.first_strip + i) / 2);
+      scale_strip(lines.strips[line][i], Folded::multiplier(copy.scales[at]));
+    }
+  }
+}
+
 template <class Format, class Multiplier>
 void scale_lines(const Format& format, Lines& lines, const Multiplier& multiplier_of) {
   for (int line = 0; line < lines.count; ++line) {
@@ -230,13 +232,12 @@ template <class Format>
 TE_VECTORIZED void quantize_lines(const CastJob& job, bool columnwise, Lines& lines) {
   const Format format(job, columnwise);
   const Copy copy = job.copy(columnwise);  // a local copy, which byte stores cannot alias
-  if constexpr (kHasByteScales<Format>) {
+  if constexpr (kIsFolded<Format>) {
+    apply_folded_scales(copy, lines);
+  } else if constexpr (kHasByteScales<Format>) {
     apply_block_scales(format, copy, job.square_blocks, lines);
   } else if constexpr (Format::kBlock == kTile) {
     apply_wide_block_scales(format, copy, job.square_blocks, lines);
-  } else if constexpr (Format::kBlock == kPerLine) {
-    const float* scales = copy.float_scales() + lines.first_line;
-    scale_lines(format, lines, [&](int line) { return folded_multiplier(scales[line]); });
   } else {
     if (lines.first_line == 0 && lines.first_strip == 0) format.store_scale(copy);
     scale_lines(format, lines, [&](int) { return format.multiplier; });
@@ -265,7 +266,11 @@ void quantize_on_host(const CastJob& job) {
       reset_maxima(job, {kNVTEHost, nullptr});
       if (Format::kReduce == Reduce::kCopyAmax) find_copy_amax(job);
       if (Format::kReduce == Reduce::kPlainAmax && job.amax) raise_plain_amax(job);
-      if (Format::kReduce == Reduce::kLineScales) find_line_scales(job);
+      if (Format::kReduce == Reduce::kBlockScales) {
+        for_each_tile(job, job.row.present, job.col.present, nullptr,
+                      [&](Lines& lines, bool column) { store_block_scales(job, column, lines); });
+        fold_cast_scales(job, {kNVTEHost, nullptr});
+      }
     }
     if (!job.second_pass) return;
     for_each_tile(

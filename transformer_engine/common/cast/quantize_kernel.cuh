@@ -13,11 +13,15 @@ namespace te {
 
 struct TileScales {
   alignas(16) uint8_t codes[2][kTile][kStripsPerLine];  // [copy][line][block]
-  // Folded: [copy][line]. Plain MXFP8 columns: [block][line].
-  alignas(16) float multipliers[kTile / 32][kTile];
+  alignas(16) float multipliers[kTile / 32][kTile];     // of plain MXFP8 columns: [block][line]
 };
 
 static_assert(Tile<float>::kBytes + sizeof(TileScales) <= 99 * 1024, "SM89 and SM120 offer 99 KB");
+
+// A line of the tile for this thread. A warp's words of scales are then contiguous when swizzled.
+__device__ __forceinline__ uint32_t line_in_swizzled_order() {
+  return threadIdx.x % 4 * 32 + threadIdx.x % kTile / 4;
+}
 
 // One copy of one tile.
 template <class Format, class T, bool kColumnwise>
@@ -68,9 +72,9 @@ struct CopyCaster {
         }
         use(line, strip, scale);
       });
-    } else if constexpr (Format::kBlock == kPerLine) {
+    } else if constexpr (kIsFolded<Format>) {
       for_each_strip(own_first_line(), [&](uint32_t line, Strip& strip) {
-        use(line, strip, scales.multipliers[kColumnwise][line]);
+        use(line, strip, Folded::multiplier(scales.codes[kColumnwise][line][own_strip() / 2]));
       });
     } else {
       const float square = job.square_blocks ? square_amax() : 0.f;
@@ -125,8 +129,7 @@ struct CopyCaster {
       }
       return;
     }
-    // In this order a warp's words are contiguous in the swizzled layout.
-    const uint32_t line = threadIdx.x % 4 * 32 + threadIdx.x % kTile / 4;
+    const uint32_t line = line_in_swizzled_order();
     const uint32_t block = threadIdx.x / kTile * 4;
     if (block >= kBlocks || first_block + block >= copy().scale_blocks) return;
     using Word = Pack<uint32_t, 1>;
@@ -135,44 +138,91 @@ struct CopyCaster {
   }
 };
 
+// The first pass of a folded cast: MXFP8's block scales, without the codes.
 template <class T>
-__device__ __forceinline__ void load_line_multipliers(const CastJob& job, const Tile<T>& tile,
-                                                      TileScales& scales) {
-  const OwnLine own(job, tile);
-  scales.multipliers[own.columnwise][own.local] =
-      own.is_real() ? folded_multiplier(own.copy.float_scales()[own.line]) : 0.f;
+__device__ __forceinline__ void store_block_scales(const CastJob& job, const Tile<T>& tile,
+                                                   TileScales& scales) {
+  const Mxfp8 format(job, false);
+  const CopyCaster<Mxfp8, T, false> rows{tile, format, job, scales, 0.f};
+  const CopyCaster<Mxfp8, T, true> cols{tile, format, job, scales, 0.f};
+  const auto nothing = [](uint32_t, Strip&, float) {};
+  if (job.row.present) rows.for_each_scaled_strip(nothing);
+  if (job.col.present) cols.for_each_scaled_strip(nothing);
+  __syncthreads();
+  if (job.row.present) rows.store_scales();
+  if (job.col.present) cols.store_scales();
 }
 
-// For a cooperative launch, in which every tile is on the GPU at once and the first pass is part of
-// the same kernel.
-__device__ __forceinline__ void reset_maxima_together(const CastJob& job) {
+// Each thread fetches the four folded scales of one line of one copy.
+template <class T>
+__device__ __forceinline__ void load_block_scales(const CastJob& job, const Tile<T>& tile,
+                                                  TileScales& scales) {
+  static_assert(kTileThreads == 2 * kTile);
+  const bool columnwise = threadIdx.x >= kTile;
+  const Copy& copy = job.copy(columnwise);
+  if (!copy.present) return;
+  const uint32_t line = line_in_swizzled_order();
+  const int64_t offset =
+      copy.scale_offset(tile.first_line(columnwise) + line, tile.first_strip(columnwise) / 2);
+  Pack<uint32_t, 1>::load(copy.scales + offset).store(scales.codes[columnwise][line]);
+}
+
+// The first pass within a cooperative launch, in which every tile is on the GPU at once.
+template <class Format, class T>
+__device__ __forceinline__ void reduce_together(const CastJob& job, const Tile<T>& tile,
+                                                TileScales& scales) {
   const auto grid = cooperative_groups::this_grid();
-  const ResetMaxima reset(job);
-  for (uint32_t i = grid.thread_rank(); i < reset.longest(); i += grid.size()) {
-    reset(0, i);
-    reset(1, i);
+  if constexpr (kIsFolded<Format>) {
+    store_block_scales(job, tile, scales);
+    grid.sync();
+    using Quads = QuadsOfBoth<FoldCastScales>;
+    const uint32_t warps = Quads::warps_for(job.row, false) + Quads::warps_for(job.col, false);
+    for (uint32_t warp = grid.thread_rank() / 32; warp < warps; warp += grid.size() / 32) {
+      Quads::visit_warp(job.row, job.col, {}, warp, threadIdx.x % 32);
+    }
+    grid.sync();
+    load_block_scales(job, tile, scales);
+    __syncthreads();
+  } else {
+    raise_maxima<Format>(job, tile);
+    grid.sync();
   }
-  grid.sync();
+}
+
+// The first pass. Tiles go last to first: the input's producer left its end in L2, and this pass
+// leaves its beginning there for the cast.
+template <class Format, class T>
+__global__ void __launch_bounds__(kTileThreads, kResidentBlocks<T>)
+    reduce_kernel(const __grid_constant__ CastJob job) {
+  if (job.is_skipped()) return;
+  const Tile<T> tile(job.input, gridDim.x - 1 - blockIdx.x);
+  tile.start_loading(job);
+  tile.finish_loading(job);
+  if constexpr (kIsFolded<Format>) {
+    __shared__ TileScales scales;
+    store_block_scales(job, tile, scales);
+  } else {
+    raise_maxima<Format>(job, tile);
+  }
 }
 
 template <class Format, class T>
 __global__ void __launch_bounds__(kTileThreads, kResidentBlocks<T>)
     quantize_kernel(const __grid_constant__ CastJob job, bool cooperative) {
   __shared__ TileScales scales;
-  constexpr bool kReduces = Format::kReduce != Reduce::kNothing;
-  constexpr bool kFolded = Format::kBlock == kPerLine;
+  constexpr bool kFolded = kIsFolded<Format>;
+  constexpr bool kHasAmax = Format::kReduce != Reduce::kNothing && !kFolded;
   if (job.is_skipped()) return;
   const Tile<T> tile(job.input, blockIdx.x);
   tile.start_loading(job);
-  if (kReduces && cooperative) reset_maxima_together(job);
-  if (kFolded && !cooperative) load_line_multipliers(job, tile, scales);
-  tile.finish_loading(job);
-  if (kReduces && (cooperative || (job.scale && job.amax))) raise_maxima<Format>(job, tile);
-  if (kReduces && cooperative) cooperative_groups::this_grid().sync();
-  if (kFolded && cooperative) {
-    load_line_multipliers(job, tile, scales);
-    __syncthreads();
+  if (kHasAmax && cooperative) {
+    if (blockIdx.x == 0 && threadIdx.x < 2) ResetMaxima{job}(threadIdx.x);
+    cooperative_groups::this_grid().sync();
   }
+  if (kFolded && !cooperative) load_block_scales(job, tile, scales);
+  tile.finish_loading(job);
+  if (kHasAmax && job.scale && job.amax) raise_maxima<Format>(job, tile);
+  if ((kHasAmax || kFolded) && cooperative) reduce_together<Format>(job, tile, scales);
 
   const Format row_format(job, false), col_format(job, true);
   const float whole_amax = Format::kBlock == kTile && job.square_blocks ? tile_amax(tile) : 0.f;
@@ -180,11 +230,11 @@ __global__ void __launch_bounds__(kTileThreads, kResidentBlocks<T>)
   const CopyCaster<Format, T, true> cols{tile, col_format, job, scales, whole_amax};
   if (job.row.present) rows.cast();
   if (job.col.present && !job.col.across) cols.cast();
-  if constexpr (Format::kBlock == 32) {
+  if constexpr (Format::kBlock == 32 && !kFolded) {
     if (job.col.present && job.col.across) cols.cast_across();
   }
   if (job.column_parts) store_column_parts(job, tile);
-  if constexpr (kHasByteScales<Format>) {
+  if constexpr (kHasByteScales<Format> && !kFolded) {
     __syncthreads();
     if (job.row.present) rows.store_scales();
     if (job.col.present) cols.store_scales();

@@ -45,7 +45,6 @@ TE_HOST_DEVICE float read_scale(const Copy& copy, uint32_t line, uint32_t first)
   if (copy.has_wide_blocks()) {
     return copy.float_scales()[copy.float_scale_offset(line, first / kWideBlock)];
   }
-  if (copy.layout == kNVTELayoutFolded) return copy.float_scales()[line];
   return decode_e8m0(copy.scales[copy.scale_offset(line, first / 32)]);
 }
 

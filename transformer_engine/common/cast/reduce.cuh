@@ -81,62 +81,10 @@ __device__ __forceinline__ void store_column_parts(const CastJob& job, const Til
   });
 }
 
-template <bool kColumnwise, class T>
-__device__ __forceinline__ void find_line_amax(const Tile<T>& tile, float* line_amax) {
-  tile.template for_each_strip<kColumnwise>(own_first_line(), [&](uint32_t line, Strip& strip) {
-    const float amax = line_amax_of(strip);
-    if (own_strip() == 0) line_amax[line] = amax;
-  });
-}
-
-// Each thread stands for one line of one copy.
-struct OwnLine {
-  static_assert(kTileThreads == 2 * kTile);
-
-  template <class T>
-  __device__ OwnLine(const CastJob& job, const Tile<T>& tile)
-      : columnwise(threadIdx.x >= kTile),
-        local(threadIdx.x % kTile),
-        line(tile.first_line(columnwise) + local),
-        copy(job.copy(columnwise)) {}
-
-  __device__ bool is_real() const { return copy.present && line < copy.lines; }
-
-  bool columnwise;
-  uint32_t local, line;
-  const Copy& copy;
-};
-
-template <class Format, class T>
-__device__ __forceinline__ void raise_line_scales(const CastJob& job, const Tile<T>& tile) {
-  __shared__ float line_amax[2][kTile];
-  if (job.row.present) find_line_amax<false>(tile, line_amax[0]);
-  if (job.col.present) find_line_amax<true>(tile, line_amax[1]);
-  __syncthreads();
-
-  const OwnLine own(job, tile);
-  if (!own.is_real()) return;
-  const float scale = Format(job, own.columnwise).line_scale(line_amax[own.columnwise][own.local]);
-  raise_to(own.copy.float_scales() + own.line, bits_of(scale));
-}
-
 template <class Format, class T>
 __device__ __forceinline__ void raise_maxima(const CastJob& job, const Tile<T>& tile) {
   if constexpr (Format::kReduce == Reduce::kCopyAmax) raise_copy_amax(job, tile);
   if constexpr (Format::kReduce == Reduce::kPlainAmax) raise_plain_amax(job, tile);
-  if constexpr (Format::kReduce == Reduce::kLineScales) raise_line_scales<Format>(job, tile);
-}
-
-// Tiles go last to first: the input's producer left its end in L2, and this pass leaves its
-// beginning there for the cast.
-template <class Format, class T>
-__global__ void __launch_bounds__(kTileThreads, kResidentBlocks<T>)
-    reduce_kernel(const __grid_constant__ CastJob job) {
-  if (job.is_skipped()) return;
-  const Tile<T> tile(job.input, gridDim.x - 1 - blockIdx.x);
-  tile.start_loading(job);
-  tile.finish_loading(job);
-  raise_maxima<Format>(job, tile);
 }
 
 }  // namespace te

@@ -61,17 +61,11 @@ struct PadData {
   }
 };
 
-struct FindLineScales {
-  Copy source, target;
-  int64_t blocks;
+struct FoldScalesInto {
+  Copy target;
 
-  TE_HOST_DEVICE void operator()(uint32_t /*row*/, uint32_t line) const {
-    uint8_t largest = 0;
-    for (uint32_t block = 0; line < source.lines && block < blocks; ++block) {
-      const uint8_t code = source.scales[source.scale_offset(line, block)];
-      largest = code > largest ? code : largest;
-    }
-    target.float_scales()[line] = folded_scale(largest);
+  TE_HOST_DEVICE void operator()(const LineQuad& quad, const Copy&, int /*side*/) const {
+    fold_scales(quad, target);
   }
 };
 
@@ -80,8 +74,8 @@ struct FoldData {
   Copy source, target;
 
   TE_HOST_DEVICE void operator()(uint32_t line, uint32_t run) const {
-    const float ratio = multiply(read_scale(source, line, 16 * run),
-                                 folded_multiplier(target.float_scales()[line]));
+    const uint8_t folded = target.scales[target.scale_offset(line, run / 2)];
+    const float ratio = multiply(read_scale(source, line, 16 * run), Folded::multiplier(folded));
     read_scaled<E, 16>(source, line, 16 * run, ratio)
         .store(target.data + line * target.pitch + 16 * run);
   }
@@ -105,7 +99,10 @@ void pad_data(const Copy& source, const Copy& target, const Queue& queue) {
 }
 
 void fold(const Copy& source, const Copy& target, const Queue& queue) {
-  for_each(queue, 1, target.stored_rows, FindLineScales{source, target, blocks_of(source)});
+  const bool is_plain = source.layout == kNVTELayoutPlain;
+  if (is_plain) swizzle_scales(source, target, queue);
+  const QuadsOfBoth<FoldScalesInto> quads{is_plain ? target : source, Copy{}, {target}};
+  for_each(queue, quads.warps(queue.on_host()), lanes_of(queue), quads);
   if (source.dtype == kNVTEFloat8E4M3) return for_each_run(FoldData<E4M3>{source, target}, queue);
   for_each_run(FoldData<E5M2>{source, target}, queue);
 }

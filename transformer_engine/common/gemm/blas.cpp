@@ -1,20 +1,22 @@
 #include "gemm/blas.h"
 
+#include <vector>
+
 namespace te {
 namespace {
 // Enough for experts whose token counts change with every batch.
 constexpr size_t kMaxCachedAlgorithms = 32768;
+// A short list is quicker to get. A long one reaches past the variants of a faulty algorithm.
+constexpr int kFewCandidates = 8, kManyCandidates = 256;
 }  // namespace
 
-Blas::Blas(const lt::Api& api, int device) : api_(api), device_(device) {
+Blas::Blas(const lt::Api& api, int device, const NVTEDeviceFacts& facts)
+    : api_(api), device_(device), facts_(facts) {
   const SetupScope setup(device);
   check(api_, api_.Create(&handle_), "creating a handle");
 }
 
-// Algorithm 66 gives wrong sums for some uneven splits of K, from cuBLAS 12.6.3 until CUDA 13.4
-// Update 1. Which ones is not published, so it may only split K into equal runs of whole tiles.
-bool Blas::is_trusted(const lt::Algo& algo, int64_t k) const {
-  constexpr int kFaultyAlgorithm = 66, kTileDepth = 128;
+AlgoConfig Blas::config_of(const lt::Algo& algo) const {
   const auto read = [&](lt::AlgoAttribute attribute) {
     int32_t value = 0;
     size_t written = 0;
@@ -23,24 +25,23 @@ bool Blas::is_trusted(const lt::Algo& algo, int64_t k) const {
           "reading an algorithm");
     return value;
   };
-  const int64_t splits = read(lt::kSplitCount);
-  return read(lt::kAlgoId) != kFaultyAlgorithm || splits <= 1 || k % (splits * kTileDepth) == 0;
+  return {read(lt::kAlgoId), read(lt::kSplitCount), read(lt::kStagesId)};
 }
 
 std::optional<lt::Algo> Blas::ask_heuristic(const Matmul& matmul, const Descriptors& descriptors,
-                                            lt::ReductionScheme schemes) const {
-  constexpr int kCandidates = 8;
-  lt::HeuristicResult results[kCandidates] = {};
+                                            lt::ReductionScheme schemes, int candidates) const {
+  std::vector<lt::HeuristicResult> results(candidates);
   int count = 0;
   const lt::Status status = api_.MatmulAlgoGetHeuristic(
       handle_, descriptors.operation.get(), descriptors.a.get(), descriptors.b.get(),
       descriptors.c.get(), descriptors.d.get(), make_preference(api_, matmul, schemes).get(),
-      kCandidates, results, &count);
+      candidates, results.data(), &count);
   if (status == lt::kNotSupported) return std::nullopt;
   check(api_, status, "the heuristic");
   for (int i = 0; i < count; ++i) {
-    if (results[i].state == lt::kSuccess && is_trusted(results[i].algo, matmul.k)) {
-      return results[i].algo;
+    const lt::HeuristicResult& result = results[i];
+    if (result.state == lt::kSuccess && !is_faulty(facts_, matmul, config_of(result.algo))) {
+      return result.algo;
     }
   }
   return std::nullopt;
@@ -55,8 +56,12 @@ Blas::Choice& Blas::choice_for(const Matmul& matmul) {
   const SetupScope setup(device_);
   Choice choice{Descriptors(api_, matmul), std::nullopt};
   // The other schemes round the partial sums of a split K to the output type.
-  choice.algo = ask_heuristic(matmul, choice.descriptors, lt::kReduceInComputeType);
-  if (!choice.algo) choice.algo = ask_heuristic(matmul, choice.descriptors, lt::kNoSplit);
+  for (const auto& [schemes, candidates] : {std::pair{lt::kReduceInComputeType, kFewCandidates},
+                                            {lt::kReduceInComputeType, kManyCandidates},
+                                            {lt::kNoSplit, kManyCandidates}}) {
+    choice.algo = ask_heuristic(matmul, choice.descriptors, schemes, candidates);
+    if (choice.algo) break;
+  }
   if (choices_.size() >= kMaxCachedAlgorithms) choices_.clear();
   return choices_.emplace(key, std::move(choice)).first->second;
 }

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <optional>
 
+#include "gemm/faults.h"
 #include "gemm/matmul.h"
 #include "runtime/gpu.h"
 
@@ -13,8 +14,9 @@ namespace te {
 class Blas {
  public:
   // The device must be current.
-  Blas(const lt::Api& api, int device);
+  Blas(const lt::Api& api, int device, const NVTEDeviceFacts& facts);
 
+  // Kernels with a published fault do not count.
   bool has_kernel(const Matmul& matmul);
 
   // Returns false, having done nothing, if the library has no kernel for this.
@@ -29,11 +31,12 @@ class Blas {
   // The mutex must be held for as long as the result is used.
   Choice& choice_for(const Matmul& matmul);
   std::optional<lt::Algo> ask_heuristic(const Matmul& matmul, const Descriptors& descriptors,
-                                        lt::ReductionScheme schemes) const;
-  bool is_trusted(const lt::Algo& algo, int64_t k) const;
+                                        lt::ReductionScheme schemes, int candidates) const;
+  AlgoConfig config_of(const lt::Algo& algo) const;
 
   const lt::Api api_;
   const int device_;
+  const NVTEDeviceFacts facts_;
   lt::Handle* handle_ = nullptr;  // kept until exit, when CUDA may already be gone
   std::mutex mutex_;
   std::map<Matmul::Key, Choice> choices_;

@@ -22,7 +22,8 @@ enum ScaleMode : int32_t {
   kBlock128x128 = 5
 };
 enum ReductionScheme : uint32_t { kNoSplit = 0, kReduceInComputeType = 2 };
-enum AlgoAttribute : int32_t { kAlgoId = 0, kSplitCount = 2 };
+enum AlgoAttribute : int32_t { kAlgoId = 0, kSplitCount = 2, kStagesId = 6 };
+enum Stages : int32_t { kStages8xAuto = 32, kStages768xAuto = 38 };
 
 enum DescAttribute : int32_t {
   kPointerMode = 2,

@@ -1,5 +1,7 @@
 // nvte_cublas_gemm_v2: prepare the operands, multiply, and finish what cuBLASLt could not.
 // Quantized products always run as TN, the one layout that every card has.
+#include <algorithm>
+
 #include "gemm/finish.h"
 #include "gemm/library.h"
 #include "gemm/operands.h"
@@ -9,26 +11,27 @@
 namespace te {
 namespace {
 
-NVTEGemmPath path_of(const GemmRequest& request) {
+bool is_empty(const GemmRequest& request) {
+  return request.depth == 0 || request.d.rows * request.d.cols == 0;
+}
+
+NVTEGemmPath preferred_path(const GemmRequest& request) {
+  if (!request.quantized || is_empty(request)) return kNVTEPathDecoded;
   const Copy &a = request.a, &b = request.b;
   const NVTEDeviceFacts facts = facts_of(request.device);
   const NVTEGemmPath path = choose_path(facts, a.scaling, request.config.precision).path;
-  // Before CUDA 13.2, cuBLASLt's NVFP4 on SM103 is wrong unless m is a multiple of 64. The decoded
-  // product has the same operands.
-  const bool faulty = facts.compute_capability == 103 && facts.cublaslt_version < 130400;
-  if (faulty && a.is_fp4() && round_up(a.lines, kGemmPadding) % 64 != 0) return kNVTEPathDecoded;
   if (path == kNVTEPathSpread && !(a.power_of_two && b.power_of_two)) return kNVTEPathDecoded;
   require(path != kNVTEPathNative || a.scaling != kNVTEFP8Block2D || b.scaling != kNVTEFP8Block2D,
           "A and B both have 128x128 blocks, which SM90's tensor cores cannot multiply; give one "
           "1x128 blocks, or use the \"exact\" precision");
-  // Tensor cores have no E5M2 x E5M2, and block-scaled ones cannot read a scale per row.
   const bool both_e5m2 = a.dtype == kNVTEFloat8E5M2 && b.dtype == kNVTEFloat8E5M2;
-  const bool folded = a.layout == kNVTELayoutFolded || b.layout == kNVTELayoutFolded;
   require(!both_e5m2 || path == kNVTEPathDecoded,
           "A and B are both E5M2, which FP8 tensor cores cannot multiply; make one E4M3, or use "
           "the \"exact\" precision");
-  require(!folded || path != kNVTEPathNative,
-          "A or B has the folded layout, which is for SM90; this card needs the GEMM or plain one");
+  if (request.config.fp8_as_mxfp8 && a.scaling == kNVTEFP8 &&
+      choose_path(facts, kNVTEMXFP8, request.config.precision).path == kNVTEPathNative) {
+    return kNVTEPathSpread;
+  }
   return path;
 }
 
@@ -39,36 +42,46 @@ bool is_narrow(lt::DataType type) {
 class Gemm {
  public:
   // Lays out the workspace and queues nothing.
-  Gemm(const GemmRequest& request, const Scalars& scalars, Workspace& workspace)
+  Gemm(const GemmRequest& request, NVTEGemmPath path, const Scalars& scalars, void* memory)
       : request_(request),
-        cublas_workspace_(workspace.take(kCublasWorkspaceBytes)),
-        path_(request.quantized && !is_empty() ? path_of(request) : kNVTEPathDecoded),
-        scalars_(scalars, request.a, request.b, path_, workspace) {
-    if (is_empty()) return;
+        workspace_(memory),
+        cublas_workspace_(workspace_.take(kCublasWorkspaceBytes)),
+        scalars_(scalars, request.a, request.b, path, workspace_) {
+    if (is_empty(request)) return;
     if (request.quantized) {
-      operands_.emplace(request.a, request.b, path_, request.d.dtype, workspace);
+      operands_.emplace(request.a, request.b, path, request.d.dtype, workspace_);
       operands_->describe(matmul_);
       // Block scales are applied as partial sums leave the tensor cores, which this would skip.
       const lt::ScaleMode mode = matmul_.a.scale_mode;
       matmul_.fast_accumulation = request.config.precision == kNVTEPrecisionFast &&
-                                  path_ != kNVTEPathDecoded &&
+                                  path != kNVTEPathDecoded &&
                                   (mode == lt::kScalar || mode == lt::kOuterVector);
     } else {
       describe_wide_operands();
     }
-    if (!can_write_d()) staged_ = workspace.take<float>(matmul_.m * matmul_.n);
+    matmul_.scalars_on_device = scalars_.target != nullptr;
+    choose_output();
   }
 
+  size_t workspace_bytes() const { return workspace_.used(); }
+
+  bool has_kernel() const { return blas_of(request_.device).has_kernel(matmul_); }
+
   void run(const Queue& queue) {
-    if (is_empty()) return finish_with(nullptr, queue);
+    if (is_empty(request_)) return finish_with(nullptr, queue);
     Blas& blas = blas_of(queue.device);
-    if (!staged_) return run_direct(blas, request_.c, request_.d, queue);
-    can_round_early() ? run_padded(blas, queue) : run_staged(blas, queue);
+    if (!scratch_.data) {
+      run_direct(blas, queue);
+    } else if (can_round_early()) {
+      run_direct(blas, queue);
+      copy_rows(scratch_, request_.d, queue);
+    } else {
+      run_staged(blas, queue);
+    }
+    if (operands_) operands_->add_outliers(request_.d, scalars_, queue);
   }
 
  private:
-  bool is_empty() const { return request_.depth == 0 || request_.d.rows * request_.d.cols == 0; }
-
   void describe_wide_operands() {
     const Matrix &a = request_.wide_a, &b = request_.wide_b;
     matmul_.m = request_.d.cols;
@@ -92,18 +105,21 @@ class Gemm {
            (can_write_rows() && matmul_.n == d.rows && (!c.data || c.vectorized));
   }
 
-  // Whether only D's rows are too few, and nothing must be added to the product.
+  // Whether only D's rows are too few, and nothing must be added to the product. The library then
+  // writes D's type, which for 16 bits halves the traffic of `run_staged`.
   bool can_round_early() const {
     const bool adds_c = scalars_.pointers[1] || scalars_.values[1] != 0.f;
     const bool whole_pieces = matmul_.m * size_of(request_.d.dtype) % 16 == 0;
     return can_write_type() && can_write_rows() && whole_pieces && !adds_c && !request_.config.bias;
   }
 
-  void prepare(const DeviceScalars& scalars, const Queue& queue) {
-    operands_ ? operands_->prepare(scalars, queue) : scalars.write(queue);
-    matmul_.scalars_on_device = scalars.target != nullptr;
-    matmul_.alpha = scalars.target ? scalars.target : scalars.values;
-    matmul_.beta = matmul_.alpha + 1;
+  // Aims the library at D, or at padded scratch memory.
+  void choose_output() {
+    if (can_write_d()) return aim_at(request_.c.data ? request_.c : request_.d, request_.d);
+    const NVTEDType dtype = can_round_early() ? request_.d.dtype : kNVTEFloat32;
+    float* memory = workspace_.take<float>(matmul_.m * matmul_.n);
+    scratch_ = {memory, dtype, matmul_.n, matmul_.m, matmul_.m, 1, true};
+    aim_at(scratch_, scratch_);
   }
 
   void aim_at(const Matrix& c, const Matrix& d) {
@@ -114,11 +130,17 @@ class Gemm {
     matmul_.ldd = d.row_stride;
   }
 
-  void run_direct(Blas& blas, const Matrix& c, const Matrix& d, const Queue& queue) {
+  void prepare(const DeviceScalars& scalars, const Queue& queue) {
+    operands_ ? operands_->prepare(scalars, queue) : scalars.write(queue);
+    matmul_.alpha = scalars.target ? scalars.target : scalars.values;
+    matmul_.beta = matmul_.alpha + 1;
+  }
+
+  void run_direct(Blas& blas, const Queue& queue) {
     prepare(scalars_, queue);
-    aim_at(c.data ? c : d, d);
 
     // Beside narrow operands and an FP32 D, the library would want the bias rounded to BF16.
+    const Matrix& d = request_.d;
     const void* bias = request_.config.bias;
     if (bias && is_aligned(bias, 16) && !(is_narrow(matmul_.a.type) && d.dtype == kNVTEFloat32)) {
       matmul_.bias = bias;
@@ -129,23 +151,14 @@ class Gemm {
     if (bias) finish({nullptr, 0, d, d, bias, 1.f, nullptr}, queue);
   }
 
-  // The library writes D's type, which for 16 bits halves the traffic of `run_staged`.
-  void run_padded(Blas& blas, const Queue& queue) {
-    const Matrix scratch{staged_, request_.d.dtype, matmul_.n, matmul_.m, matmul_.m, 1, true};
-    run_direct(blas, scratch, scratch, queue);
-    copy_rows(scratch, request_.d, queue);
-  }
-
-  // The product goes to padded FP32 scratch memory, so that D is still rounded once.
+  // The product goes to FP32 scratch memory, so that D is still rounded once.
   void run_staged(Blas& blas, const Queue& queue) {
     DeviceScalars without_beta = scalars_;
     without_beta.pointers[1] = nullptr;
     without_beta.values[1] = 0.f;
     prepare(without_beta, queue);
-    const Matrix scratch{staged_, kNVTEFloat32, matmul_.n, matmul_.m, matmul_.m, 1, true};
-    aim_at(scratch, scratch);
     multiply(blas, queue);
-    finish_with(staged_, queue);
+    finish_with(static_cast<const float*>(scratch_.data), queue);
   }
 
   void finish_with(const float* product, const Queue& queue) const {
@@ -156,20 +169,29 @@ class Gemm {
 
   void multiply(Blas& blas, const Queue& queue) const {
     if (blas.run(matmul_, cublas_workspace_, queue.stream)) return;
-    fail(kNVTENotSupported, "cuBLASLt has no kernel for this ", name_of(request_.a.scaling),
-         " product (M ", matmul_.n, ", N ", matmul_.m, ", K ", matmul_.k,
-         "). CUBLASLT_LOG_LEVEL=1 prints its reason. Upgrade cuBLASLt, or take the decoded product "
-         "with the \"exact\" precision or, on Blackwell, NVTE_DISABLE_NATIVE_BLOCK_SCALING=1");
+    fail(kNVTENotSupported, "cuBLASLt has no kernel for this GEMM (M ", matmul_.n, ", N ",
+         matmul_.m, ", K ", matmul_.k,
+         "), even in high precision. CUBLASLT_LOG_LEVEL=1 prints its reason. Upgrade cuBLASLt, or "
+         "set NVTE_BACKEND=reference");
   }
 
   const GemmRequest& request_;
+  Workspace workspace_;
   void* cublas_workspace_;
-  NVTEGemmPath path_;
   DeviceScalars scalars_;
   std::optional<Operands> operands_;
   Matmul matmul_{};
-  float* staged_ = nullptr;
+  Matrix scratch_{};  // no data if the library writes D itself
 };
+
+// Which shapes cuBLASLt refuses, or has only faulty kernels for, depends on its version and on the
+// GPU. The decoded path multiplies the same operands in a high-precision type instead.
+Gemm plan(const GemmRequest& request, const Scalars& scalars, void* memory) {
+  const NVTEGemmPath path = preferred_path(request);
+  Gemm gemm(request, path, scalars, memory);
+  if (path == kNVTEPathDecoded || gemm.has_kernel()) return gemm;
+  return Gemm(request, kNVTEPathDecoded, scalars, memory);
+}
 
 }  // namespace
 }  // namespace te
@@ -188,10 +210,9 @@ NVTEStatus nvte_cublas_gemm_v2(int transa, int transb, const float* alpha, const
     require(workspace.data && is_aligned(workspace.data, kWorkspaceAlignment),
             "workspace.data is NULL or not 256-byte aligned");
     const DeviceScope scope(request.device);
-    Workspace pieces(workspace.data);
-    Gemm gemm(request, {alpha, beta, on_device}, pieces);
-    require(workspace.bytes >= pieces.used(), "workspace has ", workspace.bytes,
-            " bytes; this product needs ", pieces.used());
+    Gemm gemm = plan(request, {alpha, beta, on_device}, workspace.data);
+    require(workspace.bytes >= gemm.workspace_bytes(), "workspace has ", workspace.bytes,
+            " bytes; this product needs ", gemm.workspace_bytes());
     gemm.run({request.device, stream});
   });
 }
@@ -202,8 +223,13 @@ NVTEStatus nvte_cublas_gemm_workspace_size(int transa, int transb, const NVTETen
                                            size_t* bytes) {
   return guarded([&] {
     const GemmRequest request(transa, transb, A, B, C, D, config);
-    Workspace pieces(nullptr);
-    const Gemm gemm(request, {}, pieces);
-    deref(bytes, "bytes") = pieces.used();
+    const DeviceScope scope(request.device);
+    const bool on_device = request.config.scalars_on_device;
+    const auto size_with = [&](const float* beta) {
+      return plan(request, {nullptr, beta, on_device}, nullptr).workspace_bytes();
+    };
+    // Beta is not known yet, and decides the type in which cuBLASLt writes to scratch memory.
+    static constexpr float kOne = 1.f;
+    deref(bytes, "bytes") = std::max(size_with(nullptr), size_with(&kOne));
   });
 }

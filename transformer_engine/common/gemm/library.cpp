@@ -57,7 +57,7 @@ bool native_disabled() {
 struct EmulatedGpu {
   EmulatedGpu(const lt::Api& api, int compute_capability)
       : facts{compute_capability, 0, version_of(&api), true, native_disabled()},
-        blas(api, kNVTEHost) {}
+        blas(api, kNVTEHost, facts) {}
   NVTEDeviceFacts facts;
   Blas blas;
 };
@@ -90,7 +90,7 @@ Blas& blas_of(int device) {
     fail(kNVTENotSupported,
          "cuBLASLt was not found; install it, or set NVTE_CUBLASLT_LIBRARY to its file");
   }
-  return devices.try_emplace(device, *api, device).first->second;
+  return devices.try_emplace(device, *api, device, facts_of(device)).first->second;
 }
 
 }  // namespace te

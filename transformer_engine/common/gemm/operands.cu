@@ -35,7 +35,9 @@ Copy reserve_decoded(const Copy& source, NVTEDType dtype, Workspace& workspace) 
 
 Copy reserve_relaid(const Copy& source, NVTEScalingMode scaling, NVTELayout layout,
                     Workspace& workspace) {
-  if (source.scaling == scaling && source.layout == layout) return source;
+  // A folded copy is valid in the GEMM layout too.
+  const bool layout_fits = source.layout == layout || source.layout == kNVTELayoutFolded;
+  if (source.scaling == scaling && layout_fits) return source;
   Copy target = source;
   target.scaling = scaling;
   target = padded_like(target, layout);
@@ -58,7 +60,7 @@ NVTEDType decoded_type(const Copy& a, const Copy& b, NVTEDType output) {
 lt::ScaleMode scale_mode_of(const Copy& copy) {
   switch (copy.scaling) {
     case kNVTEMXFP8:
-      return copy.layout == kNVTELayoutFolded ? lt::kOuterVector : lt::kVec32UE8M0;
+      return lt::kVec32UE8M0;
     case kNVTENVFP4:
       return lt::kVec16UE4M3;
     case kNVTEFP8Block1D:
@@ -103,7 +105,7 @@ DeviceScalars::DeviceScalars(const Scalars& scalars, const Copy& a, const Copy& 
     scale_a = a.amax;
     scale_b = b.amax;
     unit = 1.f / (kNvfp4Max * kNvfp4Max);
-  } else if (a.scaling == kNVTEFP8 && path == kNVTEPathDecoded) {
+  } else if (a.scaling == kNVTEFP8 && path != kNVTEPathNative) {
     scale_a = a.float_scales();
     scale_b = b.float_scales();
   }
@@ -135,6 +137,8 @@ Operands::Operands(const Copy& a, const Copy& b, NVTEGemmPath path, NVTEDType ou
                          path == kNVTEPathFolded ? kNVTELayoutFolded : kNVTELayoutGemm, workspace);
     }
   }
+  if (path == kNVTEPathFolded)
+    outliers_ = Outliers{{targets_[1], workspace}, {targets_[0], workspace}};
 }
 
 void Operands::describe(Matmul& matmul) const {
@@ -146,6 +150,10 @@ void Operands::describe(Matmul& matmul) const {
   matmul.k = round_up(a.length, kGemmPadding);
   matmul.a = operand_of(a, true, matmul.k);
   matmul.b = operand_of(b, false, matmul.k);
+  if (!outliers_) return;
+  matmul.a.scales = outliers_->cols.line_scales;
+  matmul.b.scales = outliers_->rows.line_scales;
+  matmul.a.scale_mode = matmul.b.scale_mode = lt::kOuterVector;
 }
 
 template <class Out>
@@ -176,7 +184,13 @@ void Operands::prepare(DeviceScalars scalars, const Queue& queue) const {
     if (target.scales == source.scales) continue;
     (path_ == kNVTEPathSpread ? spread_scales : swizzle_scales)(source, target, queue);
   }
+  if (outliers_) outliers_->find(queue);
   scalars.write(queue);
+}
+
+void Operands::add_outliers(const Matrix& d, const DeviceScalars& scalars,
+                            const Queue& queue) const {
+  if (outliers_) outliers_->add_to(d, scalars.values[0], scalars.pointers[0], queue);
 }
 
 }  // namespace te

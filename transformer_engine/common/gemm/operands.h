@@ -1,6 +1,9 @@
 // Turns two quantized copies into what cuBLASLt multiplies on a path.
 #pragma once
 
+#include <optional>
+
+#include "gemm/outliers.h"
 #include "gemm/workspace.h"
 #include "runtime/gpu.h"
 #include "runtime/tensor.h"
@@ -47,12 +50,16 @@ class Operands {
   // Queues the conversions, and the writing of `scalars` if they have a target.
   void prepare(DeviceScalars scalars, const Queue& queue) const;
 
+  // Completes a finished D on the folded path, and does nothing on the others.
+  void add_outliers(const Matrix& d, const DeviceScalars& scalars, const Queue& queue) const;
+
  private:
   template <class Out>
   void decode(const DeviceScalars& scalars, const Queue& queue) const;
 
   NVTEGemmPath path_;
   Copy sources_[2], targets_[2];  // a decoded target has only data, dtype and the stored sizes
+  std::optional<Outliers> outliers_;
 };
 
 }  // namespace te

@@ -184,10 +184,6 @@ NVTEStatus nvte_get_copy_sizes(const NVTETensor* tensor, int columnwise, NVTECop
       std::swap(result.scale_rows, result.scale_row_bytes);
     }
     if (copy.has_float_scales()) result.scale_row_bytes *= sizeof(float);
-    if (copy.layout == kNVTELayoutFolded) {
-      result.scale_rows = copy.stored_rows;
-      result.scale_row_bytes = sizeof(float);
-    }
     deref(sizes, "sizes") = result;
   });
 }

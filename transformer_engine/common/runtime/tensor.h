@@ -58,7 +58,7 @@ struct Copy {
   }
 
   TE_HOST_DEVICE int64_t scale_offset(uint32_t line, uint32_t block) const {
-    if (layout == kNVTELayoutGemm) {
+    if (layout != kNVTELayoutPlain) {
       const int64_t tile = line / 128 * (scale_blocks >> 2) + block / 4;
       return 512 * tile + (16 * (line % 32) + 4 * (line % 128 / 32) + block % 4);
     }
@@ -66,10 +66,7 @@ struct Copy {
   }
 
   int64_t data_bytes() const { return stored_rows * pitch; }
-  int64_t scale_bytes() const {
-    if (has_float_scales()) return scale_lines * scale_blocks * 4;
-    return layout == kNVTELayoutFolded ? stored_rows * 4 : scale_lines * scale_blocks;
-  }
+  int64_t scale_bytes() const { return scale_lines * scale_blocks * (has_float_scales() ? 4 : 1); }
 };
 
 const char* name_of(NVTEDType dtype);

@@ -41,9 +41,8 @@ class Operand(NamedTuple):
         return [self.data, self.scale] + ([] if self.amax is None else [self.amax])
 
 
-# For a cast of one part of a matrix. share(maxima, dims) gives the FP32 magnitudes that are largest
-# among all the parts that lie along these dimensions.
-Share = Callable[[Array, tuple[int, ...]], Array]
+# For a cast of one part of a matrix. share(maxima) gives the FP32 magnitudes of the whole.
+Share = Callable[[Array], Array]
 
 
 class Band(NamedTuple):

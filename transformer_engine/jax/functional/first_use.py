@@ -12,9 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from transformer_engine.common import fp8_as_mxfp8
 from transformer_engine.common.library import RUN_BY_US, facts_of
 from transformer_engine.common.plan import LinearPlan
-from transformer_engine.jax.backends.interface import Attention, Band, Sequences
+from transformer_engine.common.spec import FP8
+from transformer_engine.jax.backends.interface import Attention, Band, Operand, Sequences
+from transformer_engine.jax.backends.native import backend_on
 from transformer_engine.jax.functional.attention import attend
 from transformer_engine.jax.functional.product import Product, product
 from transformer_engine.jax.kernels.routes import (
@@ -61,6 +64,40 @@ def _compare(
         )
 
 
+def compare_fp8_instructions(
+    device: jax.Device, shape: tuple[int, int, int] = fp8_as_mxfp8.TRIAL_SHAPE
+) -> fp8_as_mxfp8.Comparison:
+    """A layer's kinds of per-tensor FP8 GEMM, as plain FP8 and as MXFP8 with block scales of 1."""
+    index = core_index(platform_of(device), "native")
+    assert index is not None
+    backend, generator, (m, k, n) = backend_on(index), np.random.default_rng(0), shape
+
+    def operand(rows: int, element: str) -> Operand:
+        values = jax.device_put(generator.standard_normal((rows, k), np.float32), device)
+        spec = FP8._replace(element=element, layout="gemm")
+        return backend.quantize(values, spec, (False,), None, False, None)[0][0]
+
+    operands = operand(m, "e4m3"), operand(m, "e5m2"), operand(n, "e4m3")
+
+    # The choice is read while tracing, so it is an argument that makes JAX trace again.
+    @functools.partial(jax.jit, static_argnums=0)
+    def gemms(as_mxfp8: bool, arrays: list[list[Array]]) -> list[Array]:
+        x, dy, w = (
+            each._replace(data=data, scale=scale)
+            for each, (data, scale) in zip(operands, arrays, strict=True)
+        )
+        kinds = (x, jnp.bfloat16), (dy, jnp.bfloat16), (dy, jnp.float32)
+        return [backend.gemm(a, w, None, dtype, "default") for a, dtype in kinds]
+
+    def step() -> list[Array]:
+        arrays = [each.arrays() for each in operands]
+        return list(jax.block_until_ready(gemms(fp8_as_mxfp8.is_chosen(index, *shape), arrays)))
+
+    return fp8_as_mxfp8.compare(
+        index, step, lambda ours, theirs: all(map(np.array_equal, ours, theirs))
+    )
+
+
 @functools.cache
 def _check_products(device: jax.Device, plan: LinearPlan) -> None:
     m, k, n = 200, 160, 288  # more than one scale tile each way
@@ -73,6 +110,10 @@ def _check_products(device: jax.Device, plan: LinearPlan) -> None:
 
     shapes = (m, k), (k, n), (n,), (m, n)
     _compare(f"the {plan.x.format} product", device, layer, shapes, jnp.bfloat16)
+    if plan.x.format == "fp8" and plan.precision != "exact" and platform_of(device) == "cuda":
+        with ThreadPoolExecutor(1) as thread:
+            measure = functools.partial(compare_fp8_instructions, device)
+            thread.submit(fp8_as_mxfp8.decide, device.local_hardware_id, measure).result()
 
 
 @functools.cache
@@ -101,5 +142,6 @@ def check_attention(problem: Attention) -> None:
 
 
 def forget_checks() -> None:
+    fp8_as_mxfp8.forget()
     _check_products.cache_clear()
     _check_attention.cache_clear()

@@ -43,8 +43,8 @@ class _Quantize:
         if seed is not None and axes:
             seed = seed.at[0].add(lax.axis_index(axes).astype(jnp.uint32))
 
-        def share(maxima: Array, along: tuple[int, ...]) -> Array:
-            return shard.largest(maxima, [dim for side in along for dim in (rows, cols)[side]])
+        def share(maxima: Array) -> Array:
+            return shard.largest(maxima, rows + cols)
 
         matrix = x.reshape(math.prod(x.shape[: len(rows)]), math.prod(x.shape[len(rows) :]))
         copies = tuple(form.columnwise for form in self.forms)

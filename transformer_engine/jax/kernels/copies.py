@@ -19,7 +19,7 @@ from transformer_engine.common.spec import (
     SCALE_TILE,
     CastSpec,
     copy_shapes,
-    has_float_scales,
+    has_swizzled_scales,
     is_stored_across,
 )
 from transformer_engine.jax.backends.interface import Operand
@@ -30,7 +30,7 @@ Side = tuple[Dim, ...]
 
 def tile_of(spec: CastSpec) -> int:
     """The fewest rows or columns whose bytes need no padding."""
-    if spec.layout == "folded" or spec.block == 0:
+    if spec.block == 0:
         return GEMM_PADDING
     return 4 * spec.block if spec.format == "fp8_block" and spec.square else SCALE_TILE[0]
 
@@ -68,8 +68,6 @@ class Form(NamedTuple):
         """Of each stored axis of the data, the scales and any amax. () is an axis of length 1."""
         spec, along = self.spec, (self.lines, self.length)
         data = along[::-1] if is_stored_across(spec, self.columnwise) else along
-        if spec.layout == "folded":
-            return [data, (self.lines,)]
         if spec.format == "fp8":
             return [data, ((),)]
         if spec.format == "fp8_block":
@@ -82,7 +80,7 @@ class Form(NamedTuple):
     def split(self, operand: Operand, shard: Shard) -> list[Array]:
         """The arrays that leave a kernel."""
         arrays = operand.arrays()
-        if self.spec.layout == "gemm" and not has_float_scales(self.spec):
+        if has_swizzled_scales(self.spec):
             arrays[1] = arrays[1].reshape(len(arrays[1]) // SCALE_TILE[0], -1)  # rows of tiles
         for number, sides in enumerate(self._sides()):
             shape: list[int] = []

@@ -32,8 +32,16 @@ Dims = tuple[Dim | None, ...]  # of an array; None is never cut
 class Shard:
     """One device's part of a kernel's work. By default that is all of it."""
 
-    def __init__(self, mesh_axes: dict[Dim, tuple[str, ...]] | None = None) -> None:
-        self._mesh_axes = mesh_axes or {}
+    def __init__(
+        self,
+        mesh_axes: dict[Dim, tuple[str, ...]] | None = None,
+        gathered: Sequence[set[Dim]] = (),
+    ) -> None:
+        self._mesh_axes, self._gathered = mesh_axes or {}, gathered
+
+    def was_gathered(self, number: int, dims: Sequence[Dim]) -> bool:
+        """Whether that input is put together from other devices' parts along one of `dims`."""
+        return bool(self._gathered) and not self._gathered[number].isdisjoint(dims)
 
     def axes(self, dims: Sequence[Dim]) -> tuple[str, ...]:
         return tuple(axis for dim in dims for axis in self._mesh_axes.get(dim, ()))
@@ -121,16 +129,20 @@ def partition(
     """What `custom_partitioning` asks: the function of a shard, and the arrays' shardings."""
     chosen = _choose_axes(kernel, mesh, inputs, outputs)
     backend = backend_for(platform_of(mesh.devices.flat[0]), wanted)
+    input_dims, output_dims = kernel.dims()
+    gathered = [
+        {dim for dim, axes in _offers([dims], [array]) if axes and axes != chosen.get(dim)}
+        for dims, array in zip(input_dims, inputs, strict=False)
+    ]
 
     def on_shard(*arrays: Array) -> list[Array]:
         # XLA calls this while it compiles, perhaps under the caller's `jax.set_mesh`. A shard's
         # arrays must not be given shardings on that mesh.
         with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-            return kernel.compute(backend, Shard(chosen), *arrays)
+            return kernel.compute(backend, Shard(chosen, gathered), *arrays)
 
     def sharding(dims: Dims) -> jax.sharding.Sharding:
         return NamedSharding(mesh, PartitionSpec(*(dim and chosen.get(dim) for dim in dims)))
 
-    input_dims, output_dims = kernel.dims()
     input_shardings = tuple(map(sharding, input_dims[: len(inputs)]))
     return mesh, on_shard, list(map(sharding, output_dims)), input_shardings

@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jax import Array
 from jax.typing import DTypeLike
 
-from transformer_engine.jax.backends.interface import Backend
+from transformer_engine.jax.backends.interface import Backend, Operand
 from transformer_engine.jax.kernels.copies import Copy, Form
 from transformer_engine.jax.kernels.partitioning import Dims, Shard
 from transformer_engine.jax.kernels.primitive import run
+
+
+def _operand(form: Form, arrays: Sequence[Array], first: int, shard: Shard) -> Operand:
+    """The copy whose arrays start at the kernel's input number `first`."""
+    if form.spec.layout == "folded" and shard.was_gathered(first, form.length):
+        # Each device has folded its part of a line to a scale of its own. That is valid MXFP8,
+        # which the GEMM folds again.
+        form = form._replace(spec=form.spec.with_layout("gemm"))
+    return form.merge(arrays[first : first + len(form.dims())], shard)
 
 
 @dataclass(frozen=True)
@@ -25,7 +35,7 @@ class _Gemm:
 
     def compute(self, backend: Backend, shard: Shard, /, *arrays: Array) -> list[Array]:
         count = len(self.a.dims())
-        a, b = self.a.merge(arrays[:count], shard), self.b.merge(arrays[count : 2 * count], shard)
+        a, b = _operand(self.a, arrays, 0, shard), _operand(self.b, arrays, count, shard)
         bias = arrays[-1].ravel() if len(arrays) > 2 * count else None
         if not shard.axes(self.a.length):
             out = backend.gemm(a, b, bias, self.dtype, self.precision)

@@ -143,9 +143,9 @@ class Fusion(NamedTuple):
 NO_FUSION = Fusion()
 
 
-# For a cast of one part of a matrix. share(maxima, dims) raises FP32 magnitudes, in place, to those
-# of all the parts that lie along these dimensions.
-Share = Callable[[list[Tensor], tuple[int, ...]], None]
+# For a cast of one part of a matrix. share(maxima) raises FP32 magnitudes, in place, to those of
+# the whole.
+Share = Callable[[list[Tensor]], None]
 
 
 class Epilogue(NamedTuple):

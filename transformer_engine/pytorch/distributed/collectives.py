@@ -71,8 +71,6 @@ def _tensor_scales(copies: Quantized) -> list[Tensor]:
     held = [copy for copy in copies if copy is not None]
     if copies.spec.format == "fp8":
         return [copy.scale for copy in held]
-    if copies.spec.layout == "folded":
-        return [copy.scale for copy in held if copy.columnwise]
     return [copy.amax for copy in held if copy.amax is not None]
 
 

@@ -18,9 +18,8 @@ from torch.nn import Module
 
 from transformer_engine.common.plan import LinearPlan, plan_for
 from transformer_engine.common.recipe import Recipe
-from transformer_engine.common.spec import CastSpec
-from transformer_engine.pytorch.functional.parallel import has_one_scale
-from transformer_engine.pytorch.kernels import WIDE_DTYPES, Quantized, collectives, place, shards
+from transformer_engine.common.spec import CastSpec, has_maxima
+from transformer_engine.pytorch.kernels import WIDE_DTYPES, Quantized, collectives, shards
 from transformer_engine.pytorch.module.dense import DenseModule
 from transformer_engine.pytorch.module.projection import Projection
 from transformer_engine.pytorch.module.shared_scales import amax_of, peer_weights
@@ -50,7 +49,7 @@ class _Gather:
         values = self._local.detach().to(policy.param_dtype or self._local.dtype)
         counts = [len(values)] * mesh.size()
         groups = [mesh.get_group()]
-        if self._layer.is_split and has_one_scale(self._spec):
+        if self._layer.is_split and has_maxima(self._spec):
             groups.append(self._layer.group_in_use())
         amax = None
         if self._spec.format == "nvfp4" and (peers := peer_weights(self._layer._scale_peers, True)):
@@ -118,12 +117,12 @@ def _gathers(root: Module, plan: LinearPlan | None) -> list[_Gather]:
         layer = parameter._module_info.module
         if not _is_weight(layer, parameter._module_info.param_name):
             continue
-        local, held = parameter.sharded_param._local_tensor, layer._weight_init.spec
+        held = layer._weight_init.spec
         own = plan or (held and LinearPlan(held, held, held))
         if own is None:
             left["there is no recipe; give one to this function"] += 1
             continue
-        own = place(own.with_precision(STATE.current_precision()), local.device)
+        own = own.with_layout("gemm")  # ranks would fold their parts of a column differently
         reason = _why_not(parameter, group, layer, own)
         if reason is None:
             gathers.append(_Gather(parameter, own.w, layer))

@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from transformer_engine.common.arguments import env_flag
-from transformer_engine.common.spec import CastSpec
 from transformer_engine.pytorch.kernels.collectives import (
     Pending,
     exchange,
@@ -50,11 +49,6 @@ def check_even(name: str, tokens: int, group: Any, device: torch.device) -> None
             raise ValueError(f"{name} needs as many tokens on each rank, but they have {counts}")
     else:
         assert_even(name, tokens, group, device)
-
-
-def has_one_scale(spec: CastSpec) -> bool:
-    """Whether a cast depends on the amax of the whole matrix."""
-    return spec.format in ("fp8", "nvfp4")
 
 
 def add_up(x: Tensor, group: Any, scatter: bool) -> Pending[Tensor]:

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.plan import LinearPlan
-from transformer_engine.common.spec import CastSpec
+from transformer_engine.common.spec import CastSpec, has_maxima
 from transformer_engine.pytorch.backends.reference.casts import produce
 from transformer_engine.pytorch.functional import product
-from transformer_engine.pytorch.functional.parallel import Sharding, add_up, has_one_scale
+from transformer_engine.pytorch.functional.parallel import Sharding, add_up
 from transformer_engine.pytorch.functional.product import Kept
 from transformer_engine.pytorch.kernels import (
     NO_FUSION,
@@ -53,7 +53,7 @@ def _cast(
     groups: Sequence[Any],
 ) -> Quantized:
     """Copies that stay on this rank, of a matrix whose other parts are on those of `groups`."""
-    if groups and has_one_scale(spec) and (fusion.delayed is None or on.same_delayed_scales):
+    if groups and has_maxima(spec) and (fusion.delayed is None or on.same_delayed_scales):
         copies: Quantized = quantize_shard(x, spec, row, col, groups, fusion=fusion)
         return copies
     return quantize(x, spec, row, col, fusion)

@@ -163,7 +163,7 @@ def raise_to(maxima: list[Tensor], amax: Tensor) -> None:
 
 
 def _run_with_amax(x: Tensor, spec: CastSpec, col: bool, amax: Tensor) -> Quantized:
-    return quantize_part(x, spec, True, col, NO_FUSION, lambda maxima, _: raise_to(maxima, amax))
+    return quantize_part(x, spec, True, col, NO_FUSION, lambda maxima: raise_to(maxima, amax))
 
 
 _QUANTIZE_WITH_AMAX = operators.define(

@@ -100,23 +100,21 @@ def quantize_shard(
     spec: CastSpec,
     row: bool,
     col: bool,
-    row_groups: Sequence[Any],
-    col_groups: Sequence[Any] = (),
+    groups: Sequence[Any],
     fusion: Fusion = NO_FUSION,
     amax: Tensor | None = None,
 ) -> Quantized:
     """Casts this rank's part of a matrix with the maxima of the whole.
 
-    The matrix's rows are spread over each of `row_groups`, and its columns over `col_groups`.
-    NVFP4, current scaling and folded MXFP8 take one small all-reduce per group. Delayed scales
-    must be equal on all ranks already. `fusion.sums` gets this part's sums. NVFP4's amax is no
-    less than any rank's `amax`.
+    The matrix is spread over each of `groups`. NVFP4 and current scaling take one small all-reduce
+    per group. Delayed scales must be equal on all ranks already. `fusion.sums` gets this part's
+    sums. NVFP4's amax is no less than any rank's `amax`.
     """
 
-    def share(maxima: list[Tensor], dims: tuple[int, ...]) -> None:
+    def share(maxima: list[Tensor]) -> None:
         if amax is not None:
             raise_to(maxima, amax)
-        _raise_to_largest(maxima, [g for dim in dims for g in (row_groups, col_groups)[dim]])
+        _raise_to_largest(maxima, groups)
 
     return quantize_part(x, spec, row, col, fusion, share)
 
@@ -134,7 +132,7 @@ def gather(
 ) -> Pending[Quantized]:
     """Starts one all-gather of the copies that `quantize_shard` made. No counts: even shards.
 
-    The result has the bytes of the unsharded cast.
+    The result has the bytes of the unsharded cast, but for a folded column copy: see `shards.join`.
     """
     first, row, col = copies.row or copies.col, copies.row is not None, copies.col is not None
     assert first is not None

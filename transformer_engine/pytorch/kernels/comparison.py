@@ -9,11 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from transformer_engine.common import fp8_as_mxfp8
 from transformer_engine.common.plan import LinearPlan
-from transformer_engine.common.spec import CastSpec
-from transformer_engine.pytorch.backends import reference
+from transformer_engine.common.spec import FP8, CastSpec
+from transformer_engine.pytorch.backends import native, reference
 from transformer_engine.pytorch.backends.interface import Epilogue, Operand, Quantized
 from transformer_engine.pytorch.backends.native import weight_only
+from transformer_engine.pytorch.backends.native.fields import index_of
 from transformer_engine.pytorch.backends.reference.products import decode, tensor_scale
 from transformer_engine.pytorch.kernels.operators import operand_from
 from transformer_engine.pytorch.kernels.routes import Route, route_for
@@ -96,6 +98,35 @@ def compare_layer(
         route.backend.gemm(ours[a], ours[b], out, plan.precision, epilogue)
         error = relative_error(out, exact)
         yield Finding(what, error, error <= TOLERANCE)
+
+
+def compare_fp8_instructions(
+    device: torch.device, shape: tuple[int, int, int] = fp8_as_mxfp8.TRIAL_SHAPE
+) -> fp8_as_mxfp8.Comparison:
+    """A layer's kinds of per-tensor FP8 GEMM, as plain FP8 and as MXFP8 with block scales of 1."""
+    generator, (m, k, n) = torch.Generator(device).manual_seed(0), shape
+
+    def operand(rows: int, element: str) -> Operand:
+        values = torch.randn(rows, k, generator=generator, dtype=torch.float32, device=device)
+        spec = FP8._replace(element=element, layout="gemm")
+        row = native.quantize(values, spec, True, False, None).row
+        assert row is not None
+        return row
+
+    x, dy, w = operand(m, "e4m3"), operand(m, "e5m2"), operand(n, "e4m3")
+
+    def step() -> list[Tensor]:
+        results = []
+        for a, dtype in ((x, torch.bfloat16), (dy, torch.bfloat16), (dy, torch.float32)):
+            results.append(torch.empty(m, n, dtype=dtype, device=device))
+            native.gemm(a, w, results[-1], "default", Epilogue())
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
+        return results
+
+    return fp8_as_mxfp8.compare(
+        index_of(device), step, lambda ours, theirs: all(map(torch.equal, ours, theirs))
+    )
 
 
 def compare_weight_only(

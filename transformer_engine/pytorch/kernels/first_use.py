@@ -7,6 +7,7 @@ import itertools
 
 import torch
 
+from transformer_engine.common import fp8_as_mxfp8
 from transformer_engine.common.library import RUN_BY_US, facts_of
 from transformer_engine.common.plan import plan_for
 from transformer_engine.common.recipe import (
@@ -21,7 +22,11 @@ from transformer_engine.common.spec import CastSpec
 from transformer_engine.pytorch.backends import native
 from transformer_engine.pytorch.backends.interface import Backend
 from transformer_engine.pytorch.backends.native.fields import index_of
-from transformer_engine.pytorch.kernels.comparison import compare_layer, compare_weight_only
+from transformer_engine.pytorch.kernels.comparison import (
+    compare_fp8_instructions,
+    compare_layer,
+    compare_weight_only,
+)
 from transformer_engine.pytorch.kernels.routes import Route, route_for
 from transformer_engine.pytorch.state import situation
 
@@ -61,6 +66,8 @@ def _check(device: torch.device, format: str, precision: str) -> Route:
             plan = plan_for(recipe)._replace(precision=precision)
             failed += [f.what for f in compare_layer(plan, device, shape, dtype) if not f.passed]
     if not failed:
+        if format == "fp8" and route.path == "native" and device.type == "cuda":
+            fp8_as_mxfp8.decide(index_of(device), lambda: compare_fp8_instructions(device))
         return route
     only_products = not any(what.startswith("cast") for what in failed)
     way_out = "NVTE_BACKEND=reference for plain PyTorch"
@@ -96,6 +103,7 @@ def check_weight_only(device: torch.device, spec: CastSpec, dtype: torch.dtype) 
 
 def forget_checks() -> None:
     """Makes the next product check again."""
+    fp8_as_mxfp8.forget()
     _check.cache_clear()
     checked_backend.cache_clear()
     check_weight_only.cache_clear()

@@ -18,13 +18,12 @@ from transformer_engine.common.spec import (
     CastSpec,
     ceil_div,
     copy_shapes,
+    has_swizzled_scales,
     is_stored_across,
     round_up,
 )
 from transformer_engine.pytorch.backends.interface import Operand, Quantized, empty_copies
 from transformer_engine.pytorch.backends.reference import layouts
-
-_FOLDED_PADDING = 2.0**-126  # the scale of a line of zeros
 
 
 class _Region(NamedTuple):
@@ -39,7 +38,7 @@ _ONE_FLOAT = _Region((1, 4), None)
 
 def row_multiple(spec: CastSpec, col: bool) -> int:
     """Shards must meet at multiples of this, lest they cut a block."""
-    runs_down = spec.square or (col and spec.layout != "folded")
+    runs_down = spec.square or col
     return max(spec.block, 1) if runs_down else 1
 
 
@@ -67,8 +66,6 @@ def _data_region(spec: CastSpec, rows: int, cols: int, columnwise: bool) -> _Reg
 def _scale_region(spec: CastSpec, rows: int, cols: int, columnwise: bool) -> _Region:
     if spec.format == "fp8":
         return _ONE_FLOAT
-    if spec.layout == "folded":
-        return _Region((cols, 4), None) if columnwise else _Region((rows, 4), 0)
     lines, length = (cols, rows) if columnwise else (rows, cols)
     blocks = ceil_div(length, spec.block)
     if spec.format == "fp8_block" and spec.square:
@@ -92,7 +89,7 @@ def _regions(copies: Quantized, rows: int) -> list[_Region]:
 
 def _reordered(copies: Quantized, reorder: Callable[[Tensor], Tensor]) -> Quantized:
     """With swizzled scales passed through `reorder`."""
-    if copies.spec.layout != "gemm" or copies.spec.scale == "fp32":
+    if not has_swizzled_scales(copies.spec):
         return copies
     row, col = (copy and copy._replace(scale=reorder(copy.scale).contiguous()) for copy in copies)
     return Quantized(row, col)
@@ -127,14 +124,17 @@ def join(
     packed: Tensor, counts: Sequence[int], spec: CastSpec, cols: int, row: bool, col: bool
 ) -> Quantized:
     """The copies of the whole, from a row of `packed` for each shard."""
+    if col and spec.layout == "folded" and len(counts) > 1:
+        # Each shard has folded its part of a column to a scale of its own. That is valid MXFP8,
+        # which the GEMM folds again.
+        spec = spec.with_layout("gemm")
     whole = empty_copies(spec, sum(counts), cols, row, col, packed.device)
     shards = [_unpack(part, _regions(whole, n)) for part, n in zip(packed, counts, strict=True)]
     regions = _regions(whole, sum(counts))
     for tensor, region, *parts in zip(whole.tensors(), regions, *shards, strict=True):
         target = _corner(tensor, region)
         if target.nbytes < tensor.nbytes:
-            is_folded_scale = spec.layout == "folded" and tensor.is_floating_point()
-            tensor.fill_(_FOLDED_PADDING if is_folded_scale else 0)
+            tensor.zero_()
         if region.dim is None:
             target.copy_(parts[0])
         else:

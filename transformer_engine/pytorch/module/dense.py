@@ -11,10 +11,10 @@ from torch import Tensor
 
 from transformer_engine.common.arguments import check_callable, check_choice, check_count
 from transformer_engine.common.plan import LinearPlan
-from transformer_engine.common.spec import CastSpec
+from transformer_engine.common.spec import CastSpec, has_maxima
 from transformer_engine.pytorch.functional import main_grad
 from transformer_engine.pytorch.functional.linear import Dense
-from transformer_engine.pytorch.functional.parallel import Sharding, divide, has_one_scale
+from transformer_engine.pytorch.functional.parallel import Sharding, divide
 from transformer_engine.pytorch.kernels import Delayed, Quantized, is_traced, place
 from transformer_engine.pytorch.kernels.casts import quantize_with_amax
 from transformer_engine.pytorch.kernels.collectives import eager
@@ -36,7 +36,7 @@ def _default_init(weight: Tensor) -> None:
 
 
 def _finds_amax(spec: CastSpec, delayed: Delayed | None) -> bool:
-    return has_one_scale(spec) if delayed is None else delayed.may_lack_scales(False)
+    return has_maxima(spec) if delayed is None else delayed.may_lack_scales(False)
 
 
 def _have_same_scales(groups: Sequence[Any]) -> bool:

@@ -89,9 +89,7 @@ class Quantizer(abc.ABC):
             raise ValueError("the quantizer has neither rowwise nor columnwise usage")
         matrix, fusion = values.reshape(as_matrix_shape(values.shape)), self._fusion(values.device)
         if groups:
-            return collectives.quantize_shard(
-                matrix.detach(), self.spec, row, col, groups, (), fusion
-            )
+            return collectives.quantize_shard(matrix.detach(), self.spec, row, col, groups, fusion)
         return kernels.quantize(matrix, self.spec, row, col, fusion)
 
     def _wrap(self, copies: kernels.Quantized, shape: Sequence[int], dtype: torch.dtype) -> Any:

@@ -15,7 +15,6 @@ void check_problem(int64_t rows, const NVTETensor& w) {
   support(w.scaling == kNVTENVFP4 || (w.scaling == kNVTEMXFP8 && w.dtype == kNVTEFloat8E4M3),
           "w is ", name_of(w.scaling), " with ", name_of(w.dtype),
           " elements; expected NVFP4, or MXFP8 with E4M3");
-  support(w.layout != kNVTELayoutFolded, "w has the folded layout; expected plain or GEMM");
   support(w.device != kNVTEHost, "the weight-only product does not run on the host");
 }
 

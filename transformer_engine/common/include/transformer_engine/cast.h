@@ -8,9 +8,9 @@
 extern "C" {
 #endif
 
-/* Some casts first find maxima: NVFP4's amaxes, config.amax under current scaling, and the folded
- * layout's line scales. Whoever casts one part of a matrix runs the passes apart, and in between
- * raises the maxima to those of the whole. */
+/* Some casts first find maxima: NVFP4's amaxes, and config.amax under current scaling. Whoever
+ * casts one part of a matrix runs the passes apart, and in between raises the maxima to those of
+ * the whole. The folded layout's first pass writes its block scales, which parts need not share. */
 typedef enum {
   kNVTEBothPasses = 0,
   kNVTEFirstPass = 1, /* writes only the maxima */

@@ -35,15 +35,16 @@ typedef enum {
 typedef enum {
   kNVTEPathDecoded = 0, /* element times block scale in 16 bits (FP32 on the host): exact */
   kNVTEPathNative = 1,  /* tensor cores that take the format's own scales */
-  kNVTEPathFolded = 2,  /* MXFP8 with one scale per row, on FP8 tensor cores */
+  kNVTEPathFolded = 2,  /* MXFP8 on FP8 tensor cores with a scale per row, plus its outliers */
   kNVTEPathRounded = 3, /* decoded NVFP4 rounded to E4M3, on FP8 tensor cores */
   /* Block FP8 as MXFP8, with each scale repeated: exact. Scales that are not powers of two cannot
-   * be, and take the decoded product in FP32. */
+   * be, and take the decoded product in FP32. Also per-tensor FP8 under config.fp8_as_mxfp8. */
   kNVTEPathSpread = 4
 } NVTEGemmPath;
 
 /* A pure function of its arguments. `reason` may be NULL, and receives a static string. Fails with
- * kNVTENotSupported, naming the fix, if the device has no path. */
+ * kNVTENotSupported, naming the fix, if the device has no path. A GEMM for whose shape cuBLASLt has
+ * no sound kernel on that path takes the decoded one. */
 NVTE_API NVTEStatus nvte_choose_gemm_path(const NVTEDeviceFacts* facts, NVTEScalingMode scaling,
                                           NVTEMatmulPrecision precision, NVTEGemmPath* path,
                                           const char** reason);

@@ -12,6 +12,9 @@ typedef struct {
   NVTEMatmulPrecision precision;
   const void* bias;          /* NULL, or one value of D's type per column of D */
   int32_t scalars_on_device; /* alpha and beta point to the tensors' device */
+  /* Where MXFP8 is native, per-tensor FP8 runs as MXFP8 with block scales of 1. GeForce cards run
+   * that instruction at twice the rate of the plain FP8 one. */
+  int32_t fp8_as_mxfp8;
 } NVTEMatmulConfig;
 
 /* Scratch memory on the tensors' device, 256-byte aligned. Streams must not share one. */
@@ -39,7 +42,8 @@ NVTE_API NVTEStatus nvte_cublas_gemm_v2(int transa, int transb, const float* alp
                                         NVTEWorkspace workspace, const NVTEMatmulConfig* config,
                                         NVTEStream stream);
 
-/* The workspace that the call above needs for the same arguments. */
+/* The workspace that the call above needs for the same arguments. This asks cuBLASLt for a kernel,
+ * and reads no tensor's memory. */
 NVTE_API NVTEStatus nvte_cublas_gemm_workspace_size(int transa, int transb, const NVTETensor* A,
                                                     const NVTETensor* B, const NVTETensor* C,
                                                     const NVTETensor* D,

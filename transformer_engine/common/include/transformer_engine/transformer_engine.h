@@ -62,7 +62,8 @@ typedef enum {
   /* What block-scaled tensor cores read: data zero-padded to multiples of 32 both ways, the column
    * copy transposed, one-byte scales swizzled in 128x4 tiles. FP32 scales stay as they are. */
   kNVTELayoutGemm = 1,
-  /* MXFP8 for Hopper: data as above, with one power-of-two FP32 scale per stored row. */
+  /* MXFP8 for Hopper: as above, but the cast raises block scales so that all but the outlier blocks
+   * of a stored row share one. SM90 multiplies it without converting it first. */
   kNVTELayoutFolded = 2
 } NVTELayout;
 

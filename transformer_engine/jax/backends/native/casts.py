@@ -55,11 +55,10 @@ def _cast(
     for columnwise in copies:
         data_shape, scale_shape = copy_shapes(spec, rows, cols, columnwise)
         scale_dtype = jnp.float32 if has_float_scales(spec) else jnp.uint8
-        known = maxima.get(columnwise)
         fields[columnwise] = (
             call.writes(data_shape, jnp.uint8),
-            call.writes(scale_shape, scale_dtype, known if spec.layout == "folded" else None),
-            call.writes((1,), jnp.float32, known) if spec.format == "nvfp4" else 0,
+            call.writes(scale_shape, scale_dtype),
+            call.writes((1,), jnp.float32, maxima.get(columnwise)) if spec.format == "nvfp4" else 0,
         )
     output = tensor_fields(spec, rows, cols, fields.get(False), fields.get(True), call.device)
     per_tensor = spec.format == "fp8"
@@ -93,10 +92,7 @@ def quantize(
     if share is not None and has_maxima(spec):
         parts, amax, _ = _cast(index, x, spec, copies, seed, False, FIRST_PASS, {})
         for part in parts:
-            if spec.layout == "folded":
-                maxima[part.columnwise] = share(part.scale, (0,) if part.columnwise else (1,))
-            else:
-                maxima[part.columnwise] = share(amax if part.amax is None else part.amax, (0, 1))
+            maxima[part.columnwise] = share(amax if part.amax is None else part.amax)
     passes = SECOND_PASS if maxima else BOTH_PASSES
     made, _, column_sums = _cast(index, x, spec, copies, seed, sums, passes, maxima)
     return made, column_sums

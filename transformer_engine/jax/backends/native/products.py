@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from jax import Array
 from jax.typing import DTypeLike
 
+from transformer_engine.common import fp8_as_mxfp8
 from transformer_engine.common.library import core, facts_of
 from transformer_engine.common.plan import PRECISIONS
 from transformer_engine.jax.backends.interface import Operand
@@ -35,6 +36,7 @@ def gemm(
         1.0,
         0.0,
         PRECISIONS.index(precision),
+        fp8_as_mxfp8.is_chosen(index, a.lines, a.length, b.lines),
     )
     size = core.gemm_workspace_size(fields)
     return call.run("gemm", fields, call.workspace(size), size)[0]

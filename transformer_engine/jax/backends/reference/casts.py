@@ -17,6 +17,7 @@ from transformer_engine.common.spec import (
 )
 from transformer_engine.jax.backends.interface import Operand, Share
 from transformer_engine.jax.backends.reference import elements, hadamard, layouts
+from transformer_engine.jax.backends.reference.folding import fold_scales
 from transformer_engine.jax.backends.reference.philox import rounding_bytes
 
 _FLOAT_MAX = np.finfo(np.float32).max
@@ -34,7 +35,7 @@ def _magnitudes(values: Array) -> Array:
 
 def _largest(magnitudes: Array, share: Share) -> Array:
     """[1]. As integers, NaN is above infinity on every device."""
-    return share(magnitudes.view(jnp.int32).max(initial=0)[None].view(jnp.float32), (0, 1))
+    return share(magnitudes.view(jnp.int32).max(initial=0)[None].view(jnp.float32))
 
 
 def _block_amax(lines: Array, spec: CastSpec) -> Array:
@@ -47,29 +48,27 @@ def _block_amax(lines: Array, spec: CastSpec) -> Array:
 
 def _spread(scales: Array, spec: CastSpec) -> Array:
     """Block scales, repeated for each element."""
-    if spec.layout == "folded" or spec.block == 0:
+    if spec.block == 0:
         return scales
     return scales.repeat(spec.block, axis=1)
 
 
-def _mxfp8(lines: Array, spec: CastSpec, columnwise: bool, share: Share) -> list[Array]:
+def _mxfp8(lines: Array, spec: CastSpec) -> list[Array]:
     amax = _block_amax(lines, spec)
     if spec.floor:
         exponent = jnp.maximum((amax.view(jnp.int32) >> 23) - LARGEST_EXPONENT[spec.element], 0)
         exponent = jnp.where(jnp.isinf(amax), 254, exponent)
     else:
         exponent = elements.exponent_above(amax * (1 / LARGEST[spec.element]))
-    if spec.layout == "folded":
-        exponent = exponent.max(1, keepdims=True, initial=1).astype(jnp.float32)
-        exponent = share(exponent, (0,) if columnwise else (1,)).astype(jnp.int32)
     infinite = exponent == 254
+    stored = jnp.where(infinite & spec.keep_nonfinite, 255, exponent)
+    if spec.layout == "folded":
+        stored = fold_scales(stored)
+        exponent = jnp.minimum(stored, 254)
     # In two steps, since 2^-127 is subnormal.
     scaled = lines * _spread(elements.power_of_two(254 - exponent + infinite), spec)
     codes = elements.encode(jnp.where(_spread(infinite, spec), scaled / 2, scaled), spec.element)
-
-    if spec.layout == "folded":
-        return [codes, jnp.where(infinite, jnp.inf, elements.power_of_two(exponent))]
-    return [codes, jnp.where(infinite & spec.keep_nonfinite, 255, exponent).astype(jnp.uint8)]
+    return [codes, stored.astype(jnp.uint8)]
 
 
 def _nvfp4(
@@ -117,7 +116,7 @@ def quantize(
 
     The sums are FP32. The seed of stochastic rounding is two uint32.
     """
-    share = share or (lambda maxima, dims: maxima)
+    share = share or (lambda maxima: maxima)
     rows, cols = x.shape
     padding = max(GEMM_PADDING, spec.block)
     # Without the barrier, XLA may skip the rounding of x to its own type.
@@ -129,7 +128,7 @@ def quantize(
         if spec.format == "nvfp4":
             codes, scales, *amax = _nvfp4(lines, spec, columnwise, seed, share)
         elif spec.format == "mxfp8":
-            codes, scales, *amax = _mxfp8(lines, spec, columnwise, share)
+            codes, scales, *amax = _mxfp8(lines, spec)
         else:
             codes, scales, *amax = _fp8(lines, spec, x.dtype, share)
         stored = layouts.store(codes, scales, spec, columnwise, rows, cols)

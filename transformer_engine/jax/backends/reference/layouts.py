@@ -10,6 +10,7 @@ from transformer_engine.common.spec import (
     CastSpec,
     ceil_div,
     copy_shapes,
+    has_swizzled_scales,
     is_stored_across,
     round_up,
 )
@@ -43,7 +44,7 @@ def store(
     if spec.format == "fp8_block":
         return data, fit(scales[:: spec.block] if spec.square else scales.T, *scale_shape)
     scales = fit(scales.T if across else scales, *scale_shape)
-    return data, _swizzle(scales) if spec.layout == "gemm" else scales
+    return data, _swizzle(scales) if has_swizzled_scales(spec) else scales
 
 
 def load(operand: Operand) -> tuple[Array, Array]:
@@ -55,13 +56,11 @@ def load(operand: Operand) -> tuple[Array, Array]:
     if spec.element == "e2m1":
         codes = jnp.stack((codes & 15, codes >> 4), axis=-1).reshape(len(codes), 2 * codes.shape[1])
     codes = fit(codes, lines, length)
-    if spec.layout == "folded":
-        return codes, scales[:lines, None]
     if spec.block == 0:
         return codes, jnp.ones((lines, 1), jnp.float32)
     if spec.format == "fp8_block":
         scales = scales.repeat(spec.block, axis=0) if spec.square else scales.T
-    elif spec.layout == "gemm":
+    elif has_swizzled_scales(spec):
         scales = _swizzle(scales, undo=True)
     scales = scales[:, : ceil_div(operand.length, spec.block)]
     return codes, fit(scales, lines, ceil_div(length, spec.block))

@@ -64,15 +64,11 @@ def quantize(
 
 
 def _share_maxima(copies: Quantized, scratch: Tensor | None, share: Share) -> None:
-    held = [copy for copy in copies if copy is not None]
     if copies.spec.format == "fp8":
         assert scratch is not None
-        share([scratch[-1:]], (0, 1))
-    elif copies.spec.format == "nvfp4":
-        share([copy.amax for copy in held if copy.amax is not None], (0, 1))
+        share([scratch[-1:]])
     else:
-        for copy in held:
-            share([copy.scale], (0,) if copy.columnwise else (1,))
+        share([copy.amax for copy in copies if copy is not None and copy.amax is not None])
 
 
 def quantize_part(

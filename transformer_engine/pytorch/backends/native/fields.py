@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from transformer_engine.common import fp8_as_mxfp8
 from transformer_engine.common.activations import FUNCTIONS
 from transformer_engine.common.fields import (
     BOTH_PASSES,
@@ -148,4 +149,5 @@ def gemm_call(
         alpha,
         beta,
         PRECISIONS.index(precision),
+        a.spec.block == 0 and fp8_as_mxfp8.is_chosen(index, a.lines, a.length, b.lines),
     )

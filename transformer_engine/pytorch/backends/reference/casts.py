@@ -28,6 +28,7 @@ from transformer_engine.pytorch.backends.reference import (
     layouts,
     norms,
 )
+from transformer_engine.pytorch.backends.reference.folding import fold_scales
 from transformer_engine.pytorch.backends.reference.philox import rounding_bytes
 
 _FLOAT_MAX = torch.finfo(torch.float32).max
@@ -58,37 +59,30 @@ def _block_amax(lines: Tensor, spec: CastSpec) -> Tensor:
 
 def _spread(scales: Tensor, spec: CastSpec) -> Tensor:
     """Block scales, repeated for each element."""
-    if spec.layout == "folded" or spec.block == 0:
+    if spec.block == 0:
         return scales
     return scales.repeat_interleave(spec.block, dim=1)
 
 
-def _of_whole(maxima: Tensor, share: Share | None, dims: tuple[int, ...] = (0, 1)) -> Tensor:
+def _of_whole(maxima: Tensor, share: Share | None) -> Tensor:
     if share is not None:
         maxima = maxima.abs()  # a NaN may have its sign set
-        share([maxima], dims)
+        share([maxima])
     return maxima
 
 
-def _mxfp8(
-    lines: Tensor, spec: CastSpec, columnwise: bool, share: Share | None
-) -> tuple[Tensor, Tensor]:
+def _mxfp8(lines: Tensor, spec: CastSpec) -> tuple[Tensor, Tensor]:
     amax = _block_amax(lines, spec)
     if spec.floor:
         exponent = ((amax.view(torch.int32) >> 23) - LARGEST_EXPONENT[spec.element]).clamp(min=0)
         exponent = exponent.masked_fill(amax.isinf(), 254).to(torch.uint8)
     else:
         exponent = elements.encode_e8m0_up(amax * (1 / LARGEST[spec.element]))
+    stored = exponent.masked_fill((exponent == 254) & spec.keep_nonfinite, 255)
     if spec.layout == "folded":
-        exponent = _of_whole(largest(exponent).float(), share, (0,) if columnwise else (1,))
-        exponent = exponent.clamp(min=1).to(torch.uint8)
-    multiplier = elements.decode(254 - exponent, "e8m0")
-    codes = elements.encode(lines * _spread(multiplier, spec), spec.element)
-
-    infinite = exponent == 254
-    if spec.layout == "folded":
-        return codes, elements.decode(exponent, "e8m0").masked_fill(infinite, torch.inf)
-    return codes, exponent.masked_fill(infinite & spec.keep_nonfinite, 255)
+        stored = fold_scales(stored)
+    multiplier = elements.decode(254 - stored.clamp(max=254), "e8m0")
+    return elements.encode(lines * _spread(multiplier, spec), spec.element), stored
 
 
 def _nvfp4(
@@ -156,7 +150,7 @@ def _quantize_copy(
     if spec.format == "nvfp4":
         codes, scales, amax = _nvfp4(lines, spec, columnwise, seed, share)
     elif spec.format == "mxfp8":
-        codes, scales = _mxfp8(lines, spec, columnwise, share)
+        codes, scales = _mxfp8(lines, spec)
     else:
         codes, scales = _fp8(lines, spec, x.dtype, delayed, share)
     data, scales = layouts.store(codes, scales, spec, columnwise, rows, cols)

@@ -10,6 +10,7 @@ from transformer_engine.common.spec import (
     CastSpec,
     ceil_div,
     copy_shapes,
+    has_swizzled_scales,
     is_stored_across,
     round_up,
 )
@@ -42,8 +43,6 @@ def store(
 ) -> tuple[Tensor, Tensor]:
     """The stored form of codes and scales whose lines are padded to whole blocks both ways."""
     data_shape, scale_shape = copy_shapes(spec, rows, cols, columnwise)
-    if spec.layout == "folded":
-        return codes.contiguous(), scales.flatten()
     if spec.block == 0:
         return fit(codes, *data_shape), scales
     scales = scales[: cols if columnwise else rows]
@@ -55,9 +54,9 @@ def store(
     if spec.element == "e2m1":
         codes = codes[:, 0::2] | codes[:, 1::2] << 4
     scales = fit(scales, *scale_shape)
-    return fit(codes, *data_shape), swizzle(
-        scales
-    ).contiguous() if spec.layout == "gemm" else scales
+    if has_swizzled_scales(spec):
+        scales = swizzle(scales).contiguous()
+    return fit(codes, *data_shape), scales
 
 
 def load(operand: Operand) -> tuple[Tensor, Tensor]:
@@ -69,13 +68,11 @@ def load(operand: Operand) -> tuple[Tensor, Tensor]:
     if spec.element == "e2m1":
         codes = torch.stack((codes & 15, codes >> 4), dim=-1).flatten(-2)
     codes = fit(codes, operand.lines, length)
-    if spec.layout == "folded":
-        return codes, scales[: operand.lines, None]
     if spec.block == 0:
         return codes, scales.new_ones(operand.lines, 1)
     if spec.format == "fp8_block":
         scales = scales.repeat_interleave(spec.block, dim=0) if spec.square else scales.T
-    elif spec.layout == "gemm":
+    elif has_swizzled_scales(spec):
         scales = unswizzle(scales)
     scales = scales[:, : ceil_div(operand.length, spec.block)]
     return codes, fit(scales, operand.lines, ceil_div(length, spec.block))

@@ -7,16 +7,18 @@ from torch import Tensor
 
 from transformer_engine.common.spec import NVFP4_RANGE
 from transformer_engine.pytorch.backends.interface import Epilogue, Operand
-from transformer_engine.pytorch.backends.reference import elements
-from transformer_engine.pytorch.backends.reference.casts import largest, read
+from transformer_engine.pytorch.backends.reference import elements, layouts
+from transformer_engine.pytorch.backends.reference.casts import read
+from transformer_engine.pytorch.backends.reference.folding import fold_scales
 
 
 def decode(operand: Operand, path: str = "decoded") -> Tensor:
     """Element times block scale as that path sees it: [lines, length padded to 32] in FP32."""
     values, scales = read(operand)
     element = operand.spec.element
-    if path == "folded":
-        unit = largest(scales).clamp(min=torch.finfo(torch.float32).tiny)
+    if path == "folded" and operand.spec.layout != "folded":
+        codes = fold_scales(layouts.load(operand)[1])
+        unit = elements.decode(codes, "e8m0").repeat_interleave(operand.spec.block, dim=1)
         return elements.decode(elements.encode(values * (scales / unit), element), element) * unit
     if path == "rounded":
         return elements.decode(elements.encode(values * scales / 8, "e4m3"), "e4m3") * 8

@@ -1,0 +1,157 @@
+// Scans MXFP8's swizzled block scales line by line, on the host or on a GPU.
+#pragma once
+
+#include "runtime/tensor.h"
+
+namespace te {
+
+TE_HOST_DEVICE uint32_t byte_of(uint32_t word, int index) { return word >> 8 * index & 0xFF; }
+
+// One thread's view of a quad: the four lines whose scales share 16 bytes of each scale tile.
+// Neighbouring lanes of a warp share out a quad's tiles, and must make the same calls.
+class LineQuad {
+ public:
+  static constexpr int kLines = 4;
+  static constexpr uint32_t kNoCode = 0xFFFF;
+  using Words = Pack<uint32_t, kLines>;  // each line's four scales in one tile
+
+  // Each has a byte per line. Zero blocks are left out; a line with no other has 255 and 0.
+  struct Ranges {
+    uint32_t lowest, highest;
+  };
+
+  static TE_HOST_DEVICE uint32_t count(const Copy& copy) { return copy.scale_lines / kLines; }
+
+  // The lanes for each quad: a power of two that leaves each lane about four tiles.
+  static TE_HOST_DEVICE uint32_t lanes_on_gpu(const Copy& copy) {
+    uint32_t lanes = 1;
+    while (lanes < 32 && 4 * lanes * kScaleTileBlocks < copy.scale_blocks) lanes *= 2;
+    return lanes;
+  }
+
+  static TE_HOST_DEVICE uint32_t line_of(uint32_t quad, int which) {
+    return quad / 32 * kScaleTileLines + which * 32 + quad % 32;
+  }
+
+  TE_HOST_DEVICE LineQuad(const Copy& copy, uint32_t thread, uint32_t lanes)
+      : index(thread / lanes),
+        scales_(copy.scales),
+        tiles_(copy.scale_blocks / kScaleTileBlocks),
+        lane_(thread % lanes),
+        lanes_(lanes) {}
+
+  TE_HOST_DEVICE uint32_t line(int which) const { return line_of(index, which); }
+  TE_HOST_DEVICE bool is_first_lane() const { return lane_ == 0; }
+
+  TE_HOST_DEVICE uint64_t offset_of(uint32_t tile) const {
+    return 512 * (uint64_t{index / 32} * tiles_ + tile) + sizeof(Words) * (index % 32);
+  }
+
+  // Calls visit(tile, words) for this lane's tiles.
+  template <class Visit>
+  TE_HOST_DEVICE void for_each_tile(const Visit& visit) const {
+    for (uint32_t tile = lane_; tile < tiles_; tile += lanes_) {
+      visit(tile, Words::load(scales_ + offset_of(tile)));
+    }
+  }
+
+  // Calls visit(code, tile) for this lane's scales of one line.
+  template <class Visit>
+  TE_HOST_DEVICE void for_each_code(int which, const Visit& visit) const {
+    for (uint32_t tile = lane_; tile < tiles_; tile += lanes_) {
+      const uint32_t word = Pack<uint32_t, 1>::load(scales_ + offset_of(tile) + 4 * which).at[0];
+      TE_UNROLL
+      for (int block = 0; block < kScaleTileBlocks; ++block) visit(byte_of(word, block), tile);
+    }
+  }
+
+  TE_HOST_DEVICE Ranges find_ranges() const {
+    uint32_t lowest[kLines] = {255, 255, 255, 255}, highest[kLines] = {};
+    for_each_tile([&](uint32_t, const Words& words) {
+      TE_UNROLL
+      for (int i = 0; i < kLines * kScaleTileBlocks; ++i) {
+        const int which = i / kScaleTileBlocks;
+        const uint32_t code = byte_of(words.at[which], i % kScaleTileBlocks);
+        if (code != 0 && code < lowest[which]) lowest[which] = code;
+        if (code > highest[which]) highest[which] = code;
+      }
+    });
+    Ranges ranges{};
+    TE_UNROLL
+    for (int which = 0; which < kLines; ++which) {
+      ranges.lowest |= smallest(lowest[which]) << 8 * which;
+      ranges.highest |= largest(highest[which]) << 8 * which;
+    }
+    return ranges;
+  }
+
+  // These combine a value over the quad's lanes.
+  TE_HOST_DEVICE uint32_t sum(uint32_t value) const {
+    return combine(value, [](uint32_t a, uint32_t b) { return a + b; });
+  }
+  TE_HOST_DEVICE uint32_t smallest(uint32_t value) const {
+    return combine(value, [](uint32_t a, uint32_t b) { return a < b ? a : b; });
+  }
+  TE_HOST_DEVICE uint32_t largest(uint32_t value) const {
+    return combine(value, [](uint32_t a, uint32_t b) { return a > b ? a : b; });
+  }
+  TE_HOST_DEVICE uint32_t bitwise_or(uint32_t value) const {
+    return combine(value, [](uint32_t a, uint32_t b) { return a | b; });
+  }
+
+  const uint32_t index;
+
+ private:
+  template <class Operation>
+  TE_HOST_DEVICE uint32_t combine(uint32_t value, [[maybe_unused]] Operation operation) const {
+#ifdef __CUDA_ARCH__
+    const uint32_t members = 0xFFFFFFFFu >> (32 - lanes_) << (threadIdx.x % 32 - lane_);
+    for (uint32_t distance = 1; distance < lanes_; distance *= 2) {
+      value = operation(value, __shfl_xor_sync(members, value, distance));
+    }
+#endif
+    return value;
+  }
+
+  const uint8_t* scales_;
+  uint32_t tiles_, lane_, lanes_;
+};
+
+// The body of a for_each over (warps(), lanes_of(queue)) that calls visit(quad, copy, side) for the
+// quads of two copies, numbered 0 and 1. A copy that is not present has none.
+template <class Visit>
+struct QuadsOfBoth {
+  Copy first, second;
+  Visit visit;
+
+  // On the host, a warp is one thread.
+  TE_HOST_DEVICE uint32_t warps(bool on_host) const {
+    return warps_for(first, on_host) + warps_for(second, on_host);
+  }
+
+  TE_HOST_DEVICE void operator()(uint32_t warp, uint32_t lane) const {
+    visit_warp(first, second, visit, warp, lane);
+  }
+
+  static TE_HOST_DEVICE uint32_t warps_for(const Copy& copy, bool on_host) {
+    if (!copy.present) return 0;
+    const uint32_t quads = LineQuad::count(copy);
+    return on_host ? quads : quads / 32 * LineQuad::lanes_on_gpu(copy);
+  }
+
+  static TE_HOST_DEVICE void visit_warp(const Copy& first, const Copy& second, const Visit& visit,
+                                        uint32_t warp, [[maybe_unused]] uint32_t lane) {
+#ifdef __CUDA_ARCH__
+    constexpr bool kOnHost = false;
+#else
+    constexpr bool kOnHost = true;
+#endif
+    const int side = warp >= warps_for(first, kOnHost);
+    const Copy& copy = side ? second : first;
+    if (side) warp -= warps_for(first, kOnHost);
+    if (kOnHost) return visit(LineQuad(copy, warp, 1), copy, side);
+    visit(LineQuad(copy, 32 * warp + lane, LineQuad::lanes_on_gpu(copy)), copy, side);
+  }
+};
+
+}  // namespace te
