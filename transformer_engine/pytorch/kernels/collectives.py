@@ -107,8 +107,9 @@ def quantize_shard(
     """Casts this rank's part of a matrix with the maxima of the whole.
 
     The matrix is spread over each of `groups`. NVFP4 and current scaling take one small all-reduce
-    per group. Delayed scales must be equal on all ranks already. `fusion.sums` gets this part's
-    sums. NVFP4's amax is no less than any rank's `amax`.
+    per group. Delayed scales must be equal on all ranks already, and take it only while an entry
+    has no scale yet. `fusion.sums` gets this part's sums. NVFP4's amax is no less than any rank's
+    `amax`.
     """
 
     def share(maxima: list[Tensor]) -> None:
