@@ -79,15 +79,10 @@ def check_folded():
     x = matrix(sum(counts), 72)
     x[0] = 6e4
     assert_same_bytes(gathered(x, spec, counts, col=False), kernels.quantize(x, spec, col=False))
-    col = gathered(x, spec, counts, row=False).col
-    parts = [kernels.quantize(part, spec).col for part in x.split(counts)]
-    assert col.spec == spec.with_layout("gemm")  # so that the GEMM folds whole columns
-    assert torch.equal(
-        kernels.dequantize(col, x.dtype), torch.cat([kernels.dequantize(p, x.dtype) for p in parts])
-    )
+    assert_same_bytes(gathered(x, spec, counts), kernels.quantize(x, spec.with_layout("gemm")))
 
 
-def test_folded_shards_need_no_common_scale(ranks):
+def test_only_whole_lines_are_folded(ranks):
     ranks.run(check_folded)
 
 

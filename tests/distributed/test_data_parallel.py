@@ -32,6 +32,17 @@ def build(seed=0, **options):
     )
 
 
+def build_alone(recipe, **options):
+    """Gathered weights are held in low precision, which two recipes can tell from a layer's cast.
+
+    A delayed scale comes from the weight's own values, and Hopper folds MXFP8 after rounding it.
+    """
+    with te.quantized_model_init(enabled=recipe.delayed() or recipe.mxfp8(), recipe=recipe):
+        alone = build(**options)
+    alone.load_state_dict(build().state_dict())
+    return alone
+
+
 def shard(model, mesh=None, **options):
     mesh = mesh or init_device_mesh(device().type, (dist.get_world_size(),))
     for module in (model[1], model):  # the first is gathered again for backward; the root is not
@@ -106,10 +117,7 @@ def check_fsdp(name, dtype=torch.float32, replicas=None):
     model = shard(build(), mesh, mp_policy=MixedPrecisionPolicy(dtype, torch.float32))
     prepare_te_modules_for_fsdp(model)
     seen = watch_weights(model)
-    # Under delayed scaling, a weight that is held in FP8 takes its scale from its own values.
-    with te.quantized_model_init(enabled=name == "delayed", recipe=recipe):
-        alone = build(params_dtype=dtype)
-    alone.load_state_dict(build().state_dict())
+    alone = build_alone(recipe, params_dtype=dtype)
     for step in range(3):
         assert_same_step(model, alone, step, recipe, dtype)
         descend(model, alone)
@@ -140,7 +148,7 @@ def check_initialisation():
             model.to_empty(device=device())
             for layer in model:
                 layer.reset_parameters()
-        alone, seen = build(), watch_weights(model)
+        alone, seen = build_alone(recipe), watch_weights(model)
         model(batches(0)[0]).sum().backward()
         assert isinstance(seen[model[1]], te.MXFP8Tensor)
 
@@ -185,7 +193,7 @@ class Recomputed(torch.nn.Sequential):
 def check_recomputation():
     model, recipe = shard(Recomputed(*build())), FIVE_RECIPES["mxfp8"]
     prepare_te_modules_for_fsdp(model, recipe)
-    assert_same_step(model, build(), 0, recipe)
+    assert_same_step(model, build_alone(recipe), 0, recipe)
 
 
 def test_fsdp_with_a_checkpoint(ranks):

@@ -14,7 +14,6 @@ from jax_helpers import RECIPES, assert_close, draw, error, layer_of, step_of
 
 import transformer_engine.jax as te
 from transformer_engine.common.recipe import NVFP4BlockScaling
-from transformer_engine.jax.backends.native import products
 from transformer_engine.jax.kernels.routes import use_backend
 from transformer_engine.jax.quantize import QuantizerFactory
 
@@ -91,29 +90,19 @@ def test_block_fp8():
 
 
 @pytest.mark.parametrize(
-    ("specs", "layouts"),
-    [
-        ((P("dp", "tp"), P("tp"), P("dp")), ["folded", "folded"]),
-        ((P("dp"), P("dp"), P("dp")), ["folded", "gemm"]),
-    ],
+    ("specs", "recasts"),
+    [((P("dp", "tp"), P("tp"), P("dp")), False), ((P("dp"), P("dp"), P("dp")), True)],
     ids=["split sum", "gathered weight"],
 )
-def test_shards_fold_their_own_parts_of_a_line(emulate, monkeypatch, specs, layouts):
+def test_shards_fold_their_own_parts_of_a_line(emulate, specs, recasts):
     x, w, dy = draw((256, 256), (256, 32), (256, 32))
     x[:, 0], w[0] = 1e5, 0
-    step, seen = step_of(layer_of(RECIPES["mxfp8"])), {}
-    expected = jax.block_until_ready(jax.jit(step)(x, w, dy))
-
-    def watched(call, operand, reads=products.reads_operand):
-        seen[operand.lines, operand.columnwise] = operand.spec.layout
-        return reads(call, operand)
-
-    monkeypatch.setattr(products, "reads_operand", watched)
+    layer, sharded = layer_of(RECIPES["mxfp8"]), put((x, w, dy), specs, mesh_of())
+    expected = jax.block_until_ready(jax.jit(step_of(layer))(x, w, dy))
     with emulate(90):
-        forward = jax.jit(layer_of(RECIPES["mxfp8"]))
-        jax.block_until_ready(forward(*put((x, w), specs[:2], mesh_of())))
-        assert [seen[128, False], seen[32, True]] == layouts
-        assert_close(jax.jit(step)(*put((x, w, dy), specs, mesh_of())), expected, 1e-4)
+        assert_close(jax.jit(step_of(layer))(*sharded), expected, 1e-4)
+        program = jax.jit(layer).lower(*sharded[:2]).compile().as_text()
+    assert ("te_dequantize" in program) == recasts
 
 
 def test_shards_that_cut_a_tile_are_gathered_with_a_warning():

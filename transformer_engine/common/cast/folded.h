@@ -76,26 +76,27 @@ TE_HOST_DEVICE uint32_t choose_line_code(const LineQuad& quad, int which, uint32
 TE_HOST_DEVICE void fold_scales(const LineQuad& source, const Copy& target) {
   const auto [lowest, highest] = source.find_ranges();
   uint32_t line_codes = 0;  // a byte for each line, and zero for padding
+  bool has_outliers = false;
   for (int which = 0; which < LineQuad::kLines; ++which) {
     if (source.line(which) >= target.lines) break;
-    const uint32_t code =
-        choose_line_code(source, which, byte_of(lowest, which), byte_of(highest, which));
+    const uint32_t top = byte_of(highest, which);
+    const uint32_t code = choose_line_code(source, which, byte_of(lowest, which), top);
     line_codes |= code << 8 * which;
+    has_outliers |= top > code;
   }
   const auto blocks = static_cast<uint32_t>(ceil_div(target.length, Folded::kBlock));
-  source.for_each_tile([&](uint32_t tile, const LineQuad::Words& words) {
-    LineQuad::Words raised{};
+  source.for_each_tile([&](uint32_t tile) {
+    const uint32_t left = blocks - tile * kScaleTileBlocks;
+    const uint32_t real_blocks = left < kScaleTileBlocks ? (1u << 8 * left) - 1 : 0xFFFFFFFF;
+    LineQuad::Words words = has_outliers ? source.load(tile) : LineQuad::Words{};
     TE_UNROLL
     for (int which = 0; which < LineQuad::kLines; ++which) {
-      const uint32_t line_code = byte_of(line_codes, which);
-      TE_UNROLL
-      for (int block = 0; block < kScaleTileBlocks; ++block) {
-        if (line_code == 0 || tile * kScaleTileBlocks + block >= blocks) continue;
-        const uint32_t code = byte_of(words.at[which], block);
-        raised.at[which] |= (code > line_code ? code : line_code) << 8 * block;
-      }
+      const uint32_t word = words.at[which], line = byte_of(line_codes, which) * 0x00010001;
+      const uint32_t even = larger_halves(word & 0x00FF00FF, line);
+      const uint32_t odd = larger_halves(word >> 8 & 0x00FF00FF, line);
+      words.at[which] = line == 0 ? 0 : (even | odd << 8) & real_blocks;
     }
-    raised.store(target.scales + source.offset_of(tile));
+    words.store(target.scales + source.offset_of(tile));
   });
 }
 

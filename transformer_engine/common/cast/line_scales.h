@@ -1,31 +1,50 @@
 // Scans MXFP8's swizzled block scales line by line, on the host or on a GPU.
 #pragma once
 
+#include <algorithm>
+
 #include "runtime/tensor.h"
 
 namespace te {
 
 TE_HOST_DEVICE uint32_t byte_of(uint32_t word, int index) { return word >> 8 * index & 0xFF; }
 
+// Of each 16-bit half.
+TE_HOST_DEVICE uint32_t smaller_halves(uint32_t a, uint32_t b) {
+#ifdef __CUDA_ARCH__
+  return __vminu2(a, b);
+#else
+  return std::min(a & 0xFFFF, b & 0xFFFF) | std::min(a >> 16, b >> 16) << 16;
+#endif
+}
+
+TE_HOST_DEVICE uint32_t larger_halves(uint32_t a, uint32_t b) {
+#ifdef __CUDA_ARCH__
+  return __vmaxu2(a, b);
+#else
+  return std::max(a & 0xFFFF, b & 0xFFFF) | std::max(a >> 16, b >> 16) << 16;
+#endif
+}
+
 // One thread's view of a quad: the four lines whose scales share 16 bytes of each scale tile.
 // Neighbouring lanes of a warp share out a quad's tiles, and must make the same calls.
 class LineQuad {
  public:
   static constexpr int kLines = 4;
-  static constexpr uint32_t kNoCode = 0xFFFF;
+  static constexpr uint32_t kNoCode = 0xFFFF, kTilesPerLane = 4;
   using Words = Pack<uint32_t, kLines>;  // each line's four scales in one tile
 
-  // Each has a byte per line. Zero blocks are left out; a line with no other has 255 and 0.
+  // Each has a byte per line. Zero blocks are left out; a line with no other has 0 in both.
   struct Ranges {
     uint32_t lowest, highest;
   };
 
   static TE_HOST_DEVICE uint32_t count(const Copy& copy) { return copy.scale_lines / kLines; }
 
-  // The lanes for each quad: a power of two that leaves each lane about four tiles.
+  // The lanes for each quad: a power of two that leaves each lane about kTilesPerLane.
   static TE_HOST_DEVICE uint32_t lanes_on_gpu(const Copy& copy) {
     uint32_t lanes = 1;
-    while (lanes < 32 && 4 * lanes * kScaleTileBlocks < copy.scale_blocks) lanes *= 2;
+    while (lanes < 32 && kTilesPerLane * lanes * kScaleTileBlocks < copy.scale_blocks) lanes *= 2;
     return lanes;
   }
 
@@ -47,40 +66,56 @@ class LineQuad {
     return 512 * (uint64_t{index / 32} * tiles_ + tile) + sizeof(Words) * (index % 32);
   }
 
-  // Calls visit(tile, words) for this lane's tiles.
+  // Calls visit(tile) for this lane's tiles.
   template <class Visit>
   TE_HOST_DEVICE void for_each_tile(const Visit& visit) const {
-    for (uint32_t tile = lane_; tile < tiles_; tile += lanes_) {
-      visit(tile, Words::load(scales_ + offset_of(tile)));
-    }
+    for (uint32_t tile = lane_; tile < tiles_; tile += lanes_) visit(tile);
   }
+
+  TE_HOST_DEVICE Words load(uint32_t tile) const { return Words::load(scales_ + offset_of(tile)); }
 
   // Calls visit(code, tile) for this lane's scales of one line.
   template <class Visit>
   TE_HOST_DEVICE void for_each_code(int which, const Visit& visit) const {
-    for (uint32_t tile = lane_; tile < tiles_; tile += lanes_) {
+    for_each_tile([&](uint32_t tile) {
       const uint32_t word = Pack<uint32_t, 1>::load(scales_ + offset_of(tile) + 4 * which).at[0];
       TE_UNROLL
       for (int block = 0; block < kScaleTileBlocks; ++block) visit(byte_of(word, block), tile);
-    }
+    });
   }
 
+  // Every cast and GEMM waits for this scan, so it keeps several loads in flight, and takes two
+  // codes at a time as the halves of a word. One less than a zero code is the largest half.
   TE_HOST_DEVICE Ranges find_ranges() const {
-    uint32_t lowest[kLines] = {255, 255, 255, 255}, highest[kLines] = {};
-    for_each_tile([&](uint32_t, const Words& words) {
+    constexpr uint32_t kEvenBytes = 0x00FF00FF, kOnes = 0x00010001;
+    uint32_t below[kLines] = {kEvenBytes, kEvenBytes, kEvenBytes, kEvenBytes}, highest[kLines] = {};
+    for (uint32_t first = lane_; first < tiles_; first += kTilesPerLane * lanes_) {
+      Words words[kTilesPerLane];
       TE_UNROLL
-      for (int i = 0; i < kLines * kScaleTileBlocks; ++i) {
-        const int which = i / kScaleTileBlocks;
-        const uint32_t code = byte_of(words.at[which], i % kScaleTileBlocks);
-        if (code != 0 && code < lowest[which]) lowest[which] = code;
-        if (code > highest[which]) highest[which] = code;
+      for (uint32_t i = 0; i < kTilesPerLane; ++i) {
+        const uint32_t tile = first + i * lanes_;
+        words[i] = load(tile < tiles_ ? tile : first);
       }
-    });
+      TE_UNROLL
+      for (uint32_t i = 0; i < kTilesPerLane * kLines * 2; ++i) {
+        const uint32_t which = i / 2 % kLines;
+        const uint32_t pair = words[i / 2 / kLines].at[which] >> 8 * (i % 2) & kEvenBytes;
+        below[which] = smaller_halves(below[which], (pair + kEvenBytes) & kEvenBytes);
+        highest[which] = larger_halves(highest[which], pair);
+      }
+    }
+    // A word for lines 0 and 2, and one for lines 1 and 3.
     Ranges ranges{};
     TE_UNROLL
-    for (int which = 0; which < kLines; ++which) {
-      ranges.lowest |= smallest(lowest[which]) << 8 * which;
-      ranges.highest |= largest(highest[which]) << 8 * which;
+    for (int odd = 0; odd < 2; ++odd) {
+      const auto merge = [&](const uint32_t (&pairs)[kLines], auto pick) {
+        const uint32_t a = pairs[odd], b = pairs[odd + 2];
+        return combine(pick((a & 0xFFFF) | b << 16, a >> 16 | (b & 0xFFFF0000)), pick);
+      };
+      const uint32_t least = merge(below, [](auto a, auto b) { return smaller_halves(a, b); });
+      const uint32_t most = merge(highest, [](auto a, auto b) { return larger_halves(a, b); });
+      ranges.lowest |= ((least + kOnes) & kEvenBytes) << 8 * odd;
+      ranges.highest |= most << 8 * odd;
     }
     return ranges;
   }

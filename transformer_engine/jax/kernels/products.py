@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -14,13 +15,17 @@ from transformer_engine.jax.kernels.partitioning import Dims, Shard
 from transformer_engine.jax.kernels.primitive import run
 
 
-def _operand(form: Form, arrays: Sequence[Array], first: int, shard: Shard) -> Operand:
+def _operand(
+    backend: Backend, form: Form, arrays: Sequence[Array], first: int, shard: Shard
+) -> Operand:
     """The copy whose arrays start at the kernel's input number `first`."""
-    if form.spec.layout == "folded" and shard.was_gathered(first, form.length):
-        # Each device has folded its part of a line to a scale of its own. That is valid MXFP8,
-        # which the GEMM folds again.
-        form = form._replace(spec=form.spec.with_layout("gemm"))
-    return form.merge(arrays[first : first + len(form.dims())], shard)
+    operand = form.merge(arrays[first : first + len(form.dims())], shard)
+    if form.spec.layout != "folded" or not shard.was_gathered(first, form.length):
+        return operand
+    # Each device has folded its part of a line to a scale of its own, so most blocks would count
+    # as outliers, which are slow. BF16 holds MXFP8's values exactly.
+    values = backend.dequantize(operand, jnp.bfloat16)
+    return backend.quantize(values, form.spec, (form.columnwise,), None, False, None)[0][0]
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,8 @@ class _Gemm:
 
     def compute(self, backend: Backend, shard: Shard, /, *arrays: Array) -> list[Array]:
         count = len(self.a.dims())
-        a, b = _operand(self.a, arrays, 0, shard), _operand(self.b, arrays, count, shard)
+        a = _operand(backend, self.a, arrays, 0, shard)
+        b = _operand(backend, self.b, arrays, count, shard)
         bias = arrays[-1].ravel() if len(arrays) > 2 * count else None
         if not shard.axes(self.a.length):
             out = backend.gemm(a, b, bias, self.dtype, self.precision)

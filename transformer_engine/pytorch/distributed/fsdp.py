@@ -122,7 +122,7 @@ def _gathers(root: Module, plan: LinearPlan | None) -> list[_Gather]:
         if own is None:
             left["there is no recipe; give one to this function"] += 1
             continue
-        own = own.with_layout("gemm")  # ranks would fold their parts of a column differently
+        own = own.with_layout("gemm")  # only a whole column can be folded
         reason = _why_not(parameter, group, layer, own)
         if reason is None:
             gathers.append(_Gather(parameter, own.w, layer))

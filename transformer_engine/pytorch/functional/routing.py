@@ -70,9 +70,10 @@ def _merge(y: Tensor, slots: Tensor, malformed: Tensor | None) -> Tensor:
     seen = ((flat >= 0) & (flat < rows)).cumsum(0)
     positions = torch.searchsorted(seen, torch.arange(1, rows + 1, device=y.device))
     members = flat[positions.clamp(max=flat.shape[0] - 1)].clamp(0, rows - 1)
-    ends = seen[choices - 1 :: choices].clamp(max=rows)
+    ends = seen[choices - 1 :: choices]
     if malformed is not None:  # an empty bag would stay zero, so each token gets a row
-        ends = ends.where(~malformed, torch.arange(1, tokens + 1, device=y.device).clamp(max=rows))
+        ends = ends.where(~malformed, torch.arange(1, tokens + 1, device=y.device))
+    ends = ends.clamp(max=rows)
     # The members that stand for unused rows go to spare bags: several, as a bag is summed serially.
     shares = torch.arange(1, _SPARE_BAGS, device=y.device) * (rows - ends[-1:]) // _SPARE_BAGS
     starts = torch.cat([ends.new_zeros(1), ends, ends[-1:] + shares])

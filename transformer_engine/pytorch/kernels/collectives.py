@@ -117,6 +117,8 @@ def quantize_shard(
             raise_to(maxima, amax)
         _raise_to_largest(maxima, groups)
 
+    if col and spec.layout == "folded":
+        spec = spec.with_layout("gemm")  # the GEMM folds the columns once they are whole
     return quantize_part(x, spec, row, col, fusion, share)
 
 
@@ -133,7 +135,7 @@ def gather(
 ) -> Pending[Quantized]:
     """Starts one all-gather of the copies that `quantize_shard` made. No counts: even shards.
 
-    The result has the bytes of the unsharded cast, but for a folded column copy: see `shards.join`.
+    The result has the bytes of the unsharded cast.
     """
     first, row, col = copies.row or copies.col, copies.row is not None, copies.col is not None
     assert first is not None

@@ -124,10 +124,6 @@ def join(
     packed: Tensor, counts: Sequence[int], spec: CastSpec, cols: int, row: bool, col: bool
 ) -> Quantized:
     """The copies of the whole, from a row of `packed` for each shard."""
-    if col and spec.layout == "folded" and len(counts) > 1:
-        # Each shard has folded its part of a column to a scale of its own. That is valid MXFP8,
-        # which the GEMM folds again.
-        spec = spec.with_layout("gemm")
     whole = empty_copies(spec, sum(counts), cols, row, col, packed.device)
     shards = [_unpack(part, _regions(whole, n)) for part, n in zip(packed, counts, strict=True)]
     regions = _regions(whole, sum(counts))
