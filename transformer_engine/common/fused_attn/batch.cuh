@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include "fused_attn/kernels.cuh"
-#include "gemm/workspace.h"
 #include "runtime/gpu.h"
+#include "runtime/workspace.h"
 
 namespace te::attn {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "fused_attn/kernels.cuh"
-#include "gemm/workspace.h"
+#include "runtime/workspace.h"
 
 namespace te::attn {
 

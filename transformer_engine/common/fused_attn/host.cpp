@@ -8,9 +8,9 @@
 #include <cmath>
 
 #include "fused_attn/schedule.h"
-#include "gemm/workspace.h"
 #include "runtime/tensor.h"
 #include "runtime/threads.h"
+#include "runtime/workspace.h"
 
 namespace te::attn::host {
 namespace {

@@ -5,9 +5,9 @@
 #include "fused_attn/blocks.cuh"
 #include "fused_attn/kernels.cuh"
 #include "fused_attn/request.h"
-#include "gemm/workspace.h"
 #include "runtime/error.h"
 #include "runtime/gpu.h"
+#include "runtime/workspace.h"
 
 namespace te::attn {
 namespace {

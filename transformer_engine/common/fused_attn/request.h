@@ -4,7 +4,7 @@
 #include <transformer_engine/fused_attn.h>
 
 #include "fused_attn/mask.h"
-#include "gemm/workspace.h"
+#include "runtime/workspace.h"
 
 namespace te::attn {
 

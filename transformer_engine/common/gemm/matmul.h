@@ -5,11 +5,11 @@
 #include <memory>
 
 #include "gemm/cublaslt_api.h"
+#include "runtime/workspace.h"
 
 namespace te {
 
 constexpr size_t kCublasWorkspaceBytes = size_t{32} << 20;  // advised for SM90 and later
-constexpr size_t kWorkspaceAlignment = 256;
 
 struct MatmulOperand {
   const void* data;

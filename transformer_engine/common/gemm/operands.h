@@ -4,9 +4,10 @@
 #include <optional>
 
 #include "gemm/outliers.h"
-#include "gemm/workspace.h"
+#include "gemm/matmul.h"
 #include "runtime/gpu.h"
 #include "runtime/tensor.h"
+#include "runtime/workspace.h"
 
 namespace te {
 

@@ -7,9 +7,9 @@
 // such a pair is smaller than the true term, so the two sums cannot cancel.
 #pragma once
 
-#include "gemm/workspace.h"
 #include "runtime/gpu.h"
 #include "runtime/tensor.h"
+#include "runtime/workspace.h"
 
 namespace te {
 

@@ -3,8 +3,8 @@
 
 #include "fused_attn/decode/request.h"
 #include "fused_attn/request.h"
-#include "gemm/workspace.h"
 #include "runtime/limits.h"
+#include "runtime/workspace.h"
 
 using namespace te;
 using namespace te::attn;

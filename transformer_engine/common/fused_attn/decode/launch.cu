@@ -4,8 +4,8 @@
 #include "fused_attn/decode/kernel.cuh"
 #include "fused_attn/decode/request.h"
 #include "fused_attn/request.h"
-#include "gemm/workspace.h"
 #include "runtime/limits.h"
+#include "runtime/workspace.h"
 
 namespace te::attn::decode {
 namespace {

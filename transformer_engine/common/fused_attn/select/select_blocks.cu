@@ -3,9 +3,9 @@
 
 #include "fused_attn/blocks.h"
 #include "fused_attn/request.h"
-#include "gemm/workspace.h"
 #include "runtime/error.h"
 #include "runtime/gpu.h"
+#include "runtime/workspace.h"
 #ifdef __CUDACC__
 #include "fused_attn/select/kernels.cuh"
 #endif

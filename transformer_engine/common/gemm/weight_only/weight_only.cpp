@@ -1,7 +1,7 @@
 // The C API of the weight-only product.
 #include "gemm/weight_only/request.h"
-#include "gemm/workspace.h"
 #include "runtime/limits.h"
+#include "runtime/workspace.h"
 
 using namespace te;
 using namespace te::weight_only;

@@ -1,12 +1,14 @@
+// Scratch memory, which the caller of the C API allocates.
 #pragma once
 
 #include <transformer_engine/gemm.h>
 
 #include "formats/bits.h"
-#include "gemm/matmul.h"
 #include "runtime/error.h"
 
 namespace te {
+
+constexpr size_t kWorkspaceAlignment = 256;
 
 // Hands out aligned pieces of the caller's workspace. With a null base it only adds up their sizes.
 class Workspace {
@@ -27,7 +29,7 @@ class Workspace {
   size_t used_ = 0;
 };
 
-// The caller's memory, if it will do.
+// Returns the workspace's memory. Fails if it is misaligned or smaller than `needed`.
 inline void* check_workspace(const NVTEWorkspace& workspace, size_t needed) {
   require(needed == 0 || (workspace.data && is_aligned(workspace.data, kWorkspaceAlignment)),
           "workspace.data is NULL or not ", kWorkspaceAlignment, "-byte aligned");
