@@ -14,13 +14,13 @@ import torch
 
 from transformer_engine.cli.common import table
 from transformer_engine.cli.timing import Step, median_seconds
-from transformer_engine.pytorch.backends.attention import (
+from transformer_engine.pytorch.attention.backends.interface import (
     UNBOUNDED,
     AttentionBackend,
     Inputs,
     Problem,
 )
-from transformer_engine.pytorch.kernels.attention_routes import BACKENDS
+from transformer_engine.pytorch.attention.backends.routes import BACKENDS
 
 BASELINE = "sdpa_flash"
 NAMES = (BASELINE, "sdpa_cudnn", "sm90", "sm120", "triton")

@@ -16,8 +16,8 @@ from transformer_engine.cli.common import table
 from transformer_engine.cli.timing import Step, median_seconds
 from transformer_engine.common.activations import ACTIVATIONS
 from transformer_engine.common.spec import FP8, FP8_BLOCK, MXFP8_E4M3, NVFP4, CastSpec
-from transformer_engine.pytorch import kernels
-from transformer_engine.pytorch.kernels import NO_FUSION, Fusion
+from transformer_engine.pytorch import quant
+from transformer_engine.pytorch.quant import NO_FUSION, Fusion
 
 SIZE = 16384
 _VARIANTS = {
@@ -45,16 +45,14 @@ _FUSED = ("MXFP8 (gemm)", "MXFP8 (folded)", "FP8 current")
 def needed_bytes(x: Tensor, spec: CastSpec, fusion: Fusion = NO_FUSION) -> int:
     reads = 2 if spec.layout == "folded" or spec.format in ("nvfp4", "fp8") else 1
     inputs = x.nbytes + (0 if fusion.gradient is None else fusion.gradient.nbytes)
-    return reads * inputs + sum(
-        t.nbytes for t in kernels.quantize(x, spec, fusion=fusion).tensors()
-    )
+    return reads * inputs + sum(t.nbytes for t in quant.quantize(x, spec, fusion=fusion).tensors())
 
 
 def _fusions(x: Tensor) -> dict[str, Fusion]:
     swiglu, gamma = ACTIVATIONS["swiglu"], x[0].clone()
     return {
         "bias gradient": Fusion(sums=torch.empty_like(gamma)),
-        "RMSNorm": Fusion(kernels.norm_of(x, gamma, None, 1e-5, False, False)),
+        "RMSNorm": Fusion(quant.norm_of(x, gamma, None, 1e-5, False, False)),
         "SwiGLU": Fusion(activation=swiglu),
         "SwiGLU's gradient": Fusion(activation=swiglu, gradient=x[:, : SIZE // 2].contiguous()),
     }
@@ -65,11 +63,11 @@ def casts(device: torch.device) -> str:
     steps: dict[str, Step] = {"copy": functools.partial(torch.empty_like(x).copy_, x)}
     moved = {"copy": 2 * x.nbytes}
     for name, spec in SPECS.items():
-        steps[name] = functools.partial(kernels.quantize, x, spec)
+        steps[name] = functools.partial(quant.quantize, x, spec)
         moved[name] = needed_bytes(x, spec)
     for base, (work, fusion) in itertools.product(_FUSED, _fusions(x).items()):
         name = f"{base} with {work}"
-        steps[name] = functools.partial(kernels.quantize, x, SPECS[base], fusion=fusion)
+        steps[name] = functools.partial(quant.quantize, x, SPECS[base], fusion=fusion)
         moved[name] = needed_bytes(x, SPECS[base], fusion)
     for format, cast in peers.casts().items():
         name = f"torchao {format.upper()}, compiled"

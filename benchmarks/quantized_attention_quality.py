@@ -15,7 +15,7 @@ from benchmarks.language_model import MODEL, LanguageModel, passages
 from transformer_engine.cli.common import name_of, table
 from transformer_engine.common.plan import ATTENTION_QUANTIZATIONS
 from transformer_engine.pytorch.attention import attention
-from transformer_engine.pytorch.kernels.comparison import relative_error
+from transformer_engine.pytorch.quant.comparison import relative_error
 from transformer_engine.pytorch.quantization import default_device
 
 

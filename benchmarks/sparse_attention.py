@@ -22,8 +22,8 @@ from transformer_engine.pytorch.attention import (
     attention_backend,
     last_attention_backend,
 )
-from transformer_engine.pytorch.backends.attention import BLOCK
-from transformer_engine.pytorch.kernels.comparison import relative_error
+from transformer_engine.pytorch.attention.backends.interface import BLOCK
+from transformer_engine.pytorch.quant.comparison import relative_error
 
 SHAPE = (16, 4096, 96, 128)  # batch, length, heads, head size
 COUNTS = (8, 4, 2)

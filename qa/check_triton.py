@@ -19,8 +19,8 @@ from typing import Any
 import torch
 import triton
 
-from transformer_engine.pytorch.backends.triton.compiler import build
-from transformer_engine.pytorch.backends.triton.tiles import tuning_for
+from transformer_engine.pytorch.attention.backends.triton.compiler import build
+from transformer_engine.pytorch.attention.backends.triton.tiles import tuning_for
 
 SHARED_KB = {"gfx942": 64, "80": 99, "89": 99}
 AMD_SPILLS = ("vgpr_spill_count", "sgpr_spill_count", "private_segment_fixed_size")

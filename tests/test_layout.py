@@ -12,14 +12,7 @@ import pytest
 PACKAGE = Path(__file__).resolve().parents[1] / "transformer_engine"
 # A part may import from itself, from common and from the parts before it in its own chain.
 CHAINS = {
-    "torch": [
-        "pytorch.backends",
-        "pytorch.state",
-        "pytorch.kernels",
-        "pytorch.functional",
-        "pytorch",
-        "cli",
-    ],
+    "torch": ["pytorch.runtime", "pytorch.quant", "pytorch.parallel", "pytorch", "cli"],
     "jax": ["jax.backends", "jax.kernels", "jax.functional", "jax", "jax.flax", "jax.__init__"],
 }
 FRAMEWORKS = {"torch": "torch", "triton": "torch", "jax": "jax", "jaxlib": "jax", "flax": "jax"}

@@ -82,7 +82,7 @@ def warns_with_the_command(monkeypatch):
 
 def test_a_host_only_core_warns_pytorch_users_with_a_gpu(warns_with_the_command):
     torch = pytest.importorskip("torch")
-    from transformer_engine.pytorch.kernels.routes import backend_for
+    from transformer_engine.pytorch.quant.routes import backend_for
 
     with warns_with_the_command:
         assert backend_for.__wrapped__(torch.device("cuda", 0)).NAME == "reference"

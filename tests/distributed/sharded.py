@@ -9,7 +9,7 @@ import torch.distributed as dist
 from pytorch.helpers import FIVE_RECIPES
 
 import transformer_engine.pytorch as te
-from transformer_engine.pytorch.functional import parallel
+from transformer_engine.pytorch.parallel import sharding
 
 from .ranks import device
 
@@ -24,7 +24,7 @@ def even_on_one_rank(function):
     @functools.wraps(function)
     def patched(*args, **kwargs):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(parallel, "is_shared", lambda ranks: True)
+            patch.setattr(sharding, "is_shared", lambda ranks: True)
             return function(*args, **kwargs)
 
     return patched

@@ -8,9 +8,9 @@ import torch.distributed as dist
 
 from transformer_engine.common.activations import FUNCTIONS, Activation
 from transformer_engine.common.spec import FP8, FP8_BLOCK, MXFP8_E4M3, MXFP8_E5M2, NVFP4
-from transformer_engine.pytorch import kernels
-from transformer_engine.pytorch.backends import reference
-from transformer_engine.pytorch.kernels import Delayed, Fusion, casts, collectives, shards
+from transformer_engine.pytorch import quant
+from transformer_engine.pytorch.parallel import collectives, shards
+from transformer_engine.pytorch.quant import Delayed, Fusion, casts, reference
 
 from .ranks import device
 
@@ -49,7 +49,7 @@ def assert_same_bytes(got, expected, label=None):
         assert torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8)), label
 
 
-def gathered(x, spec, counts, row=True, col=True, fusion=kernels.NO_FUSION):
+def gathered(x, spec, counts, row=True, col=True, fusion=quant.NO_FUSION):
     own = x.split(counts)[dist.get_rank()]
     copies = collectives.quantize_shard(own, spec, row, col, [None], fusion=fusion)
     return collectives.gather(copies, None, counts).wait()
@@ -61,11 +61,11 @@ def check_bytes(format):
             row_counts(shards.row_multiple(spec, True)), (128, 71, 160, 33), strict=True
         ):
             x = matrix(sum(counts), cols)
-            assert_same_bytes(gathered(x, spec, counts), kernels.quantize(x, spec), (spec, counts))
+            assert_same_bytes(gathered(x, spec, counts), quant.quantize(x, spec), (spec, counts))
         for row in (True, False):
             counts = next(row_counts(3 * shards.row_multiple(spec, not row)))
             x = matrix(sum(counts), 40)
-            expected = kernels.quantize(x, spec, row, not row)
+            expected = quant.quantize(x, spec, row, not row)
             assert_same_bytes(gathered(x, spec, counts, row, not row), expected, (spec, row))
 
 
@@ -78,8 +78,8 @@ def check_folded():
     spec, counts = MXFP8_E4M3.with_layout("folded"), [64] * dist.get_world_size()
     x = matrix(sum(counts), 72)
     x[0] = 6e4
-    assert_same_bytes(gathered(x, spec, counts, col=False), kernels.quantize(x, spec, col=False))
-    assert_same_bytes(gathered(x, spec, counts), kernels.quantize(x, spec.with_layout("gemm")))
+    assert_same_bytes(gathered(x, spec, counts, col=False), quant.quantize(x, spec, col=False))
+    assert_same_bytes(gathered(x, spec, counts), quant.quantize(x, spec.with_layout("gemm")))
 
 
 def test_only_whole_lines_are_folded(ranks):
@@ -90,7 +90,7 @@ def check_reference():
     counts = [32] * (dist.get_world_size() - 1) + [7]
     x = matrix(sum(counts), 40)
     for spec in (NVFP4._replace(hadamard=True), FP8):
-        expected = kernels.quantize(x, spec)
+        expected = quant.quantize(x, spec)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(casts, "backend_for", lambda device: reference)
             assert_same_bytes(gathered(x, spec, counts), expected, spec)
@@ -107,15 +107,15 @@ def check_fusions():
         sums, own_sums = x.new_empty(2, 32, dtype=torch.float32).unbind()
         fusion = Fusion(activation=Activation(FUNCTIONS[0], True, 1.0, 0.0, 0.0))
         got = gathered(x, spec, counts, fusion=fusion._replace(sums=sums))
-        assert_same_bytes(got, kernels.quantize(x, spec, fusion=fusion), spec)
-        kernels.quantize(x.split(counts)[rank], spec, fusion=fusion._replace(sums=own_sums))
+        assert_same_bytes(got, quant.quantize(x, spec, fusion=fusion), spec)
+        quant.quantize(x.split(counts)[rank], spec, fusion=fusion._replace(sums=own_sums))
         assert torch.equal(sums, own_sums)
 
     scale, amax = torch.tensor([[3.0], [0.0]], device=device())
     fusion = Fusion(delayed=Delayed(scale, amax, 0))
     got = gathered(x, FP8, counts, fusion=fusion)
     assert amax == x.split(counts)[rank].abs().max()
-    assert_same_bytes(got, kernels.quantize(x, FP8, fusion=fusion))
+    assert_same_bytes(got, quant.quantize(x, FP8, fusion=fusion))
 
 
 def test_fused_and_delayed_casts(ranks):
@@ -127,9 +127,9 @@ def check_columns():
     for spec in (NVFP4, FP8, MXFP8_E4M3):
         own = x.split(64, dim=1)[dist.get_rank()]
         got = collectives.quantize_shard(own, spec, True, True, [None])
-        for part, whole in zip(got, kernels.quantize(x, spec), strict=True):
-            expected = kernels.dequantize(whole, x.dtype).split(64, dim=1)[dist.get_rank()]
-            assert torch.equal(kernels.dequantize(part, x.dtype), expected)
+        for part, whole in zip(got, quant.quantize(x, spec), strict=True):
+            expected = quant.dequantize(whole, x.dtype).split(64, dim=1)[dist.get_rank()]
+            assert torch.equal(quant.dequantize(part, x.dtype), expected)
 
 
 def test_a_matrix_may_be_cut_into_columns(ranks):
@@ -152,7 +152,7 @@ def test_one_ranks_nan_reaches_every_amax(ranks):
 
 
 def round_stochastically():
-    return kernels.quantize(matrix(32, 64), NVFP4._replace(stochastic=True)).row.data.cpu()
+    return quant.quantize(matrix(32, 64), NVFP4._replace(stochastic=True)).row.data.cpu()
 
 
 def test_ranks_with_one_seed_round_independently(ranks):
@@ -173,5 +173,5 @@ def test_a_transposed_row_copy_is_the_column_copy(format):
     specs = [spec for spec in layouts_of(format) if shards.is_transposable(spec)]
     assert specs
     for spec, shape in itertools.product(specs, [(256, 128), (133, 71), (7, 300)]):
-        both = kernels.quantize(torch.randn(shape) * torch.logspace(-2, 2, shape[1]), spec)
+        both = quant.quantize(torch.randn(shape) * torch.logspace(-2, 2, shape[1]), spec)
         assert_same_bytes(both._replace(col=shards.transpose(both.row)), both, (spec, shape))

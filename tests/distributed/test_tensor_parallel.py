@@ -18,7 +18,7 @@ from transformer_engine.common.recipe import DelayedScaling, NVFP4BlockScaling
 from transformer_engine.pytorch import ops
 from transformer_engine.pytorch.distributed import CudaRNGStatesTracker, prepare_te_modules_for_fsdp
 from transformer_engine.pytorch.distributed.planner import load_sharded, sharded_state_dict
-from transformer_engine.pytorch.functional import parallel
+from transformer_engine.pytorch.parallel import sharding
 
 from .ranks import device
 from .sharded import (
@@ -377,9 +377,9 @@ def test_ranks_refuse_together(worlds):
 
 
 def check_assertion():
-    parallel.assert_even("sequence_parallel", 0, dist.group.WORLD, device())
+    sharding.assert_even("sequence_parallel", 0, dist.group.WORLD, device())
     with pytest.raises(RuntimeError, match="sequence_parallel needs as many tokens"):
-        parallel.assert_even("sequence_parallel", 3 * dist.get_rank(), dist.group.WORLD, device())
+        sharding.assert_even("sequence_parallel", 3 * dist.get_rank(), dist.group.WORLD, device())
 
 
 def test_the_check_that_gpus_use_stops_every_rank(worlds):

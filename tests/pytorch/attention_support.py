@@ -15,8 +15,8 @@ import torch
 
 from transformer_engine.common.library import NotSupportedError
 from transformer_engine.pytorch.attention import attention, attention_backend
-from transformer_engine.pytorch.kernels import attention_routes
-from transformer_engine.pytorch.kernels.attention_first_use import card_of
+from transformer_engine.pytorch.attention.backends import routes
+from transformer_engine.pytorch.attention.backends.first_use import card_of
 
 HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF, torch.float32, torch.float64)
@@ -128,7 +128,7 @@ def assert_as_the_table_says(backend, card, call, refusal):
 @contextlib.contextmanager
 def forced(backend):
     """`attention_backend`, in which only a refusal that the table states is NotSupportedError."""
-    choose = attention_routes._choose
+    choose = routes._choose
 
     def checked(call, switches):
         wanted, card = switches.split()[-1], card_of(call.device)
@@ -143,7 +143,7 @@ def forced(backend):
         return choice
 
     checked.cache_clear = choose.cache_clear
-    with mock.patch.object(attention_routes, "_choose", checked), attention_backend(backend):
+    with mock.patch.object(routes, "_choose", checked), attention_backend(backend):
         yield
 
 

@@ -7,11 +7,11 @@ from safetensors.torch import load_file
 
 import transformer_engine.pytorch as te
 from transformer_engine.common.library import core
-from transformer_engine.pytorch.backends import native, reference
-from transformer_engine.pytorch.kernels.attention_routes import forget_attention_routes
-from transformer_engine.pytorch.kernels.first_use import forget_checks
-from transformer_engine.pytorch.kernels.recordings import RECORDINGS
-from transformer_engine.pytorch.kernels.routes import forget_routes
+from transformer_engine.pytorch.attention.backends.routes import forget_attention_routes
+from transformer_engine.pytorch.linear.recordings import RECORDINGS
+from transformer_engine.pytorch.quant import native, reference
+from transformer_engine.pytorch.quant.first_use import forget_checks
+from transformer_engine.pytorch.quant.routes import forget_routes
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CUDA = pytest.param("cuda", marks=NEEDS_GPU)

@@ -12,8 +12,8 @@ from transformer_engine.common.recipe import (
     MXFP8BlockScaling,
     NVFP4BlockScaling,
 )
-from transformer_engine.pytorch.kernels.comparison import relative_error
-from transformer_engine.pytorch.kernels.first_scales import FirstScales
+from transformer_engine.pytorch.quant.comparison import relative_error
+from transformer_engine.pytorch.quant.delayed.first_scales import FirstScales
 
 # With stochastic rounding off, so that two runs can be compared bit for bit.
 STEADY_RECIPES = {

@@ -17,9 +17,9 @@ from transformer_engine.pytorch.attention import (
     attention_backend,
     flash_attn_varlen_func,
 )
-from transformer_engine.pytorch.backends.attention import Inputs, Problem
-from transformer_engine.pytorch.backends.reference import attention as reference
-from transformer_engine.pytorch.backends.sdpa import masked
+from transformer_engine.pytorch.attention.backends.interface import Inputs, Problem
+from transformer_engine.pytorch.attention.backends.reference import attention as reference
+from transformer_engine.pytorch.attention.backends.sdpa import masked
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*slow reference")
 X, PACKED = torch.zeros(2, 5, 4, 8), torch.zeros(10, 4, 8)

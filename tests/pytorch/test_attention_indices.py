@@ -11,10 +11,9 @@ from torch.testing import assert_close
 import transformer_engine.pytorch as te
 from transformer_engine.common.library import NotSupportedError
 from transformer_engine.pytorch.attention import attention, flash, flash_attn_with_kvcache
-from transformer_engine.pytorch.backends import pages
-from transformer_engine.pytorch.backends.native import decode
-from transformer_engine.pytorch.kernels import attention_indices
-from transformer_engine.pytorch.kernels.attention_routes import backend_names
+from transformer_engine.pytorch.attention.backends import index_checks, pages
+from transformer_engine.pytorch.attention.backends.native import decode
+from transformer_engine.pytorch.attention.backends.routes import backend_names
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*slow reference")
 CAUSAL = {"causal": True, "bottom_right": True}
@@ -30,10 +29,10 @@ MALFORMED_SUMS = {
 @pytest.fixture(params=["core", "pytorch"])
 def unread(request, device, monkeypatch):
     """A device whose values the host does not read, with each of the two checks there."""
-    monkeypatch.setattr(attention_indices, "_can_read", lambda x: False)
+    monkeypatch.setattr(index_checks, "_can_read", lambda x: False)
     monkeypatch.setattr(flash, "check_range", lambda *arguments: None)
     if request.param == "pytorch" or device.type == "cpu":
-        monkeypatch.setattr(attention_indices, "_uses_core", lambda _: request.param == "core")
+        monkeypatch.setattr(index_checks, "_uses_core", lambda _: request.param == "core")
     return device
 
 
@@ -131,8 +130,8 @@ def test_well_formed_indices_change_no_bit(unread, monkeypatch):
         call.options["deterministic"] = True
         checked = call.results()
         with monkeypatch.context() as patch:
-            patch.setattr(attention_indices.indices, "check_indices", lambda *_: None)
-            patch.setattr(attention_indices.native_indices, "check_indices", lambda *_: None)
+            patch.setattr(index_checks.indices, "check_indices", lambda *_: None)
+            patch.setattr(index_checks.native_indices, "check_indices", lambda *_: None)
             assert_close(checked, call.results(), rtol=0, atol=0)
 
 
@@ -140,10 +139,10 @@ def test_the_check_finds_what_the_host_would_raise_for(unread):
     for seed in range(12):
         blocks = random_lists(seed, "cpu", 1, 2, 130, 130, hostile=seed % 2)
         call = call_of(unread, 1, 130, blocks=blocks.to(unread))
-        inputs = attention_indices.Inputs(*call.tensors.values(), *[None] * 8, *blocks)
+        inputs = index_checks.Inputs(*call.tensors.values(), *[None] * 8, *blocks)
         is_nan = attention(**call.tensors, **call.options)[0].isnan().any()
         with pytest.raises(ValueError, match="blocks") if is_nan else contextlib.nullcontext():
-            attention_indices.check_entries(inputs, 130)
+            index_checks.check_entries(inputs, 130)
 
 
 def test_compiled_code_checks_too(unread):

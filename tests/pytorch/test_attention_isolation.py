@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from transformer_engine.common.library import NotSupportedError
 from transformer_engine.pytorch.attention import TopKBlocks, attention
-from transformer_engine.pytorch.kernels.attention_routes import backend_names
+from transformer_engine.pytorch.attention.backends.routes import backend_names
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*slow reference")
 KINDS = [(name, "none") for name in backend_names()]

@@ -10,8 +10,8 @@ from helpers import peak_bytes
 
 from transformer_engine.common.library import NotSupportedError
 from transformer_engine.pytorch.attention import attention
-from transformer_engine.pytorch.kernels import attention as kernels
-from transformer_engine.pytorch.kernels.attention_routes import BACKENDS
+from transformer_engine.pytorch.attention.backends import passes as kernels
+from transformer_engine.pytorch.attention.backends.routes import BACKENDS
 
 WIDTHS = {"sm90": (64, 96, 128, 160), "sm120": (64, 96, 128, 160), "triton": (64, 128)}
 DTYPES = (torch.float16, torch.bfloat16)

@@ -10,12 +10,12 @@ from transformer_engine.pytorch.attention import (
     TopKBlocks,
     attention,
     last_attention_backend,
-    mask_lists,
     masked,
 )
+from transformer_engine.pytorch.attention.backends import passes as kernels
+from transformer_engine.pytorch.attention.backends.first_use import card_of
 from transformer_engine.pytorch.attention.context_parallel import ContextRanks
-from transformer_engine.pytorch.kernels import attention as kernels
-from transformer_engine.pytorch.kernels.attention_first_use import card_of
+from transformer_engine.pytorch.attention.sparse import mask_lists
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*slow reference")
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}  # FP32 sums over 64 channels, against FP64

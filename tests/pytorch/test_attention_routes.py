@@ -13,11 +13,12 @@ from transformer_engine.pytorch.attention import (
     attention_backend,
     last_attention_backend,
 )
-from transformer_engine.pytorch.backends import native
-from transformer_engine.pytorch.backends.attention import Problem
-from transformer_engine.pytorch.backends.reference import attention as reference
-from transformer_engine.pytorch.backends.sdpa import masked
-from transformer_engine.pytorch.kernels import attention_first_use, attention_routes, routes
+from transformer_engine.pytorch.attention.backends import first_use
+from transformer_engine.pytorch.attention.backends import routes as attention_routes
+from transformer_engine.pytorch.attention.backends.interface import Problem
+from transformer_engine.pytorch.attention.backends.reference import attention as reference
+from transformer_engine.pytorch.attention.backends.sdpa import masked
+from transformer_engine.pytorch.quant import native, routes
 
 pytestmark = pytest.mark.usefixtures("fresh_choices")
 
@@ -40,7 +41,7 @@ def install(monkeypatch):
         row = attention_routes.Row(kernel, "NVTE_FUSED_ATTN", cards=("sm12",), ours=True)
         others = [other for other in attention_routes.BACKENDS if not other.ours]
         monkeypatch.setattr(attention_routes, "BACKENDS", (row, *others))
-        for module in (attention_routes, attention_first_use):
+        for module in (attention_routes, first_use):
             monkeypatch.setattr(module, "card_of", lambda device: card)
 
     return start
@@ -196,7 +197,7 @@ def test_under_rocm_the_core_refuses_and_linear_layers_take_the_reference(monkey
 
     properties = SimpleNamespace(gcnArchName="gfx942:sramecc+:xnack-", major=9, minor=4)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
-    assert attention_first_use.card_of(card) == "gfx942"
+    assert first_use.card_of(card) == "gfx942"
 
 
 def test_selftest_finds_a_wrong_back_end(monkeypatch, capsys):

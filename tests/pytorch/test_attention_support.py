@@ -9,10 +9,10 @@ from attention_support import FLOATS, HALF, NVFP4, assert_as_the_table_says, for
 
 from transformer_engine.common.library import NotSupportedError, core
 from transformer_engine.pytorch.attention import attention
-from transformer_engine.pytorch.backends import native
-from transformer_engine.pytorch.backends.attention import Problem
-from transformer_engine.pytorch.backends.sdpa import cudnn, flash, masked
-from transformer_engine.pytorch.kernels.attention_routes import BACKENDS, QUANTIZED_BACKENDS
+from transformer_engine.pytorch.attention.backends.interface import Problem
+from transformer_engine.pytorch.attention.backends.routes import BACKENDS, QUANTIZED_BACKENDS
+from transformer_engine.pytorch.attention.backends.sdpa import cudnn, flash, masked
+from transformer_engine.pytorch.quant import native
 
 CORE = ("decode", "sm90", "sm120")
 

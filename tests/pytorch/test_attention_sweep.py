@@ -7,9 +7,9 @@ from attention_support import forced
 
 from transformer_engine.common.library import NotSupportedError
 from transformer_engine.pytorch.attention import attention
-from transformer_engine.pytorch.backends.reference import attention as reference
-from transformer_engine.pytorch.backends.sdpa import masked
-from transformer_engine.pytorch.kernels.attention_routes import backend_names
+from transformer_engine.pytorch.attention.backends.reference import attention as reference
+from transformer_engine.pytorch.attention.backends.routes import backend_names
+from transformer_engine.pytorch.attention.backends.sdpa import masked
 
 ALL_EXTRAS = ("bias", "mask", "alibi", "softcap", "sinks", "dlse")
 

@@ -20,12 +20,12 @@ import torch
 from attention_helpers import random_lists
 from packaging.version import Version
 
-from transformer_engine.pytorch.backends.attention import UNBOUNDED, Inputs, Problem
-from transformer_engine.pytorch.backends.reference import attention as reference
-from transformer_engine.pytorch.backends.sdpa import flash
-from transformer_engine.pytorch.backends.triton import attention as backend
-from transformer_engine.pytorch.backends.triton.tiles import HEAD_DIMS, tuning_for
-from transformer_engine.pytorch.kernels import attention_routes
+from transformer_engine.pytorch.attention.backends import routes
+from transformer_engine.pytorch.attention.backends.interface import UNBOUNDED, Inputs, Problem
+from transformer_engine.pytorch.attention.backends.reference import attention as reference
+from transformer_engine.pytorch.attention.backends.sdpa import flash
+from transformer_engine.pytorch.attention.backends.triton import attention as backend
+from transformer_engine.pytorch.attention.backends.triton.tiles import HEAD_DIMS, tuning_for
 
 ARCHS = ["gfx942", 80, 90]
 NAMES = ("out", "lse", "dq", "dk", "dv")
@@ -47,7 +47,7 @@ def both_passes(module, problem, inputs, dout):
 
 
 def interpret(arch, problem, inputs, dout):
-    from transformer_engine.pytorch.backends.triton.compiler import KERNELS
+    from transformer_engine.pytorch.attention.backends.triton.compiler import KERNELS
 
     warnings.simplefilter("ignore", RuntimeWarning)  # padded rows may overflow before being zeroed
     backend._arch = lambda device: arch
@@ -262,17 +262,17 @@ def test_refusals(monkeypatch, arch, change, reason):
 
 @pytest.mark.parametrize(("card", "name"), [("gfx942", "triton"), ("sm89", flash.NAME)])
 def test_it_comes_first_on_the_mi300x_only(monkeypatch, fresh_choices, card, name):
-    monkeypatch.setattr(attention_routes, "card_of", lambda device: card)
+    monkeypatch.setattr(routes, "card_of", lambda device: card)
     for module in (backend, flash):
         monkeypatch.setattr(module, "why_not", lambda problem: None)
-    switches, _ = attention_routes.read_switches()
-    assert name == attention_routes.choose(make()[0], switches).NAME
+    switches, _ = routes.read_switches()
+    assert name == routes.choose(make()[0], switches).NAME
 
 
 def test_triton_is_optional():
     program = (
         "import sys; sys.modules['triton'] = None\n"
-        "from transformer_engine.pytorch.backends.triton import attention\n"
+        "from transformer_engine.pytorch.attention.backends.triton import attention\n"
         "assert attention._why_no_triton() == 'Triton is not installed'"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -20,9 +20,8 @@ from torch.utils.checkpoint import CheckpointError, checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import transformer_engine.pytorch as te
-from transformer_engine.pytorch.backends import native
-from transformer_engine.pytorch.functional import experts
-from transformer_engine.pytorch.kernels import batches, recordings
+from transformer_engine.pytorch.linear import batches, experts, recordings
+from transformer_engine.pytorch.quant import native
 
 EXPERTS, WIDTH, HEIGHT = 6, 48, 32
 SPLITS = [5, 0, 33, 1, 8, 5]

@@ -8,9 +8,9 @@ from helpers import RECIPES, STEADY_RECIPES, assert_same, each_steady_recipe, ml
 
 import transformer_engine.pytorch as te
 from transformer_engine.common.library import HOST, NotSupportedError, core
-from transformer_engine.pytorch.backends import native
-from transformer_engine.pytorch.backends.reference import layouts
-from transformer_engine.pytorch.kernels.comparison import relative_error
+from transformer_engine.pytorch.quant import native
+from transformer_engine.pytorch.quant.comparison import relative_error
+from transformer_engine.pytorch.quant.reference import layouts
 
 BF16, E4M3, E2M1, ANY = 14, 28, 33, -1
 SCALAR, VEC16, VEC32, OUTER = 0, 1, 2, 3

@@ -17,13 +17,18 @@ from transformer_engine.common.spec import (
     CastSpec,
     copy_shapes,
 )
-from transformer_engine.pytorch import kernels
-from transformer_engine.pytorch.backends import native, reference
-from transformer_engine.pytorch.backends.native.casts import decode, quantize_into
-from transformer_engine.pytorch.backends.native.fields import quantized_fields
-from transformer_engine.pytorch.backends.reference import products
-from transformer_engine.pytorch.kernels import WIDE_DTYPES, Quantized, empty_operand
-from transformer_engine.pytorch.kernels.comparison import count_differences, relative_error
+from transformer_engine.pytorch import quant
+from transformer_engine.pytorch.quant import (
+    WIDE_DTYPES,
+    Quantized,
+    empty_operand,
+    native,
+    reference,
+)
+from transformer_engine.pytorch.quant.comparison import count_differences, relative_error
+from transformer_engine.pytorch.quant.native.casts import decode, quantize_into
+from transformer_engine.pytorch.quant.native.fields import quantized_fields
+from transformer_engine.pytorch.quant.reference import gemms
 
 OPTIONS = [
     MXFP8_E4M3,
@@ -93,7 +98,7 @@ def test_matches_the_reference(device, spec):
                 )
         for copy, known in zip(copies, expected, strict=True):
             assert_same(native.dequantize(copy, dtype).cpu(), reference.dequantize(known, dtype))
-            assert_same(decode(copy, dtype).cpu(), products.decode(known).to(dtype))
+            assert_same(decode(copy, dtype).cpu(), gemms.decode(known).to(dtype))
 
 
 @each_spec
@@ -131,15 +136,15 @@ def test_many_tiles_on_many_threads(device, spec, shape):
 )
 def test_round_trip_error_is_the_formats(device, spec, expected):
     x = torch.randn(512, 512, device=device).bfloat16()
-    for copy in kernels.quantize(x, spec):
-        error = relative_error(kernels.dequantize(copy, torch.float32), x.double())
+    for copy in quant.quantize(x, spec):
+        error = relative_error(quant.dequantize(copy, torch.float32), x.double())
         assert error == pytest.approx(expected, rel=0.03)  # seeds differ by under 1%
 
 
 def test_folding_keeps_mxfp8s_values_near_the_rows_maximum(device):
     x = torch.randn(64, 512, device=device) * torch.logspace(-7, 0, 512, device=device)
     true, folded = (
-        kernels.dequantize(kernels.quantize(x, MXFP8_E4M3._replace(layout=layout)).row, x.dtype)
+        quant.dequantize(quant.quantize(x, MXFP8_E4M3._replace(layout=layout)).row, x.dtype)
         for layout in ("plain", "folded")
     )
     near = x.abs() > x.abs().amax(1, keepdim=True) * 2**-13.8
@@ -150,29 +155,25 @@ def test_folding_keeps_mxfp8s_values_near_the_rows_maximum(device):
 @pytest.mark.parametrize("pair", [(16, "e8m0"), (32, "e4m3"), (64, "e8m0")])
 def test_a_pair_that_no_format_has_is_refused(pair):
     with pytest.raises(ValueError, match=f"no format has block length {pair[0]}"):
-        kernels.quantize(torch.ones(4, 4), CastSpec("e4m3", *pair))
+        quant.quantize(torch.ones(4, 4), CastSpec("e4m3", *pair))
 
 
 def test_an_extent_past_the_limit_is_refused_before_allocating():
     with pytest.raises(ValueError, match="limited to 2147483392"):
-        kernels.quantize(torch.zeros(1, 1).expand(1, 2**31), MXFP8_E4M3)
+        quant.quantize(torch.zeros(1, 1).expand(1, 2**31), MXFP8_E4M3)
 
 
 def check_above_two_billion(x, spec):
     """The last rows of a huge tensor have the values that they have alone."""
     assert x.numel() > 2**31
-    for whole, alone in zip(
-        kernels.quantize(x, spec), kernels.quantize(x[-128:], spec), strict=True
-    ):
+    for whole, alone in zip(quant.quantize(x, spec), quant.quantize(x[-128:], spec), strict=True):
         stored = whole.data.view(torch.int64)
         if not whole.columnwise or stored.shape[0] == x.shape[0]:
             assert torch.equal(whole.data[-128:], alone.data)
         else:
             assert torch.equal(whole.data[:, -alone.data.shape[1] :], alone.data)
         if x.is_cuda:
-            assert_same(
-                kernels.dequantize(whole, x.dtype)[-128:], kernels.dequantize(alone, x.dtype)
-            )
+            assert_same(quant.dequantize(whole, x.dtype)[-128:], quant.dequantize(alone, x.dtype))
 
 
 @pytest.mark.parametrize("spec", [MXFP8_E4M3, MXFP8_E4M3._replace(layout="folded"), OPTIONS[-1]])

@@ -7,9 +7,9 @@ import torch
 
 from transformer_engine.cli import main, selftest, stack
 from transformer_engine.cli.timing import median_seconds
-from transformer_engine.pytorch.backends import native
-from transformer_engine.pytorch.functional import rotary
-from transformer_engine.pytorch.kernels.comparison import relative_error
+from transformer_engine.pytorch.attention import rotary
+from transformer_engine.pytorch.quant import native
+from transformer_engine.pytorch.quant.comparison import relative_error
 
 
 def test_info_as_json():

@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint
 import transformer_engine.pytorch as te
 from transformer_engine.common.recipe import NVFP4BlockScaling
 from transformer_engine.common.spec import NVFP4
-from transformer_engine.pytorch import kernels
-from transformer_engine.pytorch.kernels.operators import flatten, spec_to_text
+from transformer_engine.pytorch import quant
+from transformer_engine.pytorch.quant.operators import flatten, spec_to_text
 
 CHECKPOINTS = {
     f"{name}-{'reentrant' if reentrant else 'hooks'}": functools.partial(
@@ -310,7 +310,7 @@ def test_make_fx_records_the_kernels(device, recipe):
 
 def test_operators_keep_their_contracts(device):
     x, ops = torch.randn(20, 40, device=device), torch.ops.transformer_engine
-    copy = flatten(kernels.quantize(x, NVFP4).row)
+    copy = flatten(quant.quantize(x, NVFP4).row)
     out = torch.zeros(20, 20, device=device)
     for op, arguments in (
         (ops.quantize, (x, spec_to_text(NVFP4), True, True, None)),

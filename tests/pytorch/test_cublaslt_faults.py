@@ -8,11 +8,10 @@ import transformer_engine.pytorch as te
 from qa import shape_sweep
 from transformer_engine.common.library import HOST, NotSupportedError, core
 from transformer_engine.common.spec import FP8, NVFP4
-from transformer_engine.pytorch.backends import native
-from transformer_engine.pytorch.backends.interface import Epilogue
-from transformer_engine.pytorch.backends.native.fields import gemm_call
-from transformer_engine.pytorch.kernels import first_use
-from transformer_engine.pytorch.kernels.comparison import exact_product, relative_error
+from transformer_engine.pytorch.quant import first_use, native
+from transformer_engine.pytorch.quant.comparison import exact_product, relative_error
+from transformer_engine.pytorch.quant.interface import Epilogue
+from transformer_engine.pytorch.quant.native.fields import gemm_call
 
 BF16, E2M1, ANY = 14, 33, -1
 STAGES_128, STAGES_256, STAGES_768 = 36, 37, 38

@@ -18,10 +18,10 @@ from transformer_engine.pytorch.attention import (
     flash_attn_with_kvcache,
     last_attention_backend,
 )
-from transformer_engine.pytorch.backends.attention import Problem
-from transformer_engine.pytorch.backends.native import decode
-from transformer_engine.pytorch.backends.sdpa import masked
-from transformer_engine.pytorch.kernels.attention_first_use import compare_attention, small_twin
+from transformer_engine.pytorch.attention.backends.first_use import compare_attention, small_twin
+from transformer_engine.pytorch.attention.backends.interface import Problem
+from transformer_engine.pytorch.attention.backends.native import decode
+from transformer_engine.pytorch.attention.backends.sdpa import masked
 
 DTYPES = (torch.float16, torch.bfloat16)
 CAUSAL = {"causal": True, "bottom_right": True}

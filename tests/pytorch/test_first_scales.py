@@ -11,8 +11,8 @@ from layers import LAYERS, batch, each_layer
 
 import transformer_engine.pytorch as te
 from transformer_engine.common.recipe import DelayedScaling
-from transformer_engine.pytorch.backends import native
-from transformer_engine.pytorch.kernels import first_scales
+from transformer_engine.pytorch.quant import native
+from transformer_engine.pytorch.quant.delayed import first_scales
 
 DELAYED, CURRENT = FIVE_RECIPES["delayed"], FIVE_RECIPES["current"]
 

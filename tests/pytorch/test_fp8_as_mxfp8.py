@@ -9,7 +9,7 @@ from transformer_engine.cli.bench import fp8_instructions_table
 from transformer_engine.common import fp8_as_mxfp8
 from transformer_engine.common.fp8_as_mxfp8 import TRIAL_SHAPE, Comparison
 from transformer_engine.common.library import HOST
-from transformer_engine.pytorch.kernels.comparison import compare_fp8_instructions, relative_error
+from transformer_engine.pytorch.quant.comparison import compare_fp8_instructions, relative_error
 
 SCALAR, VEC32, ANY = 0, 2, -1
 FASTER = Comparison(1.5, 1.0, True)

@@ -9,8 +9,8 @@ from helpers import assert_same
 
 import transformer_engine.pytorch as te
 from transformer_engine.common.spec import FP8
-from transformer_engine.pytorch.backends import native, reference
-from transformer_engine.pytorch.kernels.amax_history import fresh
+from transformer_engine.pytorch.quant import native, reference
+from transformer_engine.pytorch.quant.delayed.amax_history import fresh
 
 E4M3 = te.DType.kFloat8E4M3
 QUANTIZERS = {

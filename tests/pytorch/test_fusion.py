@@ -11,13 +11,19 @@ from helpers import assert_same
 import transformer_engine.pytorch as te
 from transformer_engine.common.activations import ACTIVATIONS
 from transformer_engine.common.spec import FP8, FP8_BLOCK, MXFP8_E4M3, NVFP4
-from transformer_engine.pytorch.backends import reference
-from transformer_engine.pytorch.backends.reference import activations
-from transformer_engine.pytorch.functional import dense
-from transformer_engine.pytorch.functional.norm import Normalization, normalize
-from transformer_engine.pytorch.kernels import WIDE_DTYPES, Delayed, Fusion, Norm, empty_operand
-from transformer_engine.pytorch.kernels import Quantized as Copies
-from transformer_engine.pytorch.kernels.comparison import count_differences, relative_error
+from transformer_engine.pytorch.linear import dense
+from transformer_engine.pytorch.linear.norm import Normalization, normalize
+from transformer_engine.pytorch.quant import (
+    WIDE_DTYPES,
+    Delayed,
+    Fusion,
+    Norm,
+    empty_operand,
+    reference,
+)
+from transformer_engine.pytorch.quant import Quantized as Copies
+from transformer_engine.pytorch.quant.comparison import count_differences, relative_error
+from transformer_engine.pytorch.quant.reference import activations
 
 SPECS = [
     FP8,

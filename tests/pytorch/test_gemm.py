@@ -8,10 +8,10 @@ from helpers import assert_same
 
 import transformer_engine.pytorch as te
 from transformer_engine.common.plan import PRECISIONS
-from transformer_engine.pytorch.backends.reference.products import tensor_scale
 from transformer_engine.pytorch.cpp_extensions import general_gemm
-from transformer_engine.pytorch.kernels import WIDE_DTYPES, route_for
-from transformer_engine.pytorch.kernels.comparison import exact_product, relative_error
+from transformer_engine.pytorch.quant import WIDE_DTYPES, route_for
+from transformer_engine.pytorch.quant.comparison import exact_product, relative_error
+from transformer_engine.pytorch.quant.reference.gemms import tensor_scale
 
 LAYOUTS = ["TN", "NN", "NT", "TT"]
 # The rounding of the output, twice where the bias is added afterwards.

@@ -7,9 +7,9 @@ import torch
 from torch.testing import assert_close
 
 import transformer_engine.pytorch as te
-from transformer_engine.pytorch.attention import mask_lists
+from transformer_engine.pytorch.attention.backends import passes as kernels
 from transformer_engine.pytorch.attention.huggingface import layouts
-from transformer_engine.pytorch.kernels import attention as kernels
+from transformer_engine.pytorch.attention.sparse import mask_lists
 
 transformers = pytest.importorskip("transformers", minversion="5")
 pytestmark = pytest.mark.filterwarnings("ignore:.*slow reference", "ignore::FutureWarning")

@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 
 import transformer_engine.pytorch as te
-from transformer_engine.pytorch.kernels import attention as kernels
+from transformer_engine.pytorch.attention.backends import passes as kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*slow reference")
 PAGED = {"is_paged": True, "page_size": 3}

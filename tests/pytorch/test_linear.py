@@ -19,8 +19,8 @@ from safetensors.torch import load, load_file, save
 import transformer_engine.pytorch as te
 from transformer_engine.common.plan import PRECISIONS, plan_for
 from transformer_engine.common.recipe import NVFP4BlockScaling
-from transformer_engine.pytorch.kernels import WIDE_DTYPES
-from transformer_engine.pytorch.kernels.comparison import compare_layer, relative_error
+from transformer_engine.pytorch.quant import WIDE_DTYPES
+from transformer_engine.pytorch.quant.comparison import compare_layer, relative_error
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

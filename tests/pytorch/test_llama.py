@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import transformer_engine.pytorch as te
 from transformer_engine.pytorch.attention import register_huggingface_attention
-from transformer_engine.pytorch.kernels.comparison import relative_error
+from transformer_engine.pytorch.quant.comparison import relative_error
 
 transformers = pytest.importorskip("transformers", minversion="5")
 pytestmark = pytest.mark.filterwarnings("ignore:.*slow reference")

@@ -24,7 +24,7 @@ from torch.nn import functional
 
 import transformer_engine.pytorch as te
 from transformer_engine.common.activations import ACTIVATIONS
-from transformer_engine.pytorch.kernels.comparison import relative_error
+from transformer_engine.pytorch.quant.comparison import relative_error
 
 MXFP8 = FIVE_RECIPES["mxfp8"]
 

@@ -7,7 +7,7 @@ from attention_helpers import lopsided
 from transformer_engine.pytorch.attention import (
     nvfp4,
 )
-from transformer_engine.pytorch.kernels.comparison import relative_error
+from transformer_engine.pytorch.quant.comparison import relative_error
 
 
 @pytest.mark.parametrize(("width", "width_v"), [(64, 64), (40, 128), (130, 7)])

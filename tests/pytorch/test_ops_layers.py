@@ -18,7 +18,7 @@ from safetensors.torch import load, save
 
 import transformer_engine.pytorch as te
 from transformer_engine.pytorch import ops
-from transformer_engine.pytorch.kernels.comparison import relative_error
+from transformer_engine.pytorch.quant.comparison import relative_error
 
 MXFP8 = FIVE_RECIPES["mxfp8"]
 ACTIVATIONS = {

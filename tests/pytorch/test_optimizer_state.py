@@ -206,7 +206,7 @@ def weights_and_masters(device):
 
 
 def check_kernel(device):
-    from transformer_engine.pytorch.backends.triton.masters import adopt_changes
+    from transformer_engine.pytorch.optimizers.triton_masters import adopt_changes
 
     pairs, expected = weights_and_masters(device), weights_and_masters(device)
     table = torch.tensor([changes._row(*pair) for pair in pairs], device=device)

@@ -11,11 +11,11 @@ import transformer_engine.pytorch as te
 from qa.check_real_model import worst_row
 from transformer_engine.common.recipe import Format, MXFP8BlockScaling
 from transformer_engine.common.spec import MXFP8_E4M3, MXFP8_E5M2
-from transformer_engine.pytorch.backends import native, reference
-from transformer_engine.pytorch.backends.interface import Epilogue
-from transformer_engine.pytorch.backends.reference import layouts
-from transformer_engine.pytorch.backends.reference.folding import fold_scales
-from transformer_engine.pytorch.kernels.comparison import count_differences, exact_product
+from transformer_engine.pytorch.quant import native, reference
+from transformer_engine.pytorch.quant.comparison import count_differences, exact_product
+from transformer_engine.pytorch.quant.interface import Epilogue
+from transformer_engine.pytorch.quant.reference import layouts
+from transformer_engine.pytorch.quant.reference.folding import fold_scales
 
 RECIPE = MXFP8BlockScaling()
 FOLDED = MXFP8_E4M3._replace(layout="folded", keep_nonfinite=True)

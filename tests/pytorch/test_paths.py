@@ -6,8 +6,8 @@ from helpers import STEADY_RECIPES, train_step
 
 import transformer_engine.pytorch as te
 from transformer_engine.common.library import DeviceFacts, NotSupportedError, choose_path
-from transformer_engine.pytorch.backends import native
-from transformer_engine.pytorch.kernels.comparison import relative_error
+from transformer_engine.pytorch.quant import native
+from transformer_engine.pytorch.quant.comparison import relative_error
 
 D, N, F, R = "decoded", "native", "folded", "rounded"
 

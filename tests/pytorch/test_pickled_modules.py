@@ -24,7 +24,7 @@ def run(module, x, recipe):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_pickled_module_takes_the_step_that_it_would_have(name):
-    stored = torch.load(FIXTURE, weights_only=False)
+    stored = torch.load(FIXTURE, weights_only=False, pickle_module=te.migration)
     module, x = stored["modules"][name], stored["x"]
     y = run(module, x, RECIPE)
     y.backward(x)
@@ -34,7 +34,7 @@ def test_a_pickled_module_takes_the_step_that_it_would_have(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_pickled_module_trains_and_is_saved_again(name):
-    stored = torch.load(FIXTURE, weights_only=False)
+    stored = torch.load(FIXTURE, weights_only=False, pickle_module=te.migration)
     module, x = copy.deepcopy(stored["modules"][name]), stored["x"]
     module.load_state_dict(stored["modules"][name].state_dict())
     optimizer = te.optimizers.FusedAdam(module.parameters(), lr=0.01)

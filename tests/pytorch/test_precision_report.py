@@ -14,7 +14,7 @@ from torch import nn
 
 import transformer_engine.pytorch as te
 from transformer_engine.common.recipe import NVFP4BlockScaling
-from transformer_engine.pytorch.kernels.comparison import relative_error
+from transformer_engine.pytorch.quant.comparison import relative_error
 
 OVERRIDES = {
     override: NVFP4BlockScaling(backward_override=override)

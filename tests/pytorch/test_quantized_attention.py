@@ -12,8 +12,8 @@ import transformer_engine.pytorch as te
 from transformer_engine.common import recipe
 from transformer_engine.common.library import NotSupportedError
 from transformer_engine.pytorch.attention import attention, attention_backend
-from transformer_engine.pytorch.kernels.attention_routes import forget_attention_routes
-from transformer_engine.pytorch.kernels.comparison import relative_error
+from transformer_engine.pytorch.attention.backends.routes import forget_attention_routes
+from transformer_engine.pytorch.quant.comparison import relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*slow reference back end")
 

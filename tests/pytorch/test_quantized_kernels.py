@@ -15,7 +15,7 @@ from transformer_engine.pytorch.attention import (
     last_attention_backend,
     nvfp4,
 )
-from transformer_engine.pytorch.kernels import attention_first_use
+from transformer_engine.pytorch.attention.backends import first_use
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*slow reference back end")
 KERNELS = {"fp8": "sm90", "nvfp4_qk": "sm120", "nvfp4_qk_pv": "sm120"}
@@ -137,7 +137,7 @@ def test_the_gradients_are_those_of_the_16_bit_kernels(mode, gpu):
 def test_only_their_own_card_takes_the_kernels_unasked(mode, gpu):
     with attention_backend("auto"):
         attention(*lopsided(gpu, torch.bfloat16, 5, 5), quantization=mode)
-    is_their_card = attention_first_use.card_of(gpu)[:4] == KERNELS[mode][:4]
+    is_their_card = first_use.card_of(gpu)[:4] == KERNELS[mode][:4]
     assert last_attention_backend().name == (KERNELS[mode] if is_their_card else "reference")
 
 
@@ -150,6 +150,6 @@ def test_a_long_sum_of_equal_weights_keeps_growing(mode, gpu, keys):
 
 
 def test_the_kernels_pass_their_first_use_check(mode, gpu, monkeypatch, fresh_choices):
-    monkeypatch.setattr(attention_first_use, "_RUN_BY_US", ())
+    monkeypatch.setattr(first_use, "_RUN_BY_US", ())
     attention(*lopsided(gpu, torch.bfloat16, 77, 77), causal=True, quantization=mode)
-    assert any(problem.quantization == mode for _, problem in attention_first_use._PASSED)
+    assert any(problem.quantization == mode for _, problem in first_use._PASSED)

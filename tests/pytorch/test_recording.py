@@ -7,7 +7,7 @@ from torch.testing._internal.logging_tensor import LoggingTensor
 
 import transformer_engine.pytorch as te
 from transformer_engine.common.plan import PRECISIONS
-from transformer_engine.pytorch.backends import native
+from transformer_engine.pytorch.quant import native
 
 
 def step(layer, x, dy, recipe):

@@ -9,10 +9,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import transformer_engine.pytorch as te
-from transformer_engine.pytorch.attention import RotaryPositionEmbedding
+from transformer_engine.pytorch.attention import RotaryPositionEmbedding, rotary
 from transformer_engine.pytorch.attention.rope import apply_rotary_pos_emb
-from transformer_engine.pytorch.functional import rotary
-from transformer_engine.pytorch.functional.rotary import Part, split_and_rotate
+from transformer_engine.pytorch.attention.rotary import Part, split_and_rotate
 
 
 def by_complex_numbers(x, start, width, interleaved):

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from transformer_engine.common.spec import NVFP4
-from transformer_engine.pytorch import kernels
-from transformer_engine.pytorch.backends.reference import elements, layouts
-from transformer_engine.pytorch.kernels.comparison import relative_error
+from transformer_engine.pytorch import quant
+from transformer_engine.pytorch.quant.comparison import relative_error
+from transformer_engine.pytorch.quant.reference import elements, layouts
 
 SPEC = NVFP4._replace(stochastic=True)
 GRID = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
@@ -52,15 +52,15 @@ def test_draws_are_independent(implementation):
 def test_calls_differ_and_repeat_under_a_seed(device):
     x = torch.randn(64, 64, device=device)
     torch.manual_seed(3)
-    first, second = (kernels.quantize(x, SPEC).row for _ in range(2))
+    first, second = (quant.quantize(x, SPEC).row for _ in range(2))
     torch.manual_seed(3)
-    assert torch.equal(kernels.quantize(x, SPEC).row.data, first.data)
+    assert torch.equal(quant.quantize(x, SPEC).row.data, first.data)
     assert not torch.equal(second.data, first.data)
-    nearest = kernels.quantize(x, NVFP4).row
+    nearest = quant.quantize(x, NVFP4).row
     assert torch.equal(first.scale, nearest.scale) and torch.equal(first.amax, nearest.amax)
 
 
 def test_the_mean_of_many_draws_beats_nearest(device):
     x = torch.randn(256, 256, device=device)
-    draws = [kernels.dequantize(kernels.quantize(x, SPEC).row, x.dtype) for _ in range(64)]
+    draws = [quant.dequantize(quant.quantize(x, SPEC).row, x.dtype) for _ in range(64)]
     assert relative_error(torch.stack(draws).mean(0), x) == pytest.approx(0.020, abs=0.002)

@@ -8,7 +8,7 @@ import torch
 from helpers import assert_same
 
 import transformer_engine.pytorch as te
-from transformer_engine.pytorch.kernels.comparison import relative_error
+from transformer_engine.pytorch.quant.comparison import relative_error
 
 FIXTURES = Path(__file__).parent / "fixtures"
 E4M3 = te.DType.kFloat8E4M3

@@ -13,7 +13,7 @@ from helpers import FIVE_RECIPES, assert_same, mlp, train_step
 
 import transformer_engine.pytorch as te
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
-from transformer_engine.pytorch.state.current import STATE
+from transformer_engine.pytorch.runtime.state import STATE
 
 MXFP8, NVFP4, DELAYED = (FIVE_RECIPES[name] for name in ("mxfp8", "nvfp4", "delayed"))
 CURRENT = FIVE_RECIPES["current"]

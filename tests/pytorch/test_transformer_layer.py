@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import transformer_engine.pytorch as te
 from transformer_engine.common.recipe import MXFP8BlockScaling
 from transformer_engine.pytorch.attention import apply_rotary_pos_emb
-from transformer_engine.pytorch.kernels.comparison import relative_error
+from transformer_engine.pytorch.quant.comparison import relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*slow reference")
 

@@ -9,10 +9,10 @@ import transformer_engine.pytorch as te
 from transformer_engine.common.library import core
 from transformer_engine.common.recipe import MXFP8BlockScaling, NVFP4BlockScaling
 from transformer_engine.common.spec import LARGEST, MXFP8_E4M3, MXFP8_E5M2, NVFP4
-from transformer_engine.pytorch.backends.native.fields import enter, matrix_fields
-from transformer_engine.pytorch.backends.reference import elements, hadamard, layouts
-from transformer_engine.pytorch.backends.reference.philox import philox
-from transformer_engine.pytorch.kernels.comparison import relative_error
+from transformer_engine.pytorch.quant.comparison import relative_error
+from transformer_engine.pytorch.quant.native.fields import enter, matrix_fields
+from transformer_engine.pytorch.quant.reference import elements, hadamard, layouts
+from transformer_engine.pytorch.quant.reference.philox import philox
 
 
 def cases(vectors, name):

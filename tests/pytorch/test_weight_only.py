@@ -10,10 +10,10 @@ from torch.testing import assert_close
 import transformer_engine.pytorch as te
 from transformer_engine.common.recipe import MXFP8BlockScaling, NVFP4BlockScaling
 from transformer_engine.common.spec import MXFP8_E4M3, MXFP8_E5M2, NVFP4
-from transformer_engine.pytorch import kernels
-from transformer_engine.pytorch.backends.native import weight_only
-from transformer_engine.pytorch.kernels import first_use
-from transformer_engine.pytorch.kernels.comparison import relative_error
+from transformer_engine.pytorch import quant
+from transformer_engine.pytorch.quant import first_use
+from transformer_engine.pytorch.quant.comparison import relative_error
+from transformer_engine.pytorch.quant.native import weight_only
 
 DTYPES = (torch.float16, torch.bfloat16)
 RECIPES = {"nvfp4": NVFP4BlockScaling(), "mxfp8": MXFP8BlockScaling()}
@@ -25,13 +25,13 @@ each_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 
 def weight(device, spec, rows, cols):
     values = torch.randn(rows, cols, device=device) * torch.randn(rows, cols, device=device).exp()
-    return kernels.quantize(values / 32, spec, True, False).row
+    return quant.quantize(values / 32, spec, True, False).row
 
 
 def product(x, w, bias=None):
     """Into the middle of a matrix of NaN, which must stay around it."""
     frame = x.new_full((len(x) + 2, w.rows + 3), torch.nan)
-    kernels.weight_only_gemm_into(x, w, bias, frame[1:-1, 1:-2])
+    quant.weight_only_gemm_into(x, w, bias, frame[1:-1, 1:-2])
     out = frame[1:-1, 1:-2].clone()
     frame[1:-1, 1:-2] = torch.nan
     assert frame.isnan().all()
@@ -64,7 +64,7 @@ def test_any_size_with_the_same_bits_each_time(device, spec, dtype):
         x = draw.choice([x[:, :k], x[:, 1 : k + 1], x[:, :k].contiguous(), x[:, :k].T.clone().T])
         bias = draw.choice([bias, None])
         first = product(x, w, bias)
-        assert_right(first, x, kernels.dequantize(w, torch.float32), bias)
+        assert_right(first, x, quant.dequantize(w, torch.float32), bias)
         assert all(torch.equal(product(x, w, bias), first) for _ in range(2))
 
 
@@ -72,7 +72,7 @@ def test_any_size_with_the_same_bits_each_time(device, spec, dtype):
 @pytest.mark.parametrize("shape", [(40000, 1056), (512, 14336)], ids=str)
 def test_weights_that_fill_the_card_and_weights_that_are_split(gpu, spec, shape):
     w = weight(gpu, spec, *shape)
-    values = kernels.dequantize(w, torch.float32)
+    values = quant.dequantize(w, torch.float32)
     for m in (1, 16, 31, 64):
         x = torch.randn(m, shape[1], device=gpu, dtype=torch.bfloat16)
         assert_right(product(x, w), x, values)
@@ -91,7 +91,7 @@ def test_every_code_under_every_scale_is_decoded_exactly(device, spec, dtype):
     if spec == NVFP4:
         w.amax.fill_(448 * 6)
     got = product(torch.eye(64, device=device, dtype=dtype), w)
-    assert torch.equal(got, kernels.dequantize(w, dtype).T)
+    assert torch.equal(got, quant.dequantize(w, dtype).T)
 
 
 @each_dtype
@@ -110,7 +110,7 @@ def test_nan_reaches_its_own_results_and_no_others(device, dtype):
 def test_what_the_kernel_does_not_take_is_dequantized(device):
     for spec, dtype in ((MXFP8_E5M2, torch.bfloat16), (NVFP4, torch.float32)):
         w, x = weight(device, spec, 40, 64), torch.randn(2, 64, device=device, dtype=dtype)
-        assert_close(product(x, w), x @ kernels.dequantize(w, dtype).T)
+        assert_close(product(x, w), x @ quant.dequantize(w, dtype).T)
 
 
 @each_recipe
@@ -150,7 +150,7 @@ def test_a_few_rows_make_no_wide_copy_and_can_be_captured(gpu, recipe):
 @pytest.mark.usefixtures("fresh_choices")
 def test_a_card_that_we_have_not_run_is_checked_first(monkeypatch, device):
     def exact(x, w, bias, out):
-        out.copy_(x.float() @ kernels.dequantize(w, torch.float32).T + bias)
+        out.copy_(x.float() @ quant.dequantize(w, torch.float32).T + bias)
 
     monkeypatch.setattr(first_use, "RUN_BY_US", ())
     if device.type == "cpu":

@@ -20,8 +20,8 @@ from torch._functorch._aot_autograd.schemas import ViewAndMutationMeta
 import transformer_engine.pytorch as te
 from transformer_engine.common.plan import plan_for
 from transformer_engine.common.recipe import MXFP8BlockScaling
-from transformer_engine.pytorch import kernels
-from transformer_engine.pytorch.kernels.comparison import relative_error
+from transformer_engine.pytorch import quant
+from transformer_engine.pytorch.quant.comparison import relative_error
 
 MXFP8 = STEADY_RECIPES["mxfp8"]
 
@@ -277,7 +277,7 @@ def test_backward_override(device, recipe, override):
     if override == "dequantized":
         plan = plan_for(recipe)
         x, w = (
-            kernels.dequantize(kernels.quantize(values, spec).row, torch.float32)
+            quant.dequantize(quant.quantize(values, spec).row, torch.float32)
             for values, spec in ((x, plan.x), (w, plan.w))
         )
     assert relative_error(dx, dy @ w) < 1e-5 and relative_error(dw, dy.T @ x) < 1e-5

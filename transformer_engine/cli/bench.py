@@ -16,9 +16,9 @@ from transformer_engine.cli.timing import Step, median_seconds
 from transformer_engine.common import fp8_as_mxfp8
 from transformer_engine.common.plan import PRECISIONS, plan_for
 from transformer_engine.common.recipe import Recipe
-from transformer_engine.pytorch.backends.native.fields import index_of
-from transformer_engine.pytorch.kernels import route_for
-from transformer_engine.pytorch.kernels.comparison import compare_fp8_instructions
+from transformer_engine.pytorch.quant import route_for
+from transformer_engine.pytorch.quant.comparison import compare_fp8_instructions
+from transformer_engine.pytorch.quant.native.fields import index_of
 from transformer_engine.pytorch.quantization import default_device
 
 

@@ -16,9 +16,8 @@ import transformer_engine
 from transformer_engine.cli.common import all_devices, name_of, recipes, table
 from transformer_engine.common.library import core, cublaslt_version, facts_of
 from transformer_engine.common.plan import PRECISIONS, plan_for
-from transformer_engine.pytorch.backends import native
-from transformer_engine.pytorch.backends.native.fields import index_of
-from transformer_engine.pytorch.kernels import route_for
+from transformer_engine.pytorch.quant import native, route_for
+from transformer_engine.pytorch.quant.native.fields import index_of
 from transformer_engine.pytorch.quantization import get_matmul_precision
 
 

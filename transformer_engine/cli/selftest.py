@@ -14,26 +14,26 @@ from transformer_engine.cli.common import all_devices, name_of, recipes
 from transformer_engine.common.plan import ATTENTION_QUANTIZATIONS, PRECISIONS, LinearPlan, plan_for
 from transformer_engine.common.recipe import Format, MXFP8BlockScaling
 from transformer_engine.common.spec import MXFP8_E4M3, NVFP4
-from transformer_engine.pytorch.backends.attention import (
+from transformer_engine.pytorch.attention.backends.first_use import compare_attention
+from transformer_engine.pytorch.attention.backends.interface import (
     BLOCK,
     FEW_QUERIES,
     UNBOUNDED,
     ForwardBackend,
     Problem,
 )
-from transformer_engine.pytorch.functional.rotary import rotate, tables_of
-from transformer_engine.pytorch.functional.top_k_blocks import TopKBlocks
-from transformer_engine.pytorch.kernels import WIDE_DTYPES, route_for
-from transformer_engine.pytorch.kernels.attention_first_use import compare_attention
-from transformer_engine.pytorch.kernels.attention_routes import BACKENDS, QUANTIZED_BACKENDS
-from transformer_engine.pytorch.kernels.comparison import (
+from transformer_engine.pytorch.attention.backends.routes import BACKENDS, QUANTIZED_BACKENDS
+from transformer_engine.pytorch.attention.rotary import rotate, tables_of
+from transformer_engine.pytorch.attention.sparse.top_k_blocks import TopKBlocks
+from transformer_engine.pytorch.quant import WIDE_DTYPES, route_for
+from transformer_engine.pytorch.quant.comparison import (
     Finding,
     compare_layer,
     compare_weight_only,
     relative_error,
 )
-from transformer_engine.pytorch.kernels.routes import backend_for
-from transformer_engine.pytorch.kernels.weight_only import has_weight_only_kernel
+from transformer_engine.pytorch.quant.routes import backend_for
+from transformer_engine.pytorch.quant.weight_only import has_weight_only_kernel
 
 # (rows, in, out): whole tiles, ragged in every direction, and a single row.
 _SHAPES = ((256, 384, 128), (203, 100, 37), (1, 272, 130))

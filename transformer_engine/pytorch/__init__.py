@@ -8,6 +8,7 @@ from transformer_engine.pytorch import (
     float8_tensor,
     fp8,
     graph,
+    migration,
     ops,
     optimizers,
     permutation,
@@ -20,9 +21,9 @@ from transformer_engine.pytorch.attention import (
     MultiheadAttention,
     RotaryPositionEmbedding,
 )
-from transformer_engine.pytorch.conversion import ConversionReport, convert
 from transformer_engine.pytorch.distributed import checkpoint
 from transformer_engine.pytorch.graph import make_graphed_callables
+from transformer_engine.pytorch.models.conversion import ConversionReport, convert
 from transformer_engine.pytorch.module import (
     GroupedLinear,
     LayerNorm,
@@ -32,12 +33,17 @@ from transformer_engine.pytorch.module import (
     RMSNorm,
 )
 from transformer_engine.pytorch.module.padding import Fp8Padding, Fp8Unpadding
-from transformer_engine.pytorch.permutation import (
+from transformer_engine.pytorch.moe.permutation import (
     moe_permute,
     moe_permute_with_probs,
     moe_sort_chunks_by_index,
     moe_sort_chunks_by_index_with_probs,
     moe_unpermute,
+)
+from transformer_engine.pytorch.moe.router import (
+    fused_compute_score_for_moe_aux_loss,
+    fused_moe_aux_loss,
+    fused_topk_with_score_function,
 )
 from transformer_engine.pytorch.precision import PrecisionReport, precision_report
 from transformer_engine.pytorch.quantization import (
@@ -53,11 +59,6 @@ from transformer_engine.pytorch.quantization import (
     set_matmul_precision,
 )
 from transformer_engine.pytorch.rng_tracker import CudaRNGStatesTracker
-from transformer_engine.pytorch.router import (
-    fused_compute_score_for_moe_aux_loss,
-    fused_moe_aux_loss,
-    fused_topk_with_score_function,
-)
 from transformer_engine.pytorch.serving import export, load
 from transformer_engine.pytorch.tensor import (
     Float8BlockQuantizer,
@@ -135,6 +136,7 @@ __all__ = [
     "is_nvfp4_available",
     "load",
     "make_graphed_callables",
+    "migration",
     "moe_permute",
     "moe_permute_with_probs",
     "moe_sort_chunks_by_index",

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.arguments import check_choice, refuse
-from transformer_engine.pytorch import kernels
-from transformer_engine.pytorch.kernels import Epilogue, Operand
+from transformer_engine.pytorch import quant
+from transformer_engine.pytorch.quant import Epilogue, Operand
 from transformer_engine.pytorch.quantization import get_matmul_precision
+from transformer_engine.pytorch.tensor.arguments import check_tensor
 from transformer_engine.pytorch.tensor.storage import (
     QuantizedTensorStorage,
     as_matrix_shape,
     check_wide_dtype,
 )
 from transformer_engine.pytorch.tensor.values import StandIn
-from transformer_engine.pytorch.tensor_arguments import check_tensor
 
 
 class _Side(NamedTuple):
@@ -141,7 +141,7 @@ def general_gemm(
         precision = "default"
     target = out.view(b.extent, a.extent)
     if isinstance(a.lines, Operand) and isinstance(b.lines, Operand):
-        kernels.gemm_into(b.lines, a.lines, target, precision, epilogue)
+        quant.gemm_into(b.lines, a.lines, target, precision, epilogue)
     elif isinstance(a.lines, Tensor) and isinstance(b.lines, Tensor):
-        kernels.plain_gemm_into(b.lines, a.lines, target, epilogue)
+        quant.plain_gemm_into(b.lines, a.lines, target, epilogue)
     return out, None, None, None

@@ -19,10 +19,11 @@ from transformer_engine.common.plan import (
 )
 from transformer_engine.common.recipe import MXFP8BlockScaling, Recipe
 from transformer_engine.common.spec import CastSpec
-from transformer_engine.pytorch.kernels import route_for
-from transformer_engine.pytorch.kernels.scale_updates import after_outermost_autocast
-from transformer_engine.pytorch.state.checkpoints import pin_checkpoints
-from transformer_engine.pytorch.state.current import (
+from transformer_engine.pytorch.quant import route_for
+from transformer_engine.pytorch.quant.delayed.scale_updates import after_outermost_autocast
+from transformer_engine.pytorch.runtime.checkpoints import pin_checkpoints
+from transformer_engine.pytorch.runtime.manager import FP8GlobalStateManager
+from transformer_engine.pytorch.runtime.state import (
     STATE,
     Scope,
     Setting,
@@ -30,7 +31,6 @@ from transformer_engine.pytorch.state.current import (
     WeightInit,
     this_thread,
 )
-from transformer_engine.pytorch.state.manager import FP8GlobalStateManager
 
 __all__ = [
     "FP8GlobalStateManager",

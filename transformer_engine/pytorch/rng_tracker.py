@@ -10,7 +10,7 @@ from torch import Generator, Tensor
 
 from transformer_engine.common.arguments import check_count
 from transformer_engine.pytorch.quantization import default_device
-from transformer_engine.pytorch.state.checkpoints import TRACKERS, pin_checkpoints
+from transformer_engine.pytorch.runtime.checkpoints import TRACKERS, pin_checkpoints
 
 _ALL_STATES: dict[str, Generator] = {}
 

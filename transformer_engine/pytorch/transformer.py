@@ -12,9 +12,9 @@ from torch import Tensor
 from transformer_engine.common.arguments import check_choice, refuse
 from transformer_engine.common.attention import mask_type_of
 from transformer_engine.pytorch.attention import InferenceParams, MultiheadAttention
+from transformer_engine.pytorch.attention.checks import check_finite, check_tensor
+from transformer_engine.pytorch.attention.function import autocast_to
 from transformer_engine.pytorch.attention.options import FORMATS
-from transformer_engine.pytorch.functional.attention import autocast_to
-from transformer_engine.pytorch.functional.attention_checks import check_finite, check_tensor
 from transformer_engine.pytorch.module import LayerNorm, LayerNormMLP, RMSNorm
 from transformer_engine.pytorch.module.tensor_parallel import TensorParallelModule
 

@@ -1,5 +1,5 @@
 // What the passes that quantize Q, K and V share. The order of the sums is that of
-// backends/reference/quantized_attention, and part of the formats.
+// backends/reference/quantized, and part of the formats.
 #pragma once
 
 #include "cast/job.h"

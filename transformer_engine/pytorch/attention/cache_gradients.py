@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from transformer_engine.pytorch.kernels.operators import define
+from transformer_engine.pytorch.runtime.operators import define
 
 
 def _raise(dout: Tensor, shape: list[int]) -> Tensor:

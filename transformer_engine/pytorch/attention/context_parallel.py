@@ -13,11 +13,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from transformer_engine.common.arguments import check_choice, env_flag
-from transformer_engine.pytorch.backends.indices import are_malformed
-from transformer_engine.pytorch.functional import parallel
-from transformer_engine.pytorch.functional.attention import attention
-from transformer_engine.pytorch.functional.attention_checks import check_indices
-from transformer_engine.pytorch.kernels import is_traced
+from transformer_engine.pytorch.attention.backends.indices import are_malformed
+from transformer_engine.pytorch.attention.checks import check_indices
+from transformer_engine.pytorch.attention.function import attention
+from transformer_engine.pytorch.parallel import sharding
+from transformer_engine.pytorch.runtime.operators import is_traced
 
 _COMM_TYPES = ("p2p", "all_gather", "a2a", "a2a+p2p")
 
@@ -36,9 +36,9 @@ def context_ranks(cp_group: Any, cp_comm_type: str) -> ContextRanks:
     groups = tuple(reversed(cp_group)) if isinstance(cp_group, (list, tuple)) else (cp_group,)
     size, rank = 1, 0
     for group in groups:
-        ranks = parallel.size_of("cp_group", group)
+        ranks = sharding.size_of("cp_group", group)
         size, rank = size * ranks, rank * ranks + group.rank()
-    return ContextRanks(groups, size, rank) if parallel.is_shared(size) else ContextRanks()
+    return ContextRanks(groups, size, rank) if sharding.is_shared(size) else ContextRanks()
 
 
 def cannot_be_shared(edges: Tensor, tokens: int, size: int) -> Tensor:
@@ -130,10 +130,10 @@ def attend_over_ranks(
 ) -> Tensor:
     """This rank's tokens of attention(q, k, v, **options), whose options are for all tokens."""
     heads, size = q.shape[-2], ranks.size
-    share = parallel.divide("a rank's num_attention_heads", heads, size, "the size of cp_group")
+    share = sharding.divide("a rank's num_attention_heads", heads, size, "the size of cp_group")
     for group in ranks.groups:
         for x in (q, k):
-            parallel.check_even("cp_group", x.shape[:-2].numel(), group, x.device)
+            sharding.check_even("cp_group", x.shape[:-2].numel(), group, x.device)
     repeats = size // math.gcd(k.shape[-2], size)
     if repeats > 1:  # several ranks need the same KV head
         k, v = k.repeat_interleave(repeats, -2), v.repeat_interleave(repeats, -2)

@@ -11,9 +11,17 @@ from torch import Tensor
 
 from transformer_engine.common.arguments import check_choice, check_count, refuse
 from transformer_engine.common.attention import MaskType, mask_type_of
+from transformer_engine.pytorch.attention.backends.indices import lengths_of
+from transformer_engine.pytorch.attention.checks import (
+    check_finite,
+    check_indices,
+    check_qkv,
+    check_tensor,
+    check_window,
+)
 from transformer_engine.pytorch.attention.context_parallel import attend_over_ranks, context_ranks
+from transformer_engine.pytorch.attention.function import attention, autocast_to
 from transformer_engine.pytorch.attention.inference import InferenceParams, check_cache
-from transformer_engine.pytorch.attention.mask_lists import attend
 from transformer_engine.pytorch.attention.masked import MaskedCall, check_mask, options_for_mask
 from transformer_engine.pytorch.attention.options import (
     BIAS_TYPES,
@@ -28,23 +36,15 @@ from transformer_engine.pytorch.attention.padding import (
     padded_attention,
     without_queries,
 )
-from transformer_engine.pytorch.backends.indices import lengths_of
-from transformer_engine.pytorch.functional.attention import attention, autocast_to
-from transformer_engine.pytorch.functional.attention_checks import (
-    check_finite,
-    check_indices,
-    check_qkv,
-    check_tensor,
-    check_window,
-)
-from transformer_engine.pytorch.functional.block_lists import BlockLists
-from transformer_engine.pytorch.functional.parallel import divide
-from transformer_engine.pytorch.functional.top_k_blocks import Blocks, check_blocks
+from transformer_engine.pytorch.attention.sparse.block_lists import BlockLists
+from transformer_engine.pytorch.attention.sparse.mask_lists import attend
+from transformer_engine.pytorch.attention.sparse.top_k_blocks import Blocks, check_blocks
 from transformer_engine.pytorch.module.base import (
     TransformerEngineBaseModule,
     materialize,
     resolve_device,
 )
+from transformer_engine.pytorch.parallel.sharding import divide
 
 _NAMES = ("query_layer", "key_layer", "value_layer")
 

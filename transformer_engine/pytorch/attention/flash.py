@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.arguments import refuse
-from transformer_engine.pytorch.attention.options import check_range
-from transformer_engine.pytorch.attention.rope import widen
-from transformer_engine.pytorch.backends.pages import gather_pages, lengths_in_pages
-from transformer_engine.pytorch.functional.attention import attention
-from transformer_engine.pytorch.functional.attention_checks import (
+from transformer_engine.pytorch.attention.backends.index_checks import append_to_cache
+from transformer_engine.pytorch.attention.backends.pages import gather_pages, lengths_in_pages
+from transformer_engine.pytorch.attention.checks import (
     check_finite,
     check_indices,
     check_qkv,
@@ -21,8 +19,10 @@ from transformer_engine.pytorch.functional.attention_checks import (
     check_tensor,
     check_window,
 )
-from transformer_engine.pytorch.functional.rotary import Tables, rotate
-from transformer_engine.pytorch.kernels.attention_indices import append_to_cache
+from transformer_engine.pytorch.attention.function import attention
+from transformer_engine.pytorch.attention.options import check_range
+from transformer_engine.pytorch.attention.rope import widen
+from transformer_engine.pytorch.attention.rotary import Tables, rotate
 
 _Result = Tensor | tuple[Tensor, Tensor, None]
 

@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.arguments import check_choice, check_count, refuse
+from transformer_engine.pytorch.attention.backends.interface import FEW_QUERIES
 from transformer_engine.pytorch.attention.cache_gradients import refuse_gradients
+from transformer_engine.pytorch.attention.checks import check_extra, check_qkv
+from transformer_engine.pytorch.attention.function import autocast_to
 from transformer_engine.pytorch.attention.layer_cache import APPLIED_TWICE, LayerCache
 from transformer_engine.pytorch.attention.options import FORMATS
 from transformer_engine.pytorch.attention.packed_steps import (
@@ -20,12 +23,9 @@ from transformer_engine.pytorch.attention.packed_steps import (
 )
 from transformer_engine.pytorch.attention.page_table import PageTable
 from transformer_engine.pytorch.attention.rope import angles_at, check_angles, positions_of
-from transformer_engine.pytorch.backends.attention import FEW_QUERIES
-from transformer_engine.pytorch.functional.attention import autocast_to
-from transformer_engine.pytorch.functional.attention_checks import check_extra, check_qkv
-from transformer_engine.pytorch.functional.block_lists import BlockLists
+from transformer_engine.pytorch.attention.sparse.block_lists import BlockLists
 from transformer_engine.pytorch.module.base import resolve_device
-from transformer_engine.pytorch.state.situation import is_capturing
+from transformer_engine.pytorch.runtime.torch_context import is_capturing
 
 
 def _optional_count(name: str, value: int | None) -> int | None:

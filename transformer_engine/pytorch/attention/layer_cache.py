@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from transformer_engine.common.spec import ceil_div
+from transformer_engine.pytorch.attention.function import attention
 from transformer_engine.pytorch.attention.page_table import PageTable
-from transformer_engine.pytorch.functional.attention import attention
 
 APPLIED_TWICE = (
     "a layer was called twice in one step of inference_params, and would overwrite its own keys "

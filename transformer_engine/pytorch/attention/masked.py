@@ -12,19 +12,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from transformer_engine.pytorch.attention.backends.interface import Inputs, Problem
+from transformer_engine.pytorch.attention.backends.redundant_masks import hides_any
+from transformer_engine.pytorch.attention.backends.visibility import Visibility
+from transformer_engine.pytorch.attention.checks import check_extra, check_indices
 from transformer_engine.pytorch.attention.context_parallel import ContextRanks, places
-from transformer_engine.pytorch.attention.mask_lists import (
+from transformer_engine.pytorch.attention.readings import can_read, read_once
+from transformer_engine.pytorch.attention.sparse.mask_lists import (
     mask_options,
     prepare_sparse_kernel,
     suits_sparse_kernel,
 )
-from transformer_engine.pytorch.attention.readings import can_read, read_once
-from transformer_engine.pytorch.backends.attention import Inputs, Problem
-from transformer_engine.pytorch.backends.redundant_masks import hides_any
-from transformer_engine.pytorch.backends.visibility import Visibility
-from transformer_engine.pytorch.functional.attention_checks import check_extra, check_indices
-from transformer_engine.pytorch.functional.top_k_blocks import TopKBlocks
-from transformer_engine.pytorch.state.situation import is_capturing
+from transformer_engine.pytorch.attention.sparse.top_k_blocks import TopKBlocks
+from transformer_engine.pytorch.runtime.torch_context import is_capturing
 
 # The layers whose latest mask was redundant. A graph's capture goes by its warm-up.
 _HAD_REDUNDANT_MASK: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()

@@ -9,23 +9,23 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.arguments import check_choice, check_count, refuse
+from transformer_engine.pytorch.attention.checks import check_finite, check_tensor
 from transformer_engine.pytorch.attention.dot_product_attention import DotProductAttention
 from transformer_engine.pytorch.attention.inference import InferenceParams, check_cache
 from transformer_engine.pytorch.attention.rope import angles_for
-from transformer_engine.pytorch.functional.attention_checks import check_finite, check_tensor
-from transformer_engine.pytorch.functional.norm import normalize
-from transformer_engine.pytorch.functional.parallel import share
-from transformer_engine.pytorch.functional.rotary import (
+from transformer_engine.pytorch.attention.rotary import (
     Part,
     Tables,
     rotate,
     split_and_rotate,
     tables_of,
 )
+from transformer_engine.pytorch.linear.norm import normalize
 from transformer_engine.pytorch.module import LayerNorm, LayerNormLinear, Linear, RMSNorm
 from transformer_engine.pytorch.module.base import autocast_dtype, resolve_device
 from transformer_engine.pytorch.module.dense import DenseModule
 from transformer_engine.pytorch.module.tensor_parallel import TensorParallelModule
+from transformer_engine.pytorch.parallel.sharding import share
 
 
 class _L2Normalization(torch.nn.Module):

@@ -8,21 +8,21 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from transformer_engine.pytorch.backends.attention import Inputs, Problem
-from transformer_engine.pytorch.backends.native import nvfp4_operands as native
-from transformer_engine.pytorch.backends.native.quantized_attention import NVFP4
-from transformer_engine.pytorch.backends.reference.quantized_attention import (
+from transformer_engine.pytorch.attention.backends.first_use import check_on_first_use
+from transformer_engine.pytorch.attention.backends.interface import Inputs, Problem
+from transformer_engine.pytorch.attention.backends.native import nvfp4_operands as native
+from transformer_engine.pytorch.attention.backends.native.quantized_attention import NVFP4
+from transformer_engine.pytorch.attention.backends.passes import aligned
+from transformer_engine.pytorch.attention.backends.reference.quantized import (
     nvfp4_operands as reference,
 )
-from transformer_engine.pytorch.backends.reference.quantized_attention.nvfp4_operands import (
+from transformer_engine.pytorch.attention.backends.reference.quantized.nvfp4_operands import (
     Nvfp4Operands,
     Nvfp4Tiles,
     Smoothing,
 )
-from transformer_engine.pytorch.functional.attention_checks import check_qkv, check_tensor
-from transformer_engine.pytorch.kernels.attention import aligned
-from transformer_engine.pytorch.kernels.attention_first_use import check_on_first_use
-from transformer_engine.pytorch.kernels.collectives import eager
+from transformer_engine.pytorch.attention.checks import check_qkv, check_tensor
+from transformer_engine.pytorch.parallel.collectives import eager
 
 __all__ = ["Nvfp4Operands", "Nvfp4Tiles", "Smoothing", "dequantize", "quantize", "smooth"]
 

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from transformer_engine.pytorch.kernels.operators import is_traced
+from transformer_engine.pytorch.runtime.operators import is_traced
 
 FORMATS = ("sbhd", "bshd", "thd")
 BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from transformer_engine.pytorch.attention.backends.interface import FEW_QUERIES
 from transformer_engine.pytorch.attention.layer_cache import LayerCache
-from transformer_engine.pytorch.backends.attention import FEW_QUERIES
 
 
 class Group(NamedTuple):

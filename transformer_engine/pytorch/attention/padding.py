@@ -7,12 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from transformer_engine.pytorch.functional.attention import attention
-from transformer_engine.pytorch.functional.attention_checks import (
-    check_extra,
-    check_qkv,
-    check_tensor,
-)
+from transformer_engine.pytorch.attention.checks import check_extra, check_qkv, check_tensor
+from transformer_engine.pytorch.attention.function import attention
 
 
 def check_padding_source(mask: object, cu_seqlens_q: object, cu_seqlens_kv: object) -> None:

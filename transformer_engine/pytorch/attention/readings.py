@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from transformer_engine.pytorch.kernels.operators import is_plain
-from transformer_engine.pytorch.state.situation import is_capturing, unseen_by_checkpoints
+from transformer_engine.pytorch.runtime.operators import is_plain
+from transformer_engine.pytorch.runtime.torch_context import is_capturing, unseen_by_checkpoints
 
 _Result = TypeVar("_Result")
 

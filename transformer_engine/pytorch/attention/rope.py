@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.arguments import check_choice, check_count
-from transformer_engine.pytorch.attention.context_parallel import cannot_be_shared, places
-from transformer_engine.pytorch.attention.options import FORMATS, check_range
-from transformer_engine.pytorch.backends.indices import are_malformed
-from transformer_engine.pytorch.functional.attention_checks import (
+from transformer_engine.pytorch.attention.backends.indices import are_malformed
+from transformer_engine.pytorch.attention.checks import (
     check_finite,
     check_indices,
     check_size,
     check_tensor,
 )
-from transformer_engine.pytorch.functional.rotary import rotate, tables_of
-from transformer_engine.pytorch.kernels.operators import is_traced
+from transformer_engine.pytorch.attention.context_parallel import cannot_be_shared, places
+from transformer_engine.pytorch.attention.options import FORMATS, check_range
+from transformer_engine.pytorch.attention.rotary import rotate, tables_of
 from transformer_engine.pytorch.module.base import resolve_device
+from transformer_engine.pytorch.runtime.operators import is_traced
 
 
 class RotaryPositionEmbedding(torch.nn.Module):

@@ -14,8 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from transformer_engine.pytorch.kernels import Quantized, collectives
-from transformer_engine.pytorch.kernels.collectives import Pending
+from transformer_engine.pytorch.parallel import collectives
+from transformer_engine.pytorch.parallel.collectives import Pending
+from transformer_engine.pytorch.quant import Quantized
 from transformer_engine.pytorch.tensor import QuantizedTensorStorage, Quantizer
 from transformer_engine.pytorch.tensor.quantizer import plain_values
 

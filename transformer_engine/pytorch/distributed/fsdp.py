@@ -19,12 +19,13 @@ from torch.nn import Module
 from transformer_engine.common.plan import LinearPlan, plan_for
 from transformer_engine.common.recipe import Recipe
 from transformer_engine.common.spec import CastSpec, has_maxima
-from transformer_engine.pytorch.kernels import WIDE_DTYPES, Quantized, collectives, shards
 from transformer_engine.pytorch.module.dense import DenseModule
 from transformer_engine.pytorch.module.projection import Projection
 from transformer_engine.pytorch.module.shared_scales import amax_of, peer_weights
 from transformer_engine.pytorch.module.tensor_parallel import MarkedModule
-from transformer_engine.pytorch.state.current import STATE
+from transformer_engine.pytorch.parallel import collectives, shards
+from transformer_engine.pytorch.quant import WIDE_DTYPES, Quantized
+from transformer_engine.pytorch.runtime.state import STATE
 from transformer_engine.pytorch.tensor import TENSOR_CLASSES
 
 

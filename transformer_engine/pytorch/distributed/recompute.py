@@ -13,8 +13,8 @@ import torch.utils.checkpoint
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from transformer_engine.common.arguments import refuse
-from transformer_engine.pytorch.state.checkpoints import pin_checkpoints
-from transformer_engine.pytorch.state.current import STATE, this_thread
+from transformer_engine.pytorch.runtime.checkpoints import pin_checkpoints
+from transformer_engine.pytorch.runtime.state import STATE, this_thread
 
 _OPTIONS = ("context_fn", "determinism_check", "debug", "preserve_rng_state", "early_stop")
 

@@ -13,7 +13,7 @@ from transformer_engine.common.recipe import Recipe
 from transformer_engine.pytorch.graph import pool as pools
 from transformer_engine.pytorch.graph.forward import GraphedForward
 from transformer_engine.pytorch.graph.module_state import preserved
-from transformer_engine.pytorch.state.current import STATE
+from transformer_engine.pytorch.runtime.state import STATE
 
 
 def _one_each(name: str, values: Any, count: int, kind: type | tuple[type, ...], what: str) -> Any:

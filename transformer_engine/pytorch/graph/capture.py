@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from transformer_engine.pytorch.functional import main_grad
 from transformer_engine.pytorch.graph.hazards import RefuseRedrawing, check_leaves, rng_state
 from transformer_engine.pytorch.graph.module_state import ModuleTensors, main_grad_of
 from transformer_engine.pytorch.graph.pool import Activations, Graph, Pool
+from transformer_engine.pytorch.linear import main_grad
 
 
 class Capture:

@@ -16,9 +16,9 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from transformer_engine.pytorch.graph.capture import Capture
 from transformer_engine.pytorch.graph.pool import Pool
 from transformer_engine.pytorch.quantization import autocast
-from transformer_engine.pytorch.state import situation
-from transformer_engine.pytorch.state.checkpoints import pin_checkpoints
-from transformer_engine.pytorch.state.current import STATE
+from transformer_engine.pytorch.runtime import torch_context
+from transformer_engine.pytorch.runtime.checkpoints import pin_checkpoints
+from transformer_engine.pytorch.runtime.state import STATE
 
 _FLAG = "is_first_microbatch"
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
@@ -49,8 +49,8 @@ def _torch_autocast(device: torch.device) -> torch.dtype | None:
 def _inside_checkpoint() -> bool:
     """In either pass of either kind. Both passes must run the same way."""
     return (
-        situation.in_function_forward()
-        or situation.backward_id() != -1
+        torch_context.in_function_forward()
+        or torch_context.backward_id() != -1
         or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
     )
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from transformer_engine.pytorch.kernels.amax_history import fitted
-from transformer_engine.pytorch.kernels.delayed import DelayedState
 from transformer_engine.pytorch.module import extra_state
 from transformer_engine.pytorch.module.base import TransformerEngineBaseModule
+from transformer_engine.pytorch.quant.delayed.amax_history import fitted
+from transformer_engine.pytorch.quant.delayed.state import DelayedState
 from transformer_engine.pytorch.tensor import QuantizedTensor
 
 

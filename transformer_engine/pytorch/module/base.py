@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.plan import LinearPlan
-from transformer_engine.pytorch.kernels import WIDE_DTYPES
-from transformer_engine.pytorch.kernels.delayed import DelayedState
 from transformer_engine.pytorch.module import extra_state
 from transformer_engine.pytorch.module.tensor_parallel import TensorParallelModule
+from transformer_engine.pytorch.quant import WIDE_DTYPES
+from transformer_engine.pytorch.quant.delayed.state import DelayedState
 from transformer_engine.pytorch.quantization import default_device
-from transformer_engine.pytorch.state.checkpoints import pin_checkpoints
-from transformer_engine.pytorch.state.current import STATE
+from transformer_engine.pytorch.runtime.checkpoints import pin_checkpoints
+from transformer_engine.pytorch.runtime.state import STATE
 from transformer_engine.pytorch.tensor import QuantizedTensor
 
 

@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.modules.linear import Linear as TorchLinear  # Lightning rebinds torch.nn.Linear
 
-from transformer_engine.pytorch.kernels import WIDE_DTYPES
 from transformer_engine.pytorch.module import extra_state as scales
 from transformer_engine.pytorch.module.base import materialize
 from transformer_engine.pytorch.module.linear import Linear
+from transformer_engine.pytorch.quant import WIDE_DTYPES
 from transformer_engine.pytorch.quantization import quantized_model_init
 
 _NEW_MEMBERS = sorted(set(dir(Linear)) - set(dir(TorchLinear)))

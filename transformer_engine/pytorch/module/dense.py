@@ -12,18 +12,19 @@ from torch import Tensor
 from transformer_engine.common.arguments import check_callable, check_choice, check_count
 from transformer_engine.common.plan import LinearPlan
 from transformer_engine.common.spec import CastSpec, has_maxima
-from transformer_engine.pytorch.functional import main_grad
-from transformer_engine.pytorch.functional.linear import Dense
-from transformer_engine.pytorch.functional.parallel import Sharding, divide
-from transformer_engine.pytorch.kernels import Delayed, Quantized, is_traced, place
-from transformer_engine.pytorch.kernels.casts import quantize_with_amax
-from transformer_engine.pytorch.kernels.collectives import eager
-from transformer_engine.pytorch.kernels.delayed import FORWARD_ENTRIES, DelayedState, of_product
+from transformer_engine.pytorch.linear import main_grad
+from transformer_engine.pytorch.linear.function import Dense
 from transformer_engine.pytorch.module import extra_state, packed_weights, shard_init, shared_scales
 from transformer_engine.pytorch.module.base import TransformerEngineBaseModule, materialize
 from transformer_engine.pytorch.module.weight_cache import WeightCache
-from transformer_engine.pytorch.state import situation
-from transformer_engine.pytorch.state.current import STATE
+from transformer_engine.pytorch.parallel.collectives import eager
+from transformer_engine.pytorch.parallel.sharding import Sharding, divide
+from transformer_engine.pytorch.quant import Delayed, Quantized, place
+from transformer_engine.pytorch.quant.casts import quantize_with_amax
+from transformer_engine.pytorch.quant.delayed.state import FORWARD_ENTRIES, DelayedState, of_product
+from transformer_engine.pytorch.runtime import torch_context
+from transformer_engine.pytorch.runtime.operators import is_traced
+from transformer_engine.pytorch.runtime.state import STATE
 from transformer_engine.pytorch.tensor import QuantizedTensor
 
 DEFAULT_INIT_STD = 0.023
@@ -137,7 +138,7 @@ class DenseModule(TransformerEngineBaseModule):
                 )
             # Shards are as accurate with first scales of their own. Ranks whose scales differ
             # could not agree on when to share, and a graph would do so in every replay.
-            same = same and not situation.is_capturing(delayed.scales.device)
+            same = same and not torch_context.is_capturing(delayed.scales.device)
             context = context if same and _have_same_scales(context) else ()
         if not self.is_split:
             return Sharding(None, None, False, context, same) if context else None
@@ -256,7 +257,7 @@ class DenseModule(TransformerEngineBaseModule):
         device = weight.device
         if is_traced(weight) or weight.numel() == 0 or is_replica(self):
             return None
-        if situation.is_capturing(device):
+        if torch_context.is_capturing(device):
             return None
         # The ranks' shards have one amax, but each rank would decide alone whether to cast again.
         entry = None if delayed is None else delayed.next()

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from transformer_engine.pytorch.backends.interface import AmaxHistory
-from transformer_engine.pytorch.kernels.amax_history import (
+from transformer_engine.pytorch.module.extra_state import Stored
+from transformer_engine.pytorch.quant.delayed.amax_history import (
     FORWARD_ENTRIES,
     GRADIENT_ENTRIES,
     fitted,
     fresh,
 )
-from transformer_engine.pytorch.module.extra_state import Stored
+from transformer_engine.pytorch.quant.interface import AmaxHistory
 
 _ENTRIES = (FORWARD_ENTRIES, GRADIENT_ENTRIES)
 

@@ -17,15 +17,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from transformer_engine.pytorch.backends.interface import AmaxHistory
-from transformer_engine.pytorch.kernels.amax_history import (
+from transformer_engine.pytorch.module import pickled_state
+from transformer_engine.pytorch.quant.delayed.amax_history import (
     FORWARD_ENTRIES,
     GRADIENT_ENTRIES,
     fitted,
     fresh,
 )
-from transformer_engine.pytorch.kernels.delayed import DelayedState
-from transformer_engine.pytorch.module import pickled_state
+from transformer_engine.pytorch.quant.delayed.state import DelayedState
+from transformer_engine.pytorch.quant.interface import AmaxHistory
 
 VERSION = 1
 _MAGIC = b"OTE"

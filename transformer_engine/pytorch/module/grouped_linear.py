@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.arguments import check_callable, check_count, refuse
-from transformer_engine.pytorch.functional.linear import Dense, linear
+from transformer_engine.pytorch.linear.function import Dense, linear
 from transformer_engine.pytorch.module import expert_state, extra_state
 from transformer_engine.pytorch.module.base import (
     output_dtype,

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from transformer_engine.common.activations import activation_named
 from transformer_engine.common.arguments import check_callable, check_count, refuse
-from transformer_engine.pytorch.functional.linear import linear
-from transformer_engine.pytorch.functional.parallel import divide
+from transformer_engine.pytorch.linear.function import linear
 from transformer_engine.pytorch.module.base import (
     output_dtype,
     plain_input,
@@ -25,6 +24,7 @@ from transformer_engine.pytorch.module.dense import (
     eagerly,
 )
 from transformer_engine.pytorch.module.norms import OpensWithNorm
+from transformer_engine.pytorch.parallel.sharding import divide
 
 
 class LayerNormMLP(OpensWithNorm):

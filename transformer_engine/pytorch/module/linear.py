@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.arguments import refuse
-from transformer_engine.pytorch.functional.linear import linear
+from transformer_engine.pytorch.linear.function import linear
 from transformer_engine.pytorch.module.base import (
     output_dtype,
     plain_input,

@@ -15,8 +15,7 @@ from transformer_engine.common.arguments import (
     either,
     refuse,
 )
-from transformer_engine.pytorch.functional.norm import Normalization, normalize
-from transformer_engine.pytorch.functional.parallel import share
+from transformer_engine.pytorch.linear.norm import Normalization, normalize
 from transformer_engine.pytorch.module.base import (
     TransformerEngineBaseModule,
     autocast_dtype,
@@ -26,6 +25,7 @@ from transformer_engine.pytorch.module.base import (
     resolve_dtype,
 )
 from transformer_engine.pytorch.module.dense import DenseModule, bias_to_return
+from transformer_engine.pytorch.parallel.sharding import share
 
 
 class _Norm(TransformerEngineBaseModule):

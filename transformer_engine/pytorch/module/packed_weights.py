@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.spec import CastSpec
-from transformer_engine.pytorch import kernels
-from transformer_engine.pytorch.kernels import Quantized
-from transformer_engine.pytorch.state.current import WeightInit
+from transformer_engine.pytorch import quant
+from transformer_engine.pytorch.quant import Quantized
+from transformer_engine.pytorch.runtime.state import WeightInit
 from transformer_engine.pytorch.tensor import (
     TENSOR_CLASSES,
     QuantizedTensor,
@@ -23,7 +23,7 @@ from transformer_engine.pytorch.tensor.storage import check_wide_dtype, copies_f
 def pack(values: Tensor, spec: CastSpec) -> QuantizedTensor:
     """Without gradients there is no use for a column copy."""
     check_wide_dtype("the dtype of a weight under quantized_model_init", values.dtype)
-    copies = kernels.quantize(values, spec, True, torch.is_grad_enabled())
+    copies = quant.quantize(values, spec, True, torch.is_grad_enabled())
     cls = TENSOR_CLASSES[spec.format]
     packed: QuantizedTensor = cls.from_copies(copies, values.shape, values.dtype)
     return packed
@@ -91,7 +91,7 @@ def copies_for(weight: QuantizedTensor, spec: CastSpec | None) -> Quantized:
     if row is None:
         raise ValueError("the weight has no rowwise copy, which the forward pass needs")
     if col is None and spec is not None and torch.is_grad_enabled():
-        col = kernels.quantize(kernels.dequantize(row, torch.float32), held, False, True).col
+        col = quant.quantize(quant.dequantize(row, torch.float32), held, False, True).col
     return Quantized(row, col)
 
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.arguments import check_count
-from transformer_engine.pytorch.state.checkpoints import pin_checkpoints
-from transformer_engine.pytorch.state.current import STATE
-from transformer_engine.pytorch.tensor_arguments import check_floats
+from transformer_engine.pytorch.runtime.checkpoints import pin_checkpoints
+from transformer_engine.pytorch.runtime.state import STATE
+from transformer_engine.pytorch.tensor.arguments import check_floats
 
 _ALIGNMENT, _BLOCK_SCALED_ALIGNMENT = 16, 32
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.recipe import Format
-from transformer_engine.pytorch.backends.interface import AmaxHistory
+from transformer_engine.pytorch.quant.interface import AmaxHistory
 
 _RECIPE_MODULE = "transformer_engine.common.recipe"
 _RECIPE_PARTS = {

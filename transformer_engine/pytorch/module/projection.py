@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.arguments import check_callable, check_count
-from transformer_engine.pytorch.functional.parallel import divide
 from transformer_engine.pytorch.module.dense import DenseModule, InitMethod, bias_or_none
+from transformer_engine.pytorch.parallel.sharding import divide
 
 Split = Sequence[str] | Mapping[str, int] | None
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from transformer_engine.common.arguments import check_count
-from transformer_engine.pytorch.functional import parallel
+from transformer_engine.pytorch.parallel import sharding
 from transformer_engine.pytorch.rng_tracker import staggered
 
 # The modules that have split parameters, for checkpoints to tell their shards from replicas.
@@ -100,16 +100,16 @@ class TensorParallelModule(MarkedModule):
         """`splits` is the value of the argument `switch`, without which ranks are refused."""
         self.tp_group, self.tp_size = tp_group, check_count("tp_size", tp_size, 1)
         if tp_group is not None:
-            self.tp_size = parallel.size_of("tp_group", tp_group)
+            self.tp_size = sharding.size_of("tp_group", tp_group)
             if tp_size not in (1, self.tp_size):
                 raise ValueError(f"tp_size is {tp_size}, but tp_group has {self.tp_size} rank(s)")
         if self.tp_size > 1 and not splits and switch is not None:
             raise ValueError(f"tp_size={self.tp_size} needs {switch}=True")
-        self.splits, self.is_split = splits, splits and parallel.is_shared(self.tp_size)
+        self.splits, self.is_split = splits, splits and sharding.is_shared(self.tp_size)
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
         """Gives the group, of `tp_size` ranks, to this module and to those inside it."""
-        ranks = self.tp_size if tp_group is None else parallel.size_of("tp_group", tp_group)
+        ranks = self.tp_size if tp_group is None else sharding.size_of("tp_group", tp_group)
         for module in self.modules():
             if isinstance(module, TensorParallelModule):
                 if module.splits and module.tp_size != ranks:
@@ -141,7 +141,7 @@ class TensorParallelModule(MarkedModule):
             return parameter
         if getattr(parameter, "sequence_parallel", False) or not parameter.requires_grad:
             return parameter
-        return parallel.share(parameter, self.group_in_use())
+        return sharding.share(parameter, self.group_in_use())
 
     def dropout_stream(self, device: torch.device) -> Any:
         """A context in which ranks that are seeded alike draw different masks."""

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.spec import CastSpec
-from transformer_engine.pytorch import kernels
-from transformer_engine.pytorch.kernels import Delayed, Fusion, Quantized
+from transformer_engine.pytorch import quant
+from transformer_engine.pytorch.quant import Delayed, Fusion, Quantized
 
 
 @functools.cache
@@ -82,9 +82,9 @@ class WeightCache:
         checksum, entry = _checksum(weight), self._entries.pop(index, None)
         if refresh or entry is None or entry.form != form:
             del entry  # frees the old copies first
-            copies = kernels.quantize(weight, spec, True, col, Fusion(delayed=delayed))
+            copies = quant.quantize(weight, spec, True, col, Fusion(delayed=delayed))
         else:
             copies, unchanged = entry.copies, checksum.eq(entry.checksum).all()
-            kernels.quantize_into(weight, copies, Fusion(delayed=delayed, skip=unchanged))
+            quant.quantize_into(weight, copies, Fusion(delayed=delayed, skip=unchanged))
         self._entries[index] = _Entry(form, copies, checksum)
         return copies

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from transformer_engine.common.activations import ACTIVATIONS, activation_named
 from transformer_engine.common.arguments import refuse
-from transformer_engine.pytorch.functional.linear import activate
+from transformer_engine.pytorch.linear.function import activate
 from transformer_engine.pytorch.ops.op import FusibleOperation
 from transformer_engine.pytorch.tensor import QuantizedTensor
-from transformer_engine.pytorch.tensor_arguments import check_tensor
+from transformer_engine.pytorch.tensor.arguments import check_tensor
 
 
 class ActivationOperation(FusibleOperation):

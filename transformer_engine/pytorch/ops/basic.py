@@ -9,7 +9,7 @@ from torch import Tensor
 
 from transformer_engine.common.arguments import check_bool, check_count, check_number
 from transformer_engine.pytorch.ops.op import FusibleOperation
-from transformer_engine.pytorch.tensor_arguments import check_tensor
+from transformer_engine.pytorch.tensor.arguments import check_tensor
 
 
 class Identity(FusibleOperation):

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.arguments import check_callable, check_choice, check_count, refuse
-from transformer_engine.pytorch.functional.linear import linear
-from transformer_engine.pytorch.functional.parallel import divide, size_of
+from transformer_engine.pytorch.linear.function import linear
 from transformer_engine.pytorch.module.base import (
     materialize,
     output_dtype,
@@ -25,6 +24,7 @@ from transformer_engine.pytorch.module.tensor_parallel import MarkedModule, rank
 from transformer_engine.pytorch.ops.activation import ActivationOperation
 from transformer_engine.pytorch.ops.norm import LayerNorm, RMSNorm
 from transformer_engine.pytorch.ops.op import FusibleOperation
+from transformer_engine.pytorch.parallel.sharding import divide, size_of
 
 
 def _group_or_all(group: Any) -> Any:

@@ -10,26 +10,26 @@ from torch import Tensor
 from transformer_engine.common.arguments import check_bool
 from transformer_engine.common.plan import LinearPlan
 from transformer_engine.common.spec import CastSpec
-from transformer_engine.pytorch import kernels
-from transformer_engine.pytorch.kernels import Delayed, Fusion, Quantized
-from transformer_engine.pytorch.kernels.delayed import DelayedState
+from transformer_engine.pytorch import quant
 from transformer_engine.pytorch.module.base import TransformerEngineBaseModule
 from transformer_engine.pytorch.module.dense import scaling_of
 from transformer_engine.pytorch.ops.op import FusibleOperation
+from transformer_engine.pytorch.quant import Delayed, Fusion, Quantized
+from transformer_engine.pytorch.quant.delayed.state import DelayedState
 from transformer_engine.pytorch.tensor import TENSOR_CLASSES, QuantizedTensor
+from transformer_engine.pytorch.tensor.arguments import check_tensor
 from transformer_engine.pytorch.tensor.storage import as_matrix_shape, check_wide_dtype
-from transformer_engine.pytorch.tensor_arguments import check_tensor
 
 
 def _cast(x: Tensor, spec: CastSpec, entry: Delayed | None) -> Quantized:
     matrix = x.reshape(as_matrix_shape(x.shape))
-    return kernels.quantize(matrix, spec, True, False, Fusion(delayed=entry))
+    return quant.quantize(matrix, spec, True, False, Fusion(delayed=entry))
 
 
 def _rounded(x: Tensor, spec: CastSpec, entry: Delayed | None) -> Tensor:
     row = _cast(x, spec, entry).row
     assert row is not None
-    return kernels.dequantize(row, x.dtype).view(x.shape)
+    return quant.dequantize(row, x.dtype).view(x.shape)
 
 
 class _Quantize(torch.autograd.Function):

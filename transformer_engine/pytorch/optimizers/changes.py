@@ -57,7 +57,7 @@ def _row(weight: Tensor, master: Tensor) -> _Row:
 
 
 def _launch(table: Tensor, exhaustive: bool) -> None:
-    from transformer_engine.pytorch.backends.triton import masters as kernel
+    from transformer_engine.pytorch.optimizers import triton_masters as kernel
 
     with torch.cuda.device(table.device):
         kernel.adopt_changes[len(table), kernel.PROGRAMS](table, int(exhaustive))

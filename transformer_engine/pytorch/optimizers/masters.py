@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from transformer_engine.pytorch.kernels.amax_history import spans_ranks
+from transformer_engine.pytorch.quant.delayed.amax_history import spans_ranks
 from transformer_engine.pytorch.tensor import QuantizedTensor
 
 # 2^16 divided by the golden ratio. Its multiples cover the 16 bits that BF16 drops evenly.

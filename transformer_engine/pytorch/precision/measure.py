@@ -24,18 +24,11 @@ from transformer_engine.common.recipe import (
     Recipe,
 )
 from transformer_engine.common.spec import CastSpec
-from transformer_engine.pytorch import kernels
-from transformer_engine.pytorch.conversion import check_model, survey
-from transformer_engine.pytorch.functional import dense
-from transformer_engine.pytorch.kernels.casts import quantize_with_amax
-from transformer_engine.pytorch.layer_names import fused_groups
-from transformer_engine.pytorch.module import converted
-from transformer_engine.pytorch.module.dense import DenseModule
-from transformer_engine.pytorch.module.shared_scales import amax_of
-from transformer_engine.pytorch.precision.report import PrecisionReport
-from transformer_engine.pytorch.precision.result import LayerPrecision
-from transformer_engine.pytorch.quantization import autocast, get_matmul_precision
-from transformer_engine.pytorch.weight_products import (
+from transformer_engine.pytorch import quant
+from transformer_engine.pytorch.linear import dense
+from transformer_engine.pytorch.models.conversion import check_model, survey
+from transformer_engine.pytorch.models.layer_names import fused_groups
+from transformer_engine.pytorch.models.weight_gemms import (
     Product,
     call,
     check_whole,
@@ -43,6 +36,13 @@ from transformer_engine.pytorch.weight_products import (
     products_of,
     watching,
 )
+from transformer_engine.pytorch.module import converted
+from transformer_engine.pytorch.module.dense import DenseModule
+from transformer_engine.pytorch.module.shared_scales import amax_of
+from transformer_engine.pytorch.precision.report import PrecisionReport
+from transformer_engine.pytorch.precision.result import LayerPrecision
+from transformer_engine.pytorch.quant.casts import quantize_with_amax
+from transformer_engine.pytorch.quantization import autocast, get_matmul_precision
 
 Recipes = Recipe | Iterable[Recipe] | Mapping[str, Recipe] | None
 Progress = Callable[[int, int], object]
@@ -76,12 +76,12 @@ def _plans(recipes: Recipes) -> dict[str, LinearPlan]:
     return {name: plan_for(recipe).with_precision(precision) for name, recipe in named.items()}
 
 
-def _losses(values: Tensor, copy: kernels.Operand | None) -> tuple[int, int]:
+def _losses(values: Tensor, copy: quant.Operand | None) -> tuple[int, int]:
     """How many values the cast that made this row copy has flushed, and how many clipped."""
     assert copy is not None
     largest = copy._replace(data=torch.full_like(copy.data, _LARGEST_CODES[copy.spec.element]))
-    vanished = kernels.dequantize(copy, torch.float32) == 0
-    beyond = values.abs() > kernels.dequantize(largest, torch.float32).mul_(_ROUNDING)
+    vanished = quant.dequantize(copy, torch.float32) == 0
+    beyond = values.abs() > quant.dequantize(largest, torch.float32).mul_(_ROUNDING)
     flushed, clipped = vanished & (values != 0), beyond & ~vanished
     return int(flushed.count_nonzero()), int(clipped.count_nonzero())
 
@@ -103,7 +103,7 @@ class _Tally:
     def add_error(self, position: int, got: Tensor, exact: Tensor) -> None:
         self._add(position, _square_norm(got - exact), _square_norm(exact))
 
-    def add_cast(self, position: int, values: Tensor, copy: kernels.Operand | None) -> None:
+    def add_cast(self, position: int, values: Tensor, copy: quant.Operand | None) -> None:
         flushed, clipped = _losses(values, copy)
         self._add(3 + position, flushed, values.numel())
         self._add(6 + position, clipped, values.numel())
@@ -114,9 +114,9 @@ class _Tally:
         return LayerPrecision(*errors, *ratios[3:])
 
 
-def _weight_copies(w: Tensor, spec: CastSpec, amax: Tensor | None) -> kernels.Quantized:
+def _weight_copies(w: Tensor, spec: CastSpec, amax: Tensor | None) -> quant.Quantized:
     if amax is None or spec.format != "nvfp4":
-        return kernels.quantize(w, spec)
+        return quant.quantize(w, spec)
     return quantize_with_amax(w, spec, True, amax.to(w.device))
 
 
@@ -129,11 +129,11 @@ def _measure(
     made = dense.forward(x, layer, plan, torch.float32, _GRADIENTS if dy else _NO_GRADIENTS)
     assert layer.copies is not None
     results = [made.y]
-    copies = [kernels.quantize(x, plan.x, True, False).row, layer.copies.row]
+    copies = [quant.quantize(x, plan.x, True, False).row, layer.copies.row]
     if dy:
         results += dense.backward(dy[0], made.x, made.w, made.note, None)[:2]
     if dy and plan.backward_override is None:
-        copies.append(kernels.quantize(dy[0], plan.dy, True, False).row)
+        copies.append(quant.quantize(dy[0], plan.dy, True, False).row)
     for position, (got, expected) in enumerate(zip(results, exact, strict=True)):
         tally.add_error(position, got, expected)
     for position, copy in enumerate(copies):
@@ -194,7 +194,7 @@ class _Probe:
             exact = [x @ w.T, *(gradient for dy in dys for gradient in (dy @ w, dy.T @ x))]
             amax = self._amaxes.get(product.name)
             for recipe, tally in self.tallies[product.name].items():
-                _measure(tally, kernels.place(self._plans[recipe], x.device), given, exact, amax)
+                _measure(tally, quant.place(self._plans[recipe], x.device), given, exact, amax)
         if self._progress is not None:
             self._progress(self.calls - len(self._waiting), self.calls)
 

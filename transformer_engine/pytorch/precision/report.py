@@ -8,7 +8,7 @@ import math
 
 from transformer_engine.common.arguments import check_bool, check_choice, check_number
 from transformer_engine.common.tables import table
-from transformer_engine.pytorch.layer_names import fused_groups
+from transformer_engine.pytorch.models.layer_names import fused_groups
 from transformer_engine.pytorch.precision.page import heat_map
 from transformer_engine.pytorch.precision.result import (
     HEADINGS,

@@ -13,10 +13,10 @@ from torch.nn import Module
 
 from transformer_engine.common.arguments import first_of
 from transformer_engine.common.recipe import Recipe
-from transformer_engine.pytorch.layer_names import fused_groups
+from transformer_engine.pytorch.models.layer_names import fused_groups
+from transformer_engine.pytorch.models.weight_gemms import Product, call, watching
 from transformer_engine.pytorch.module.shared_scales import amax_of
 from transformer_engine.pytorch.quantization import autocast
-from transformer_engine.pytorch.weight_products import Product, call, watching
 
 Calibration = Iterable[Any] | Callable[[Module], object]
 

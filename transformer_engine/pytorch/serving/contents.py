@@ -11,20 +11,20 @@ from torch.nn import Embedding, Module, Parameter
 
 from transformer_engine.common.arguments import first_of
 from transformer_engine.common.spec import CastSpec
-from transformer_engine.pytorch import kernels
-from transformer_engine.pytorch.kernels.casts import quantize_with_amax
+from transformer_engine.pytorch import quant
+from transformer_engine.pytorch.models.weight_gemms import Product, plain_values
+from transformer_engine.pytorch.quant.casts import quantize_with_amax
 from transformer_engine.pytorch.serving import configs, huggingface, names
 from transformer_engine.pytorch.serving.files import Entry, Note
 from transformer_engine.pytorch.serving.layouts import FORMATS, Layout, check_range, to_stored
 from transformer_engine.pytorch.serving.names import Link, Tensors
 from transformer_engine.pytorch.serving.slots import Slot, plain_slots, weight_keys
 from transformer_engine.pytorch.tensor import QuantizedTensor
-from transformer_engine.pytorch.weight_products import Product, plain_values
 
 
 def _row_copy(
     weight: Tensor, spec: CastSpec, dtype: torch.dtype, amax: float | None
-) -> kernels.Operand:
+) -> quant.Operand:
     """What the forward pass multiplies."""
     if isinstance(weight, QuantizedTensor):
         row = weight.copies().row
@@ -32,7 +32,7 @@ def _row_copy(
             return row
     values = plain_values(weight, dtype)
     if amax is None:
-        row = kernels.quantize(values, spec, True, False).row
+        row = quant.quantize(values, spec, True, False).row
     else:
         shared = values.new_tensor([amax], dtype=torch.float32)
         row = quantize_with_amax(values, spec, False, shared).row

@@ -16,8 +16,15 @@ from transformer_engine.common.arguments import check_bool, check_choice, check_
 from transformer_engine.common.plan import plan_for
 from transformer_engine.common.recipe import Recipe
 from transformer_engine.common.spec import CastSpec
-from transformer_engine.pytorch.conversion import Skip, check_model, skipped_layers, survey
-from transformer_engine.pytorch.layer_names import fused_groups, is_router
+from transformer_engine.pytorch.models.conversion import Skip, check_model, skipped_layers, survey
+from transformer_engine.pytorch.models.layer_names import fused_groups, is_router
+from transformer_engine.pytorch.models.weight_gemms import (
+    Product,
+    check_whole,
+    plain_values,
+    products_of,
+    qualified,
+)
 from transformer_engine.pytorch.module import converted
 from transformer_engine.pytorch.module.dense import DenseModule
 from transformer_engine.pytorch.module.shared_scales import amax_of, peer_weights
@@ -37,13 +44,6 @@ from transformer_engine.pytorch.serving.layouts import (
 from transformer_engine.pytorch.serving.slots import unwrapped
 from transformer_engine.pytorch.tensor import QuantizedTensor
 from transformer_engine.pytorch.tensor.storage import check_wide_dtype
-from transformer_engine.pytorch.weight_products import (
-    Product,
-    check_whole,
-    plain_values,
-    products_of,
-    qualified,
-)
 
 # In the ModelOpt layout, vLLM builds no quantized layer whose name holds one of these.
 _VISION = ("vision_tower", "vision_model", "visual")

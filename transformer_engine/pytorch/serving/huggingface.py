@@ -16,9 +16,9 @@ import torch
 from torch.nn import Module, Parameter
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from transformer_engine.pytorch.layer_names import without_wrappers
+from transformer_engine.pytorch.models.layer_names import without_wrappers
+from transformer_engine.pytorch.models.weight_gemms import qualified
 from transformer_engine.pytorch.serving.files import CONFIG, read_json
-from transformer_engine.pytorch.weight_products import qualified
 
 
 def is_pretrained(model: Module) -> bool:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.spec import MXFP8_E4M3, NVFP4, NVFP4_RANGE, CastSpec, copy_shapes
-from transformer_engine.pytorch.backends.reference.layouts import fit, swizzle, unswizzle
-from transformer_engine.pytorch.kernels import Operand
+from transformer_engine.pytorch.quant import Operand
+from transformer_engine.pytorch.quant.reference.layouts import fit, swizzle, unswizzle
 
 
 class Format(NamedTuple):

@@ -14,13 +14,19 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from transformer_engine.common.arguments import first_of
-from transformer_engine.pytorch.conversion import check_model
-from transformer_engine.pytorch.kernels import WIDE_DTYPES, Quantized
+from transformer_engine.pytorch.models.conversion import check_model
+from transformer_engine.pytorch.models.weight_gemms import (
+    Product,
+    check_unsharded,
+    products_of,
+    qualified,
+)
 from transformer_engine.pytorch.module import converted
 from transformer_engine.pytorch.module.base import resolve_device
 from transformer_engine.pytorch.module.dense import DenseModule
 from transformer_engine.pytorch.module.projection import Projection
 from transformer_engine.pytorch.module.tensor_parallel import MarkedModule
+from transformer_engine.pytorch.quant import WIDE_DTYPES, Quantized
 from transformer_engine.pytorch.quantization import packed_spec
 from transformer_engine.pytorch.serving import configs, huggingface
 from transformer_engine.pytorch.serving.files import Note, Reader
@@ -30,12 +36,6 @@ from transformer_engine.pytorch.serving.renamed import Renamed
 from transformer_engine.pytorch.serving.slots import Slot, plain_slots, unwrapped, weight_keys
 from transformer_engine.pytorch.tensor import TENSOR_CLASSES
 from transformer_engine.pytorch.tensor.storage import check_wide_dtype
-from transformer_engine.pytorch.weight_products import (
-    Product,
-    check_unsharded,
-    products_of,
-    qualified,
-)
 
 _Change = Callable[[], None]
 # The scales of a server's quantized KV cache, which a model's own cache has no use for.

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 import torch
 from torch.nn import Module
 
-from transformer_engine.pytorch.layer_names import plain_parts
+from transformer_engine.pytorch.models.layer_names import plain_parts
+from transformer_engine.pytorch.models.weight_gemms import Product
 from transformer_engine.pytorch.module.dense import DenseModule
 from transformer_engine.pytorch.tensor import QuantizedTensor
-from transformer_engine.pytorch.weight_products import Product
 
 _Mark = tuple[tuple[str, ...], tuple[tuple[int, ...], ...]]
 

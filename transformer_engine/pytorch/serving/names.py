@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from transformer_engine.common.arguments import first_of
-from transformer_engine.pytorch.layer_names import without_wrappers
+from transformer_engine.pytorch.models.layer_names import without_wrappers
 from transformer_engine.pytorch.serving.huggingface import is_pretrained
 
 Tensors = dict[str, Tensor]

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn import Module
 
-from transformer_engine.pytorch.layer_names import without_wrappers
-from transformer_engine.pytorch.weight_products import Product, qualified
+from transformer_engine.pytorch.models.layer_names import without_wrappers
+from transformer_engine.pytorch.models.weight_gemms import Product, qualified
 
 
 class Slot(NamedTuple):

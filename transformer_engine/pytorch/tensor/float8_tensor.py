@@ -10,7 +10,7 @@ from torch import Tensor
 from transformer_engine.common.arguments import check_number, refuse
 from transformer_engine.common.library import NARROW_DTYPES, DType
 from transformer_engine.common.spec import FP8, CastSpec
-from transformer_engine.pytorch.kernels import Delayed, Fusion
+from transformer_engine.pytorch.quant import Delayed, Fusion
 from transformer_engine.pytorch.tensor.quantized_tensor import QuantizedTensor
 from transformer_engine.pytorch.tensor.quantizer import Quantizer, element_of
 from transformer_engine.pytorch.tensor.storage import QuantizedTensorStorage

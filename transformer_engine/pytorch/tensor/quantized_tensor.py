@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
 from transformer_engine.common.spec import CastSpec
-from transformer_engine.pytorch.kernels import WIDE_DTYPES, check_operand
+from transformer_engine.pytorch.quant import WIDE_DTYPES, check_operand
 from transformer_engine.pytorch.tensor.storage import (
     QuantizedTensorStorage,
     as_matrix_shape,

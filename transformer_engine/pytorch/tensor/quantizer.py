@@ -12,8 +12,8 @@ from torch import Tensor
 
 from transformer_engine.common.library import NARROW_DTYPES, DType
 from transformer_engine.common.spec import CastSpec
-from transformer_engine.pytorch import kernels
-from transformer_engine.pytorch.kernels import collectives
+from transformer_engine.pytorch import quant
+from transformer_engine.pytorch.parallel import collectives
 from transformer_engine.pytorch.quantization import default_device
 from transformer_engine.pytorch.tensor.quantized_tensor import QuantizedTensor, StraightThrough
 from transformer_engine.pytorch.tensor.storage import (
@@ -75,24 +75,24 @@ class Quantizer(abc.ABC):
         spec = self._plain_spec()
         return spec.with_layout("gemm") if self.optimize_for_gemm else spec
 
-    def _fusion(self, device: torch.device) -> kernels.Fusion:
+    def _fusion(self, device: torch.device) -> quant.Fusion:
         """What a cast on that device needs besides the spec."""
-        return kernels.NO_FUSION
+        return quant.NO_FUSION
 
     def _amax_groups(self) -> list[Any]:
         if not self.with_amax_reduction:
             return []
         return [collectives.check_group("amax_reduction_group", self.amax_reduction_group)]
 
-    def _copies(self, values: Tensor, row: bool, col: bool, groups: list[Any]) -> kernels.Quantized:
+    def _copies(self, values: Tensor, row: bool, col: bool, groups: list[Any]) -> quant.Quantized:
         if not (row or col):
             raise ValueError("the quantizer has neither rowwise nor columnwise usage")
         matrix, fusion = values.reshape(as_matrix_shape(values.shape)), self._fusion(values.device)
         if groups:
             return collectives.quantize_shard(matrix.detach(), self.spec, row, col, groups, fusion)
-        return kernels.quantize(matrix, self.spec, row, col, fusion)
+        return quant.quantize(matrix, self.spec, row, col, fusion)
 
-    def _wrap(self, copies: kernels.Quantized, shape: Sequence[int], dtype: torch.dtype) -> Any:
+    def _wrap(self, copies: quant.Quantized, shape: Sequence[int], dtype: torch.dtype) -> Any:
         cls = self.storage_class if self.internal else self.tensor_class
         return cls.from_copies(copies, shape, dtype)
 

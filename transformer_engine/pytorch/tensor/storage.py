@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.spec import CastSpec, is_stored_across
-from transformer_engine.pytorch import kernels
-from transformer_engine.pytorch.kernels import WIDE_DTYPES, Fusion, Operand, Quantized
+from transformer_engine.pytorch import quant
+from transformer_engine.pytorch.quant import WIDE_DTYPES, Fusion, Operand, Quantized
 
 # The attributes of each copy, in the order of Operand's tensors.
 FIELDS = {
@@ -125,7 +125,7 @@ class QuantizedTensorStorage:
         row, col = self.copies()
         source = row or col
         assert source is not None
-        matrix = kernels.dequantize(source, dtype)
+        matrix = quant.dequantize(source, dtype)
         # Not a view, which autograd would forbid its callers to write to.
         return matrix.view(self._shape).detach()
 
@@ -133,11 +133,11 @@ class QuantizedTensorStorage:
         """`values` in this format, with the copies that are held."""
         matrix = values.reshape(as_matrix_shape(values.shape))
         row, col = self.get_usages().values()
-        return kernels.quantize(matrix, self._spec, row, col)
+        return quant.quantize(matrix, self._spec, row, col)
 
-    def _overwrite(self, values: Tensor, fusion: Fusion = kernels.NO_FUSION) -> None:
+    def _overwrite(self, values: Tensor, fusion: Fusion = quant.NO_FUSION) -> None:
         """Casts `values`, of this shape and device, into the copies that are held."""
-        kernels.quantize_into(values.reshape(as_matrix_shape(values.shape)), self.copies(), fusion)
+        quant.quantize_into(values.reshape(as_matrix_shape(values.shape)), self.copies(), fusion)
 
     def __repr__(self) -> str:
         held = " and ".join(side for side, present in self.get_usages().items() if present)

@@ -1,5 +1,5 @@
 // The pre-pass estimates the mean of K, then reads Q, K and V once. The roundings are those of
-// backends/reference/quantized_attention/fp8.py.
+// backends/reference/quantized/fp8.py.
 #pragma once
 
 #include "formats/e8m0.h"

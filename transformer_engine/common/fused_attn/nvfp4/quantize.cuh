@@ -1,5 +1,5 @@
 // The second kernel of the pre-pass reads Q, K and V once. A block makes one tile of one of them.
-// The roundings are those of backends/reference/quantized_attention/nvfp4_operands.py.
+// The roundings are those of backends/reference/quantized/nvfp4_operands.py.
 #pragma once
 
 #include "cast/nvfp4.h"

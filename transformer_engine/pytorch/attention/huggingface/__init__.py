@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from transformer_engine.pytorch.attention.checks import check_extra
+from transformer_engine.pytorch.attention.function import attention, autocast_to
 from transformer_engine.pytorch.attention.huggingface import models
 from transformer_engine.pytorch.attention.huggingface.arguments import check_arguments
 from transformer_engine.pytorch.attention.huggingface.layouts import Documents, Request, layout_of
 from transformer_engine.pytorch.attention.huggingface.patches import patch_for
-from transformer_engine.pytorch.attention.mask_lists import attend, suits_sparse_kernel
-from transformer_engine.pytorch.functional.attention import attention, autocast_to
-from transformer_engine.pytorch.functional.attention_checks import check_extra
-from transformer_engine.pytorch.functional.top_k_blocks import Blocks, check_blocks
+from transformer_engine.pytorch.attention.sparse.mask_lists import attend, suits_sparse_kernel
+from transformer_engine.pytorch.attention.sparse.top_k_blocks import Blocks, check_blocks
 
 
 def _only_selected(mask: Tensor | None, indices: Tensor, keys: int, causal: bool) -> Tensor:

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from transformer_engine.pytorch.attention.mask_lists import mask_options
+from transformer_engine.pytorch.attention.backends.interface import FEW_QUERIES, UNBOUNDED
 from transformer_engine.pytorch.attention.readings import can_read, read_once
-from transformer_engine.pytorch.backends.attention import FEW_QUERIES, UNBOUNDED
+from transformer_engine.pytorch.attention.sparse.mask_lists import mask_options
 
 _HIDING_BIAS = -6e4  # FP16 can hold it; an additive mask hides with this or less
 

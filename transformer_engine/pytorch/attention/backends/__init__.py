@@ -1,0 +1,1 @@
+"""The attention back ends, and the choice among them."""

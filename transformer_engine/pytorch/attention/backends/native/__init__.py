@@ -1,0 +1,1 @@
+"""Calls of the core's attention kernels."""

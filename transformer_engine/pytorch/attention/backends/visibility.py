@@ -1,0 +1,163 @@
+"""Which keys each query sees, in blocks of queries whose scores take bounded memory.
+
+Packed sequences count as one batch entry here, so every mask is a range of keys for each row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from transformer_engine.pytorch.attention.backends.block_table import block_table, hidden_by_table
+from transformer_engine.pytorch.attention.backends.interface import (
+    UNBOUNDED,
+    Inputs,
+    Problem,
+    empty_rows,
+)
+
+
+class Rows(NamedTuple):
+    """The sequences on one side, and for each row [1 or b, rows] its place in them."""
+
+    starts: Tensor  # [b]
+    lengths: Tensor  # [b]
+    sequence: Tensor
+    offset: Tensor
+    counts: Tensor  # whether the row is inside its sequence, and no padding
+
+
+class Block(NamedTuple):
+    """Some queries, and a range of keys that holds all that they see."""
+
+    queries: slice
+    keys: slice
+    hidden: Tensor  # [1 or b, 1 or h, queries, keys]
+    position: Tensor  # [1 or b, 1, queries, 1], on the axis of the keys
+
+    @property
+    def query_rows(self) -> tuple[slice, ...]:
+        """The index of its queries in a [b, h, s, ...] tensor."""
+        return slice(None), slice(None), self.queries
+
+    @property
+    def key_rows(self) -> tuple[slice, ...]:
+        return slice(None), slice(None), self.keys
+
+    def of(self, scores: Tensor) -> Tensor:
+        """This block's part of what broadcasts to [b, h, sq, skv]."""
+        return _part(scores, self.queries, self.keys)
+
+
+def _part(scores: Tensor, queries: slice, keys: slice) -> Tensor:
+    scores = scores if scores.shape[2] == 1 else scores[:, :, queries]
+    return scores if scores.shape[3] == 1 else scores[..., keys]
+
+
+def _rows(
+    x: Tensor, batch: int, longest: int, cu_seqlens: Tensor | None, lengths: Tensor | None
+) -> Rows:
+    count = x.shape[-3]
+    index = torch.arange(count, device=x.device)[None]
+    if cu_seqlens is None:
+        starts = index.new_zeros(batch)
+        room = starts + count
+        sequence = torch.arange(batch, device=x.device)[:, None]
+    else:
+        edges = cu_seqlens.long().clamp(0, count).cummax(0).values
+        starts, room = edges[:-1], edges.diff().clamp(max=longest)
+        sequence = torch.bucketize(index, edges[1:-1], right=True)
+    used = room if lengths is None else room.minimum(lengths.clamp(min=0))
+    offset = index - starts[sequence]
+    return Rows(starts, used, sequence, offset, (offset >= 0) & (offset < used[sequence]))
+
+
+def rows_of(problem: Problem, inputs: Inputs) -> tuple[Rows, Rows]:
+    """The rows of the queries and of the keys, in bounds whatever the lengths say."""
+    q = _rows(inputs.q, problem.batch, problem.max_q, inputs.cu_seqlens_q, inputs.lengths_q)
+    if (
+        inputs.cu_seqlens_q is inputs.cu_seqlens_kv
+        and inputs.lengths_q is inputs.lengths_kv
+        and (problem.max_q, inputs.q.shape[-3]) == (problem.max_kv, inputs.k.shape[-3])
+    ):
+        return q, q
+    return q, _rows(
+        inputs.k, problem.batch, problem.max_kv, inputs.cu_seqlens_kv, inputs.lengths_kv
+    )
+
+
+def as_rows(x: Tensor, like: Tensor) -> Tensor:
+    """x, which is [b, h, s, d], in the form and dtype of an input."""
+    rows = empty_rows(like, x.shape[-1])
+    return rows.copy_(x.transpose(1, 2).view(rows.shape))
+
+
+class Visibility:
+    def __init__(self, problem: Problem, inputs: Inputs) -> None:
+        self.q, self.kv = rows_of(problem, inputs)
+        self._mask = mask = inputs.mask
+        if mask is not None:  # rows that it hides altogether are padding, and may hold NaN
+            self.q = self.q._replace(counts=self.q.counts & ~mask.all(3).all(1))
+            self.kv = self.kv._replace(counts=self.kv.counts & ~mask.all(2).all(1))
+        q = self.q
+        self._ragged = problem.packed or problem.padded or mask is not None
+        self._table = None if inputs.block_counts is None else block_table(inputs)
+        self._patterns = inputs.patterns
+
+        first = self.kv.starts[q.sequence].expand_as(q.offset)
+        end = first + self.kv.lengths[q.sequence]
+        self._position = q.offset + (end - q.lengths[q.sequence] if problem.bottom_right else first)
+        if problem.left != UNBOUNDED:
+            first = first.maximum(self._position - problem.left)
+        if problem.right != UNBOUNDED:
+            end = end.minimum(self._position + problem.right + 1)
+        sees = q.counts & (first < end)
+        self._key_count = inputs.k.shape[-3]
+        # [1 or b, sq]: each query sees the keys from `first` up to `end`, less masks and lists.
+        self.first = first.where(sees, self._key_count)
+        self.end = end.where(sees, 0)
+
+    def clean(self, x: Tensor, rows: Rows) -> Tensor:
+        """x as [b, h, s, d], with zeros in the rows that do not count."""
+        x = x[None] if x.dim() == 3 else x
+        if self._ragged:
+            x = x.where(rows.counts[:, :, None, None], 0)
+        return x.transpose(1, 2)
+
+    def blocks(self, size: int) -> Iterator[Block]:
+        """Blocks of `size` queries, without those that see nothing."""
+        device, count = self.first.device, self.first.shape[1]
+        ranges = None
+        # Reading the ranges waits for the GPU. A graph cannot, and visits every key.
+        if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
+            ranges = torch.stack([self.first.amin(0), self.end.amax(0)]).cpu()
+        for start in range(0, count, size):
+            queries, keys = slice(start, min(start + size, count)), slice(0, self._key_count)
+            if ranges is not None:
+                keys = slice(int(ranges[0, queries].min()), int(ranges[1, queries].max()))
+            if keys.start >= keys.stop:
+                continue
+            index = torch.arange(keys.start, keys.stop, device=device)
+            column = (slice(None), None, queries, None)
+            hidden = (index < self.first[column]) | (index >= self.end[column])
+            if self._mask is not None:
+                hidden = hidden | _part(self._mask, queries, keys)
+            if self._table is not None:
+                hidden = hidden | hidden_by_table(self._table, self._patterns, queries, keys)
+            yield Block(queries, keys, hidden, self._position[column])
+
+
+def distances(block: Block) -> Tensor:
+    """Each key's distance from each query's diagonal, as [1 or b, 1, queries, keys]."""
+    index = torch.arange(block.keys.start, block.keys.stop, device=block.position.device)
+    return (block.position - index).abs()
+
+
+def slopes_of_rows(slopes: Tensor, rows: Rows) -> Tensor:
+    """ALiBi's slopes [1 or b, h] for each query, as [1 or b, h, 1 or sq, 1]."""
+    if slopes.shape[0] == 1:
+        return slopes[:, :, None, None]
+    return slopes[rows.sequence].transpose(1, 2)[..., None]

@@ -1,0 +1,290 @@
+"""The attention function under every public one: softmax(scale q k^T + bias) v."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from transformer_engine.common.arguments import check_choice
+from transformer_engine.common.plan import ATTENTION_QUANTIZATIONS
+from transformer_engine.pytorch.attention.backends import passes as kernels
+from transformer_engine.pytorch.attention.backends.index_checks import check_readable_pages
+from transformer_engine.pytorch.attention.backends.interface import UNBOUNDED, Inputs
+from transformer_engine.pytorch.attention.backends.pages import gather_pages, without_pages
+from transformer_engine.pytorch.attention.backends.routes import read_switches
+from transformer_engine.pytorch.attention.checks import (
+    check_extra,
+    check_finite,
+    check_indices,
+    check_longest,
+    check_qkv,
+    check_table,
+    check_tensor,
+    check_window,
+)
+from transformer_engine.pytorch.attention.sparse.block_lists import check_lists
+from transformer_engine.pytorch.attention.sparse.top_k_blocks import (
+    Blocks,
+    TopKBlocks,
+    check_blocks,
+)
+from transformer_engine.pytorch.runtime.checkpoints import pin_checkpoints
+from transformer_engine.pytorch.runtime.operators import is_traced
+from transformer_engine.pytorch.runtime.state import STATE
+from transformer_engine.pytorch.runtime.torch_context import refuse_transforms
+
+
+def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+    """One for each input, then that of the sinks."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError(
+            "attention has no second derivative, which create_graph=True needs"
+        )
+    out, lse, *tensors, sinks = ctx.saved_tensors
+    # Autograd's ZeroTensor has no storage, and the kernels need a pointer.
+    if dout is None or dout._is_zerotensor():
+        dout = torch.zeros_like(out)
+    if dlse is not None and dlse._is_zerotensor():
+        dlse = None
+    if is_traced(dout) or is_traced(out):
+        dq, dk, dv, dbias, dslopes, dsinks = kernels.BACKWARD(
+            out, lse, dout, dlse, *tensors, sinks, *ctx.options
+        )
+    else:
+        (dq, dk, dv, dbias, dslopes), dsinks = kernels.backward(
+            Inputs(*tensors), sinks, out, lse, dout, dlse, ctx.options
+        )
+    dbias = dbias if ctx.options.bias_grad else None
+    dslopes = dslopes if ctx.options.alibi_grad else None
+    gradients = Inputs(dq, dk, dv, bias=dbias, alibi_slopes=dslopes)
+    return *gradients, None if sinks is None else dsinks
+
+
+def _keep(
+    ctx: Any, out: Tensor, lse: Tensor, tensors: tuple[Any, ...], options: kernels.Options
+) -> None:
+    ctx.save_for_backward(out, lse, *tensors)
+    ctx.set_materialize_grads(False)
+    ctx.options = options
+
+
+class _Attention(torch.autograd.Function):
+    """The eager path."""
+
+    @staticmethod
+    def forward(ctx: Any, options: kernels.Options, *tensors: Any) -> tuple[Tensor, Tensor]:
+        out, lse = kernels.forward(Inputs(*tensors[:-1]), tensors[-1], options)
+        _keep(ctx, out, lse, tensors, options)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *_gradients(ctx, dout, dlse)
+
+
+# `apply` without its Python wrapper, which only serves transforms that are refused.
+_apply_eagerly = super(torch.autograd.Function, _Attention).apply
+
+
+def _keep_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    (tensors, sinks, options), (out, lse, rng) = kernels.split_arguments(inputs), output
+    if tensors.rng is not None:
+        tensors = tensors._replace(rng=rng)
+    _keep(ctx, out, lse, (*tensors, sinks), options)
+
+
+def _gradients_of_operator(
+    ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Any
+) -> tuple[Tensor | None, ...]:
+    return *_gradients(ctx, dout, dlse), *[None] * len(ctx.options)
+
+
+torch.library.register_autograd(
+    kernels.FORWARD, _gradients_of_operator, setup_context=_keep_for_operator
+)
+
+
+def _run(inputs: Inputs, sinks: Tensor | None, options: kernels.Options) -> tuple[Tensor, Tensor]:
+    if is_traced(inputs.q) or is_traced(inputs.k) or is_traced(inputs.v):
+        out, lse, _ = kernels.FORWARD(*inputs, sinks, *options)
+        return out, lse
+    refuse_transforms("attention", "use PyTorch's scaled_dot_product_attention")
+    if options.training:
+        out, lse = _apply_eagerly(options, *inputs, sinks)
+        return out, lse
+    return kernels.forward(inputs, sinks, options)
+
+
+def autocast_to(x: Tensor) -> Tensor:
+    """x in the dtype that torch.autocast would give PyTorch's attention."""
+    kind = x.device.type
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
+        return x
+    eligible = x.is_floating_point() and x.dtype != torch.float64
+    return x.to(torch.get_autocast_dtype(kind)) if eligible else x
+
+
+def _check_pair(
+    name: str, of_q: Tensor | None, of_kv: Tensor | None, count: int, q: Tensor
+) -> tuple[Tensor | None, Tensor | None]:
+    """Indices for the queries and for the keys, which stay one tensor if they were."""
+    first = None if of_q is None else check_indices(f"{name}_q", of_q, count, q.device)
+    if of_kv is of_q:
+        return first, first
+    return first, None if of_kv is None else check_indices(f"{name}_kv", of_kv, count, q.device)
+
+
+def _choose_quantization(asked: str | None) -> str:
+    if asked is None:
+        pin_checkpoints()
+        return STATE.scope.setting.attention
+    check_choice("quantization", asked, ("none", *ATTENTION_QUANTIZATIONS))
+    return asked
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    window: tuple[int, int] = (UNBOUNDED, UNBOUNDED),
+    bottom_right: bool = False,
+    scale: float | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_kv: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_kv: int | None = None,
+    lengths_q: Tensor | None = None,
+    lengths_kv: Tensor | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    softcap: float = 0.0,
+    dropout: float = 0.0,
+    deterministic: bool = False,
+    blocks: Blocks | None = None,
+    quantization: str | None = None,
+    page_table: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns the output, shaped like q, and the log-sum-exp: [b, h, sq] or [h, tokens].
+
+    A row that sees no key gives 0 and -inf. Both results have gradients. Malformed cu_seqlens,
+    lengths, page tables and block lists raise if they are on the CPU, and give NaN on a GPU.
+
+    Args:
+        q, k, v: [b, s, h, d] with any strides, or [tokens, h, d] with `cu_seqlens_q` and `_kv`.
+            Adjacent query heads share a KV head.
+        causal, window, bottom_right: query i sees keys i - left to i + right, where -1 is no bound
+            and `causal` sets right to 0. `bottom_right` lines up the last query with the last key.
+        scale: 1 / sqrt(d) if None.
+        max_seqlen_q, max_seqlen_kv: bounds on the packed lengths; the token counts if None.
+        lengths_q, lengths_kv: [b], how many of each sequence's first rows count.
+        mask, bias: broadcast to [b, h, sq, skv]. True hides. The bias is added after the scale.
+        alibi_slopes: [h] or [b, h]; adds -slope times the distance from the diagonal.
+        sinks: [h], a logit that takes part in each row's softmax and has no value.
+        softcap: if positive, scaled scores become softcap * tanh(score / softcap).
+        deterministic: the backward pass gives the same bits every time.
+        blocks: hides all but some blocks of 128 keys from each block of 128 queries. BlockLists
+            say which, and TopKBlocks chooses them.
+        quantization: of the forward pass: "fp8", "nvfp4_qk", "nvfp4_qk_pv" or "none". None follows
+            the `fp8_dpa` of te.autocast's recipe.
+        page_table: [b, pages], each sequence's pages of k and v, which are then [all pages, page
+            size, h, d]. It needs `lengths_kv`, or `cu_seqlens_kv` for their running sum.
+    """
+    q, k, v = check_tensor("query", q), check_tensor("key", k), check_tensor("value", v)
+    if torch._C._is_any_autocast_enabled():
+        q, k, v = autocast_to(q), autocast_to(k), autocast_to(v)
+    packed = cu_seqlens_q is not None or cu_seqlens_kv is not None
+    check_qkv(q, k, v, packed, page_table is not None)
+    batch, max_q, max_kv, heads = q.shape[0], q.shape[-3], k.shape[-3], q.shape[-2]
+    left, right = check_window("window", window)
+    blocks = check_blocks(blocks)
+
+    if packed:
+        batch = check_indices("cu_seqlens_q", cu_seqlens_q, None, q.device).shape[0] - 1
+        check_tensor("cu_seqlens_kv", cu_seqlens_kv)
+        cu_seqlens_q, cu_seqlens_kv = _check_pair(
+            "cu_seqlens", cu_seqlens_q, cu_seqlens_kv, batch + 1, q
+        )
+    if page_table is not None:
+        if not packed and lengths_kv is None:
+            raise ValueError("page_table needs lengths_kv or cu_seqlens_kv")
+        page_table = check_table("page_table", page_table, batch, q.device)
+        max_kv = page_table.shape[1] * k.shape[1]
+    if isinstance(blocks, TopKBlocks) and not blocks.applies_to(max_q, max_kv):
+        blocks = None
+    if packed:
+        if mask is not None or bias is not None or blocks is not None:
+            raise NotImplementedError("packed (thd) sequences take no mask or bias, and no blocks")
+        max_q = check_longest("max_seqlen_q", max_seqlen_q, max_q)
+        max_kv = check_longest("max_seqlen_kv", max_seqlen_kv, max_kv)
+    if lengths_q is not None or lengths_kv is not None:
+        lengths_q, lengths_kv = _check_pair("lengths", lengths_q, lengths_kv, batch, q)
+    if (
+        (packed or lengths_q is not None)
+        and cu_seqlens_q is cu_seqlens_kv
+        and lengths_q is lengths_kv
+    ):
+        bottom_right = True  # the same thing for equal lengths, and more kernels have it
+
+    if mask is not None:
+        mask = check_extra("mask", mask, "bool", (batch, heads, max_q, max_kv), q)
+    if bias is not None:
+        bias = check_extra("bias", bias, "float", (batch, heads, max_q, max_kv), q)
+    if alibi_slopes is not None:
+        slopes = check_extra("alibi_slopes", alibi_slopes, "float", (batch, heads), q)
+        alibi_slopes = slopes.float().expand(-1, heads)
+    if sinks is not None:
+        sinks = check_extra("sinks", sinks, "float", (heads,), q).expand(heads)
+    dropout = check_finite("dropout", dropout, 0, 1)
+    rng = torch.randint(2**62, (2,), device=q.device) if dropout else None
+
+    grad = torch.is_grad_enabled()
+    bias_grad = grad and bias is not None and bias.requires_grad
+    alibi_grad = grad and alibi_slopes is not None and alibi_slopes.requires_grad
+    learned = bias_grad or alibi_grad or (sinks is not None and sinks.requires_grad)
+    switches, always_deterministic = read_switches()
+    options = kernels.Options(
+        max_q=max_q,
+        max_kv=max_kv,
+        left=left,
+        right=0 if causal else right,
+        bottom_right=bool(bottom_right),
+        scale=q.shape[-1] ** -0.5 if scale is None else check_finite("scale", scale),
+        softcap=check_finite("softcap", softcap, 0),
+        dropout=dropout,
+        training=grad and (q.requires_grad or k.requires_grad or v.requires_grad or learned),
+        bias_grad=bias_grad,
+        alibi_grad=alibi_grad,
+        deterministic=bool(deterministic) or always_deterministic,
+        switches=switches,
+        quantization=_choose_quantization(quantization),
+    )
+    ragged = cu_seqlens_q, cu_seqlens_kv, lengths_q, lengths_kv
+    if isinstance(blocks, TopKBlocks):
+        if mask is not None or bias is not None:
+            raise NotImplementedError(
+                "TopKBlocks takes no mask or bias, which it could not weigh; give lengths, or a "
+                "batch without padding"
+            )
+        blocks = blocks.select(
+            q,
+            k if page_table is None else gather_pages(k.detach(), page_table),
+            window=(options.left, options.right),
+            bottom_right=options.bottom_right,
+            scale=options.scale,
+            lengths_q=lengths_q,
+            lengths_kv=lengths_kv,
+        )
+    lists = (None, None, None, None) if blocks is None else check_lists(blocks, q, max_kv)
+    others = *ragged, bias, mask, alibi_slopes, rng, *lists, page_table
+    inputs = Inputs(q, k, v, *others)
+    if page_table is not None and options.training:
+        if not is_traced(page_table):
+            check_readable_pages(inputs, max_kv)
+        inputs = without_pages(inputs)  # autograd follows the copy
+    return _run(inputs, sinks, options)

@@ -1,0 +1,1 @@
+"""Block-sparse attention: block lists and the ways to make them."""

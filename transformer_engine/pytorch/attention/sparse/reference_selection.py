@@ -1,0 +1,81 @@
+"""The choice of block lists by its formula. `TopKBlocks` states the rule."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from transformer_engine.pytorch.attention.backends.interface import (
+    BLOCK,
+    Inputs,
+    Problem,
+    count_blocks,
+    empty_lists,
+)
+from transformer_engine.pytorch.attention.backends.visibility import Visibility
+
+SAMPLE_STEP = 9
+_VALUES_AT_ONCE = 2**26
+
+
+def _in_blocks(x: Tensor, fill: float) -> Tensor:
+    """Splits the last axis into [blocks, 128]."""
+    padded = torch.nn.functional.pad(x, (0, -x.shape[-1] % BLOCK), value=fill)
+    return padded.reshape(*x.shape[:-1], -1, BLOCK)
+
+
+def block_scores(problem: Problem, inputs: Inputs, step: int = SAMPLE_STEP) -> Tensor:
+    """[b, h, query blocks, key blocks], from every `step`th query of each block.
+
+    A block's queries share their list, so under a causal mask it may depend on none after the
+    first. The sample then runs backwards from that one.
+    """
+    seen, wide = Visibility(problem, inputs), torch.promote_types(problem.dtype, torch.float32)
+    rows = torch.arange(0, problem.max_q, BLOCK, device=problem.device)[:, None]
+    direction = -1 if problem.right == 0 else 1
+    rows = rows + direction * torch.arange(0, BLOCK, step, device=problem.device)
+    real = ((rows >= 0) & (rows < seen.q.lengths[:, None, None]))[..., None, None]
+    sample = inputs.q[:, rows.clamp(0, problem.max_q - 1)].where(real, 0)
+    pooled = (sample.sum(2, dtype=wide) / real.sum(2).clamp(min=1)).to(problem.dtype).to(wide)
+    grouped = pooled.transpose(1, 2).reshape(problem.batch, problem.kv_heads, -1, problem.head_dim)
+
+    per_key = problem.batch * problem.kv_heads * (grouped.shape[2] + problem.head_dim)
+    size = BLOCK * count_blocks(_VALUES_AT_ONCE // per_key + 1)
+    parts = []
+    for k, counts in zip(inputs.k.split(size, 1), seen.kv.counts.split(size, 1), strict=True):
+        with torch.autocast(problem.device.type, enabled=False):
+            scores = (grouped @ k.to(wide).permute(0, 2, 3, 1)).mul_(problem.scale)
+        scores.masked_fill_(~counts[:, None, None], -torch.inf)
+        parts.append(_in_blocks(scores, -torch.inf).logsumexp(-1))
+    return torch.cat(parts, -1).view(problem.batch, problem.heads, len(rows), -1)
+
+
+def _blocks_in_window(problem: Problem, inputs: Inputs) -> Tensor:
+    """Booleans [b, 1, query blocks, key blocks]: whether any query sees any key."""
+    seen = Visibility(problem, inputs)
+    first = _in_blocks(seen.first, problem.max_kv).amin(-1)[:, None, :, None]
+    end = _in_blocks(seen.end, 0).amax(-1)[:, None, :, None]
+    starts = torch.arange(0, problem.max_kv, BLOCK, device=problem.device)
+    return (starts < end) & (starts + BLOCK > first)
+
+
+def keep_best(
+    problem: Problem, inputs: Inputs, scores: Tensor, count: int
+) -> tuple[Tensor, Tensor]:
+    """The counts, and the indices with the best first."""
+    reach = _blocks_in_window(problem, inputs)
+    forced = _blocks_in_window(problem._replace(left=0, right=0), inputs)
+    forced[..., 0] |= reach[..., 0]
+    counts, indices = empty_lists(inputs.q, count)
+    counts.copy_(forced.sum(-1).clamp(min=count).minimum(reach.sum(-1)))
+
+    lowest = torch.finfo(scores.dtype).min
+    ranks = scores.nan_to_num(lowest).where(reach, -torch.inf).where(~forced, torch.inf)
+    best = ranks.argsort(dim=-1, descending=True, stable=True)[..., : indices.shape[-1]]
+    indices[..., : best.shape[-1]] = best
+    spare = torch.arange(indices.shape[-1], device=problem.device) >= counts[..., None]
+    return counts, indices.masked_fill_(spare, -1)
+
+
+def select(problem: Problem, inputs: Inputs, count: int) -> tuple[Tensor, Tensor]:
+    return keep_best(problem, inputs, block_scores(problem, inputs), count)

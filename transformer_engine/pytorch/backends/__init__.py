@@ -1,1 +1,0 @@
-"""Implementations of the casts and products: the compiled core, and plain PyTorch."""

@@ -1,1 +1,0 @@
-"""Autograd functions. They take plans, and read no global state."""

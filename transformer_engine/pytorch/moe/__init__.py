@@ -1,0 +1,1 @@
+"""Mixture of experts: routing, and moving tokens to their experts and back."""

@@ -1,0 +1,1 @@
+"""Collectives on quantized tensors, and how ranks share a layer."""

@@ -1,0 +1,1 @@
+"""Delayed scaling: amax histories, and when scales are updated from them."""

@@ -1,0 +1,135 @@
+"""When delayed scales are updated.
+
+A cast marks its layer as due. Forward scales are updated when the outermost autocast is left, and
+those of gradients when the backward pass ends, each time for all layers together.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import torch
+
+from transformer_engine.common.recipe import Format
+from transformer_engine.pytorch.quant.delayed import amax_reduction
+from transformer_engine.pytorch.quant.delayed.amax_history import update
+from transformer_engine.pytorch.runtime import torch_context
+from transformer_engine.pytorch.runtime.state import STATE, PendingScales, Scope, Setting
+
+if TYPE_CHECKING:
+    from transformer_engine.pytorch.quant.delayed.state import DelayedState
+
+    _States = dict[int, DelayedState]  # by serial number
+
+# A captured forward pass runs no Python, so it is due for as long as its layer lives.
+captured: weakref.WeakValueDictionary[int, DelayedState] = weakref.WeakValueDictionary()
+_with_late_scales: weakref.WeakKeyDictionary[PendingScales, None] = weakref.WeakKeyDictionary()
+
+
+def _take(due: _States) -> _States:
+    taken = due.copy()
+    due.clear()
+    return taken
+
+
+def _update(
+    due: _States, gradient: bool, more: Iterable[amax_reduction.Reduction | None] = ()
+) -> None:
+    """The reductions in `more` run even if none of their layers is due."""
+    with torch_context.unseen_by_checkpoints():
+        due |= amax_reduction.reduce(due, gradient, more)
+        batches = defaultdict(list)
+        for _, state in sorted(due.items()):
+            history = state.gradient if gradient else state.forward
+            if history is not None and state.rule is not None:
+                largest = state.gradient_range() if gradient else Format.E4M3.value.max_fwd
+                form = history.past.shape[1], history.past.device
+                batches[state.rule, largest, form].append(history)
+                state.note_update(gradient)
+        for (rule, largest, _), histories in batches.items():
+            update(histories, rule, largest)
+
+
+def mark_forward(state: DelayedState, setting: Setting, capturing: bool) -> None:
+    pending = STATE.scope.pending
+    if not setting.traced:
+        pending.due[state.serial] = state
+    elif not setting.graph:
+        pending.due_late[state.serial], pending.late_call = state, pending.compiled_calls
+        _with_late_scales[pending] = None
+    if capturing:
+        captured[state.serial] = state
+        amax_reduction.join_captured(state)
+
+
+@torch.compiler.disable
+def _after_autocast(pending: PendingScales, setting: Setting, failed: bool) -> None:
+    due = _take(pending.due)
+    trains = torch.is_grad_enabled() or torch_context.in_function_forward()
+    if failed or setting.graph or not (trains or setting.calibrating):
+        return
+    more = [amax_reduction.reduction_for(setting.scale_update, setting.group)]
+    replayed = amax_reduction.captured_reductions()
+    if (captured or replayed) and not torch.cuda.is_current_stream_capturing():
+        due |= captured
+        more += replayed
+    _update(due, False, more)
+
+
+def after_outermost_autocast(scope: Scope, setting: Setting, failed: bool) -> None:
+    """`scope` is the one that has taken over."""
+    if scope.replay is not None:
+        scope.replay = scope.replay[1:]  # the first pass had new scales from here on
+        return
+    pending = scope.pending
+    pending.snapshots = None
+    if setting.scale_update is not None or pending.due or captured or amax_reduction.BY_GROUP:
+        _after_autocast(pending, setting, failed)
+
+
+def _update_late(pending: PendingScales) -> None:
+    if pending.due_late:
+        pending.snapshots = None
+        _update(_take(pending.due_late), False)
+
+
+def before_compiled_cast() -> None:
+    scope = STATE.scope
+    if scope.pending.late_call != scope.pending.compiled_calls and scope.replay is None:
+        _update_late(scope.pending)
+
+
+class _AfterBackward:
+    """Runs when its backward pass ends. The pass owns it, so one that fails leaves nothing."""
+
+    def __init__(self) -> None:
+        self.due: _States = {}
+
+    def __call__(self) -> None:
+        due = _take(self.due)
+        _update(due, True)
+        for pending in [reference() for reference in _with_late_scales.keyrefs()]:
+            if pending is not None and not due.keys().isdisjoint(pending.due_late):
+                _update_late(pending)
+
+
+_backward_passes: weakref.WeakValueDictionary[int, _AfterBackward] = weakref.WeakValueDictionary()
+
+
+def mark_gradient(state: DelayedState) -> None:
+    # A reentrant checkpoint runs a backward pass of its own, whose end is not the end.
+    afterwards = STATE.scope.afterwards
+    if afterwards is not None:
+        afterwards.add(state.mark_gradient)
+        return
+    backward = torch_context.backward_id()
+    if backward == -1:  # a node was called by hand; its amax waits for the layer's next update
+        return
+    after = _backward_passes.get(backward)
+    if after is None:
+        after = _backward_passes[backward] = _AfterBackward()
+        torch.autograd.Variable._execution_engine.queue_callback(after)
+    after.due[state.serial] = state

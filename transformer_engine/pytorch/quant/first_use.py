@@ -1,0 +1,109 @@
+"""Checks a path that this project has never run on real hardware before a user relies on it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+
+import torch
+
+from transformer_engine.common import fp8_as_mxfp8
+from transformer_engine.common.library import RUN_BY_US, facts_of
+from transformer_engine.common.plan import plan_for
+from transformer_engine.common.recipe import (
+    Float8BlockScaling,
+    Float8CurrentScaling,
+    Format,
+    MXFP8BlockScaling,
+    NVFP4BlockScaling,
+    Recipe,
+)
+from transformer_engine.common.spec import CastSpec
+from transformer_engine.pytorch.quant import native
+from transformer_engine.pytorch.quant.comparison import (
+    compare_fp8_instructions,
+    compare_layer,
+    compare_weight_only,
+)
+from transformer_engine.pytorch.quant.interface import Backend
+from transformer_engine.pytorch.quant.native.fields import index_of
+from transformer_engine.pytorch.quant.routes import Route, route_for
+from transformer_engine.pytorch.runtime import torch_context
+
+_RECIPES: dict[str, list[Recipe]] = {
+    "mxfp8": [MXFP8BlockScaling(), MXFP8BlockScaling(fp8_format=Format.HYBRID)],
+    "nvfp4": [NVFP4BlockScaling(False, False, False)],
+    "fp8": [Float8CurrentScaling()],
+    "fp8_block": [Float8BlockScaling(), Float8BlockScaling(True, Format.HYBRID)],
+}
+# More than one scale tile each way, straight into the output; and ragged, through scratch memory.
+_LAYERS = (((200, 160, 288), torch.bfloat16), ((75, 100, 37), torch.float32))
+_REPORT = "please report the output of `python -m transformer_engine info --json`."
+
+
+def _unrun_card(device: torch.device, what: str) -> str | None:
+    """The card's name if it needs the check, which can then run."""
+    capability = facts_of(index_of(device)).compute_capability
+    if capability in RUN_BY_US:
+        return None
+    if torch_context.is_capturing(device):
+        raise RuntimeError(
+            f"the first {what} product on SM{capability} checks itself against the reference, "
+            "which cannot be captured; run one step before capturing a CUDA graph"
+        )
+    return f"SM{capability}"
+
+
+@functools.cache
+def _check(device: torch.device, format: str, precision: str) -> Route:
+    route = route_for(device, format, precision)
+    if route.backend.NAME != native.NAME or not (card := _unrun_card(device, format)):
+        return route
+
+    failed = []
+    with torch.device("cpu"):
+        for recipe, (shape, dtype) in itertools.product(_RECIPES[format], _LAYERS):
+            plan = plan_for(recipe)._replace(precision=precision)
+            failed += [f.what for f in compare_layer(plan, device, shape, dtype) if not f.passed]
+    if not failed:
+        if format == "fp8" and route.path == "native" and device.type == "cuda":
+            fp8_as_mxfp8.decide(index_of(device), lambda: compare_fp8_instructions(device))
+        return route
+    only_products = not any(what.startswith("cast") for what in failed)
+    way_out = "NVTE_BACKEND=reference for plain PyTorch"
+    if only_products and route.path != "decoded":
+        switch = "MATMUL_PRECISION=exact" if format == "fp8" else "DISABLE_NATIVE_BLOCK_SCALING=1"
+        way_out = f"NVTE_{switch} for the decoded product"
+    raise RuntimeError(
+        f"the {route.path} {format} path on {card} disagrees with the reference in: "
+        f"{', '.join(dict.fromkeys(failed))}. Set {way_out}, which has the same "
+        f"numerics, and {_REPORT}"
+    )
+
+
+@functools.cache
+def checked_backend(device: torch.device, spec: CastSpec, precision: str) -> Backend:
+    """The back end for products with this cast. Raises for as long as its check fails."""
+    return _check(device, spec.format, precision).backend
+
+
+@functools.cache
+def check_weight_only(device: torch.device, spec: CastSpec, dtype: torch.dtype) -> None:
+    """Raises for as long as the weight-only kernels are wrong on this card."""
+    if not (card := _unrun_card(device, "weight-only")):
+        return
+    with torch.device("cpu"):
+        failed = [f.what for f in compare_weight_only(spec, device, dtype) if not f.passed]
+    if failed:
+        raise RuntimeError(
+            f"the weight-only {spec.format} product on {card} disagrees with the reference for "
+            f"{', '.join(failed)}. Set NVTE_BACKEND=reference for plain PyTorch, and {_REPORT}"
+        )
+
+
+def forget_checks() -> None:
+    """Makes the next product check again."""
+    fp8_as_mxfp8.forget()
+    _check.cache_clear()
+    checked_backend.cache_clear()
+    check_weight_only.cache_clear()

@@ -1,0 +1,153 @@
+"""Describes PyTorch's tensors to the core. This runs on every call, so it is kept lean."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from transformer_engine.common import fp8_as_mxfp8
+from transformer_engine.common.activations import FUNCTIONS
+from transformer_engine.common.fields import (
+    BOTH_PASSES,
+    ROWS_PER_PARTIAL_SUM,
+    config_fields,
+    tensor_fields,
+)
+from transformer_engine.common.library import HOST, DType, core
+from transformer_engine.common.plan import PRECISIONS
+from transformer_engine.common.spec import CastSpec, ceil_div
+from transformer_engine.pytorch.quant.interface import Epilogue, Fusion, Norm, Operand, Quantized
+
+if TYPE_CHECKING:
+    from transformer_engine.common._core import (
+        CopyFields,
+        FusionFields,
+        GemmCall,
+        NormFields,
+        QuantizeCall,
+        TensorFields,
+        VectorFields,
+    )
+
+DTYPE_CODES = {
+    torch.float32: DType.kFloat32.value,
+    torch.float16: DType.kFloat16.value,
+    torch.bfloat16: DType.kBFloat16.value,
+}
+
+
+def index_of(device: torch.device) -> int:
+    if device.type == "cpu":
+        return HOST
+    return torch.cuda.current_device() if device.index is None else device.index
+
+
+def enter(index: int) -> int:
+    """Returns the device's current stream. On the host, passes on PyTorch's thread count."""
+    if index == HOST:
+        core.set_host_threads(torch.get_num_threads())
+        return 0
+    # torch.cuda.current_stream() builds a Python object, at the cost of a kernel launch.
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+def matrix_fields(x: Tensor, index: int) -> TensorFields:
+    rows, cols = x.shape
+    row_stride, col_stride = x.stride()
+    dtype, values = DTYPE_CODES[x.dtype], (x.data_ptr(), 0, 0)
+    return index, dtype, 0, 0, False, rows, cols, row_stride, col_stride, values, None, False
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def vector_fields(vector: Tensor | None) -> VectorFields:
+    return (0, 0) if vector is None else (vector.data_ptr(), DTYPE_CODES[vector.dtype])
+
+
+def norm_fields(norm: Norm) -> NormFields:
+    mean, rstd, gamma, beta, zero_centered = norm
+    return _address(mean), rstd.data_ptr(), vector_fields(gamma), vector_fields(beta), zero_centered
+
+
+def _copy_fields(operand: Operand | None) -> CopyFields | None:
+    if operand is None:
+        return None
+    return operand.data.data_ptr(), operand.scale.data_ptr(), _address(operand.amax)
+
+
+def quantized_fields(first: Operand, index: int, second: Operand | None = None) -> TensorFields:
+    """A tensor with one or both of its copies."""
+    _, _, _, spec, columnwise, rows, cols = first
+    row, col = _copy_fields(first), _copy_fields(second)
+    if columnwise:
+        row, col = col, row
+    return tensor_fields(spec, rows, cols, row, col, index)
+
+
+def scratch_for(
+    x: Tensor, spec: CastSpec, fusion: Fusion, empty: Callable[..., Tensor], device: torch.device
+) -> Tensor | None:
+    """What a cast needs for partial column sums and, after them, for a tensor's amax."""
+    floats = int(spec.block == 0 and fusion.delayed is None)
+    if fusion.sums is not None:
+        floats += ceil_div(x.shape[0], ROWS_PER_PARTIAL_SUM) * fusion.sums.shape[0]
+    return empty(floats, dtype=torch.float32, device=device) if floats else None
+
+
+def _fusion_fields(fusion: Fusion, scratch: Tensor | None, index: int) -> FusionFields | None:
+    norm, activation, gradient, sums, _, _ = fusion
+    if norm is None and activation is None and sums is None:
+        return None
+    return (
+        norm and norm_fields(norm),
+        activation and (FUNCTIONS.index(activation.function), *activation[1:]),
+        None if gradient is None else matrix_fields(gradient, index),
+        vector_fields(sums),
+        _address(scratch),
+    )
+
+
+def quantize_call(
+    x: Tensor,
+    copies: Quantized,
+    seed: Tensor | None,
+    fusion: Fusion,
+    scratch: Tensor | None,
+    index: int,
+    passes: int = BOTH_PASSES,
+) -> QuantizeCall:
+    first, second = copies if copies.row else (copies.col, None)
+    assert first is not None
+    spec, scale, amax = first.spec, 0, 0
+    if fusion.delayed is not None:
+        scales, amaxes, entry, _, _ = fusion.delayed
+        scale, amax = scales.data_ptr() + 4 * entry, amaxes.data_ptr() + 4 * entry
+    elif spec.block == 0 and scratch is not None:
+        amax = scratch.data_ptr() + 4 * (scratch.shape[0] - 1)
+    config = config_fields(spec, _address(seed), scale, amax, _address(fusion.skip), passes)
+    output = quantized_fields(first, index, second)
+    return matrix_fields(x, index), output, config, _fusion_fields(fusion, scratch, index)
+
+
+def gemm_call(
+    a: Operand, b: Operand, out: Tensor, precision: str, epilogue: Epilogue, index: int
+) -> GemmCall:
+    bias, alpha, beta = epilogue
+    # cuBLAS sees every matrix transposed, so its A is our b.
+    return (
+        not b.columnwise,
+        a.columnwise,
+        quantized_fields(b, index),
+        quantized_fields(a, index),
+        matrix_fields(out, index),
+        _address(bias),
+        alpha,
+        beta,
+        PRECISIONS.index(precision),
+        a.spec.block == 0 and fp8_as_mxfp8.is_chosen(index, a.lines, a.length, b.lines),
+    )

@@ -1,0 +1,38 @@
+"""The core's products."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from transformer_engine.common.library import HOST, WORKSPACE_ALIGNMENT, core, facts_of
+from transformer_engine.pytorch.quant.interface import Epilogue, Operand
+from transformer_engine.pytorch.quant.native.casts import decode
+from transformer_engine.pytorch.quant.native.fields import enter, gemm_call
+from transformer_engine.pytorch.quant.reference.gemms import multiply, tensor_scale
+
+ALIGNMENT = WORKSPACE_ALIGNMENT
+
+
+def uses_cublaslt(device: torch.device) -> bool:
+    """True on a GPU, and on the host while a test lets it stand in for one."""
+    return device.type == "cuda" or facts_of(HOST).compute_capability != 0
+
+
+def aligned_address(memory: Tensor) -> int:
+    """Where the core may start in scratch memory that has ALIGNMENT bytes to spare."""
+    address = memory.data_ptr()
+    return address + -address % ALIGNMENT
+
+
+def gemm(a: Operand, b: Operand, out: Tensor, precision: str, epilogue: Epilogue) -> None:
+    device, index = out.device, out.get_device()
+    if not uses_cublaslt(device):
+        scale = tensor_scale(a, b, epilogue.alpha)
+        multiply(decode(a, torch.float32), decode(b, torch.float32), scale, out, epilogue)
+        return
+    call = gemm_call(a, b, out, precision, epilogue, index)
+    size = core.gemm_workspace_size(call)
+    # PyTorch's allocator keeps streams and captured graphs apart, so each gets its own workspace.
+    memory = torch.empty(size + ALIGNMENT, dtype=torch.uint8, device=device)
+    core.gemm(call, aligned_address(memory), size, enter(index))

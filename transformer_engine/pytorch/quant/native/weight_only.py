@@ -1,0 +1,37 @@
+"""The core's product of a few 16-bit rows and a quantized weight."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from transformer_engine.common.library import core
+from transformer_engine.common.spec import CastSpec
+from transformer_engine.pytorch.quant.interface import Operand
+from transformer_engine.pytorch.quant.native.fields import enter, matrix_fields, quantized_fields
+from transformer_engine.pytorch.quant.native.gemms import ALIGNMENT, aligned_address
+
+MOST_ROWS = 64  # kNVTEMaxWeightOnlyRows
+
+
+@functools.cache
+def takes(device: torch.device, spec: CastSpec, dtype: torch.dtype) -> bool:
+    readable = (spec.format, spec.element) in (("nvfp4", "e2m1"), ("mxfp8", "e4m3"))
+    narrow = dtype in (torch.float16, torch.bfloat16)
+    return device.type == "cuda" and narrow and readable
+
+
+def multiply(x: Tensor, w: Operand, bias: Tensor | None, out: Tensor) -> None:
+    index = x.get_device()
+    if x.stride(1) != 1:
+        x = x.contiguous()
+    weight = quantized_fields(w, index)
+    workspace, size = 0, core.weight_only_workspace_size(x.shape[0], weight)
+    if size:
+        memory = x.new_empty(size + ALIGNMENT, dtype=torch.uint8)
+        workspace = aligned_address(memory)
+    bias_address = 0 if bias is None else bias.data_ptr()
+    rows, results = matrix_fields(x, index), matrix_fields(out, index)
+    core.weight_only_gemm(rows, weight, bias_address, results, workspace, size, enter(index))

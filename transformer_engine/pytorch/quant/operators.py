@@ -1,0 +1,46 @@
+"""How specs and operands are passed to operators, which take only tensors and plain values."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from transformer_engine.common.spec import CastSpec
+from transformer_engine.pytorch.quant.interface import Operand, check_operand
+
+
+def spec_to_text(spec: CastSpec) -> str:
+    return ",".join([repr(field) for field in spec])
+
+
+@functools.cache
+def spec_from_text(text: str) -> CastSpec:
+    spec = CastSpec(*ast.literal_eval(text))
+    spec.validate()
+    return spec
+
+
+def operand_from(
+    tensors: Sequence[Tensor], spec: CastSpec, columnwise: bool, rows: int, cols: int
+) -> Operand:
+    amax = tensors[2] if len(tensors) > 2 else None
+    return Operand(tensors[0], tensors[1], amax, spec, columnwise, rows, cols)
+
+
+def operand_schema(name: str) -> str:
+    """The arguments that `flatten` fills."""
+    return f"Tensor[] {name}, str {name}_spec, bool {name}_columnwise, SymInt[] {name}_shape"
+
+
+def flatten(operand: Operand) -> tuple[list[Tensor], str, bool, list[int]]:
+    shape = [operand.rows, operand.cols]
+    return operand.tensors(), spec_to_text(operand.spec), operand.columnwise, shape
+
+
+def unflatten(tensors: Sequence[Tensor], spec: str, columnwise: bool, shape: list[int]) -> Operand:
+    operand = operand_from(tensors, spec_from_text(spec), columnwise, shape[0], shape[1])
+    check_operand(operand)
+    return operand

@@ -1,0 +1,223 @@
+"""The casts. Every product and quotient is one FP32 operation, in the order written."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from transformer_engine.common.spec import (
+    GEMM_PADDING,
+    LARGEST,
+    LARGEST_EXPONENT,
+    NVFP4_RANGE,
+    CastSpec,
+    round_up,
+)
+from transformer_engine.pytorch.quant.interface import (
+    NO_FUSION,
+    Delayed,
+    Fusion,
+    Operand,
+    Quantized,
+    Share,
+)
+from transformer_engine.pytorch.quant.reference import (
+    activations,
+    elements,
+    hadamard,
+    layouts,
+    norms,
+)
+from transformer_engine.pytorch.quant.reference.folding import fold_scales
+from transformer_engine.pytorch.quant.reference.philox import rounding_bytes
+
+_FLOAT_MAX = torch.finfo(torch.float32).max
+
+
+def _divide(numerator: float, denominator: Tensor) -> Tensor:
+    # PyTorch evaluates `number / tensor` as a reciprocal and a product, which rounds twice.
+    return torch.full_like(denominator, numerator) / denominator
+
+
+def _magnitudes(values: Tensor) -> Tensor:
+    return values.abs().masked_fill(values.isnan(), 0)
+
+
+def largest(values: Tensor) -> Tensor:
+    """The maximum of non-negative values along the last axis, which stays; 0 if there are none."""
+    return torch.nn.functional.pad(values, (0, 1)).amax(-1, keepdim=True)
+
+
+def _block_amax(lines: Tensor, spec: CastSpec) -> Tensor:
+    count, blocks = lines.shape[0], lines.shape[1] // spec.block
+    amax = _magnitudes(lines).reshape(count, blocks, spec.block).amax(-1)
+    if spec.square:
+        tiles = amax.reshape(count // spec.block, spec.block, blocks).amax(1)
+        amax = tiles.repeat_interleave(spec.block, dim=0)
+    return amax
+
+
+def _spread(scales: Tensor, spec: CastSpec) -> Tensor:
+    """Block scales, repeated for each element."""
+    if spec.block == 0:
+        return scales
+    return scales.repeat_interleave(spec.block, dim=1)
+
+
+def _of_whole(maxima: Tensor, share: Share | None) -> Tensor:
+    if share is not None:
+        maxima = maxima.abs()  # a NaN may have its sign set
+        share([maxima])
+    return maxima
+
+
+def _mxfp8(lines: Tensor, spec: CastSpec) -> tuple[Tensor, Tensor]:
+    amax = _block_amax(lines, spec)
+    if spec.floor:
+        exponent = ((amax.view(torch.int32) >> 23) - LARGEST_EXPONENT[spec.element]).clamp(min=0)
+        exponent = exponent.masked_fill(amax.isinf(), 254).to(torch.uint8)
+    else:
+        exponent = elements.encode_e8m0_up(amax * (1 / LARGEST[spec.element]))
+    stored = exponent.masked_fill((exponent == 254) & spec.keep_nonfinite, 255)
+    if spec.layout == "folded":
+        stored = fold_scales(stored)
+    multiplier = elements.decode(254 - stored.clamp(max=254), "e8m0")
+    return elements.encode(lines * _spread(multiplier, spec), spec.element), stored
+
+
+def _nvfp4(
+    lines: Tensor, spec: CastSpec, columnwise: bool, seed: Tensor | None, share: Share | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    if columnwise and spec.hadamard:
+        lines = hadamard.transform(lines)
+    amax = largest((lines.abs() if spec.keep_nonfinite else _magnitudes(lines)).flatten())
+    amax = _of_whole(amax, share)
+    usable = (amax > 0) & amax.isfinite()
+    global_scale = torch.where(usable, _divide(NVFP4_RANGE, amax).clamp(max=_FLOAT_MAX), 1)
+
+    scales = elements.encode(_block_amax(lines, spec) * (global_scale * (1 / 6)), "e4m3")
+    step = elements.decode(scales, "e4m3") * _divide(1, global_scale)
+    scaled = lines * _spread(_divide(1, step).clamp(max=_FLOAT_MAX), spec)
+    if seed is None:
+        return elements.encode(scaled, "e2m1"), scales, amax
+    random = rounding_bytes(seed, lines.shape[0], lines.shape[1], columnwise)
+    return elements.encode_e2m1_stochastic(scaled, random), scales, amax
+
+
+def float_scales(amax: Tensor, spec: CastSpec, cap: float = _FLOAT_MAX) -> Tensor:
+    """The FP32 scale of each amax. `cap` takes the place of an infinite one."""
+    amax = amax.clamp(min=spec.epsilon)
+    scales = _divide(LARGEST[spec.element], amax).nan_to_num(posinf=cap)
+    scales = torch.where((amax > 0) & amax.isfinite(), scales, 1)
+    return (
+        (scales.view(torch.int32) & 0x7F800000).view(torch.float32) if spec.power_of_two else scales
+    )
+
+
+def _fp8(
+    lines: Tensor, spec: CastSpec, dtype: torch.dtype, delayed: Delayed | None, share: Share | None
+) -> tuple[Tensor, Tensor]:
+    if spec.block > 0:
+        scales = float_scales(_block_amax(lines, spec), spec, torch.finfo(dtype).max)
+    else:
+        amax = largest(_magnitudes(lines).flatten())
+        if delayed is None:
+            scales = float_scales(_of_whole(amax, share), spec)
+        else:
+            scales = delayed.scales.view(-1)[delayed.index, None]
+            delayed.amaxes.view(-1)[delayed.index].clamp_(min=amax[0])
+            if (started := delayed.has_started()) is not None:
+                scales = torch.where(started, scales, float_scales(_of_whole(amax, share), spec))
+    scaled = lines * _spread(scales, spec)
+    if spec.keep_nonfinite:
+        scaled = scaled.masked_fill(lines.isinf(), torch.nan)
+    return elements.encode(scaled, spec.element), _divide(1, scales)
+
+
+def _quantize_copy(
+    x: Tensor,
+    spec: CastSpec,
+    columnwise: bool,
+    seed: Tensor | None,
+    delayed: Delayed | None,
+    share: Share | None,
+) -> Operand:
+    rows, cols = x.shape
+    padding = max(GEMM_PADDING, spec.block)
+    padded = layouts.fit(x.float(), round_up(rows, padding), round_up(cols, padding))
+    lines = padded.T.contiguous() if columnwise else padded
+    amax = None
+    if spec.format == "nvfp4":
+        codes, scales, amax = _nvfp4(lines, spec, columnwise, seed, share)
+    elif spec.format == "mxfp8":
+        codes, scales = _mxfp8(lines, spec)
+    else:
+        codes, scales = _fp8(lines, spec, x.dtype, delayed, share)
+    data, scales = layouts.store(codes, scales, spec, columnwise, rows, cols)
+    return Operand(data, scales, amax, spec, columnwise, rows, cols)
+
+
+def produce(x: Tensor, fusion: Fusion) -> Tensor:
+    """What a fused cast quantizes."""
+    if fusion.norm is not None:
+        return norms.apply(x, fusion.norm).to(x.dtype)
+    if fusion.activation is None:
+        return x
+    if fusion.gradient is None:
+        return activations.apply(x.float(), fusion.activation).to(x.dtype)
+    return activations.gradient(fusion.gradient.float(), x.float(), fusion.activation).to(x.dtype)
+
+
+@torch.no_grad()
+def quantize_part(
+    x: Tensor,
+    spec: CastSpec,
+    row: bool,
+    col: bool,
+    seed: Tensor | None,
+    fusion: Fusion,
+    share: Share | None,
+) -> Quantized:
+    x = produce(x, fusion)
+    if fusion.sums is not None:
+        fusion.sums.copy_(x.sum(0, dtype=torch.float32))
+    return Quantized(
+        _quantize_copy(x, spec, False, seed, fusion.delayed, share) if row else None,
+        _quantize_copy(x, spec, True, seed, fusion.delayed, share) if col else None,
+    )
+
+
+def quantize(
+    x: Tensor, spec: CastSpec, row: bool, col: bool, seed: Tensor | None, fusion: Fusion = NO_FUSION
+) -> Quantized:
+    return quantize_part(x, spec, row, col, seed, fusion, None)
+
+
+def quantize_into(
+    x: Tensor, copies: Quantized, seed: Tensor | None, fusion: Fusion = NO_FUSION
+) -> None:
+    if fusion.skip is not None and fusion.skip:
+        return
+    made = quantize(x, copies.spec, copies.row is not None, copies.col is not None, seed, fusion)
+    for target, source in zip(copies.tensors(), made.tensors(), strict=True):
+        target.data.copy_(source)  # as the core's write, unseen by autograd
+
+
+def read(operand: Operand) -> tuple[Tensor, Tensor]:
+    """The elements, [lines, length padded to 32], and the block scale of each, in FP32."""
+    spec = operand.spec
+    codes, scales = layouts.load(operand)
+    if not scales.is_floating_point():
+        scales = elements.decode(scales, spec.scale)
+    return elements.decode(codes, spec.element), _spread(scales, spec)[:, : codes.shape[1]]
+
+
+def dequantize(operand: Operand, dtype: torch.dtype) -> Tensor:
+    values, scales = read(operand)
+    if operand.amax is not None:
+        scales = scales * operand.amax * (1 / NVFP4_RANGE)
+    lines = values * (operand.scale if operand.spec.block == 0 else scales)
+    if operand.columnwise and operand.spec.hadamard:
+        lines = hadamard.inverse(lines)
+    lines = lines[:, : operand.length].to(dtype)
+    return (lines.T if operand.columnwise else lines).contiguous()

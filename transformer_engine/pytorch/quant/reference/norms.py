@@ -1,0 +1,36 @@
+"""LayerNorm and RMSNorm, in FP32."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from transformer_engine.pytorch.quant.interface import Norm
+
+
+def _centred(x: Tensor, norm: Norm) -> Tensor:
+    return x.float() if norm.mean is None else x.float() - norm.mean[:, None]
+
+
+def _gains(norm: Norm) -> Tensor:
+    return norm.gamma.float() + int(norm.zero_centered)
+
+
+def norm_statistics(x: Tensor, epsilon: float, norm: Norm) -> None:
+    if norm.mean is not None:
+        norm.mean.copy_(x.float().mean(1))
+    norm.rstd.copy_((_centred(x, norm).square().mean(1) + epsilon).rsqrt())
+
+
+def apply(x: Tensor, norm: Norm) -> Tensor:
+    y = _centred(x, norm) * norm.rstd[:, None] * _gains(norm)
+    return y if norm.beta is None else y + norm.beta
+
+
+def norm_backward(dy: Tensor, x: Tensor, norm: Norm) -> list[Tensor]:
+    dy, z = dy.float(), _centred(x, norm) * norm.rstd[:, None]
+    dz = dy * _gains(norm)
+    dx = dz - z * (dz * z).mean(1, keepdim=True)
+    if norm.mean is not None:
+        dx -= dz.mean(1, keepdim=True)
+    gradients = [(dx * norm.rstd[:, None]).to(x.dtype).contiguous(), (dy * z).sum(0).to(norm.gamma)]
+    return gradients if norm.beta is None else [*gradients, dy.sum(0).to(norm.beta)]

@@ -1,0 +1,79 @@
+"""Chooses the back end for a device, and the form in which a layer casts for it."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from typing import NamedTuple
+
+import torch
+
+from transformer_engine.common.arguments import env_choice
+from transformer_engine.common.library import NotSupportedError, layout_for, log
+from transformer_engine.common.plan import LinearPlan
+from transformer_engine.pytorch.quant import native, reference
+from transformer_engine.pytorch.quant.interface import Backend
+
+_BACKENDS: tuple[Backend, ...] = (native, reference)
+
+
+class Route(NamedTuple):
+    """How products run for one device, format and precision."""
+
+    backend: Backend
+    path: str
+    reason: str
+
+    @property
+    def layout(self) -> str:
+        return layout_for(self.path)
+
+
+@functools.cache
+def backend_for(device: torch.device) -> Backend:
+    """The first back end that does not refuse, among those that NVTE_BACKEND allows."""
+    wanted = env_choice("NVTE_BACKEND", ("auto", *(backend.NAME for backend in _BACKENDS)), "auto")
+    refusals: list[str] = []
+    for backend in _BACKENDS:
+        if wanted not in ("auto", backend.NAME):
+            continue
+        reason = backend.why_not(device)
+        if reason is None:
+            if refusals:
+                message = f"{device} takes the slow {backend.NAME} back end: {'; '.join(refusals)}"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+            return backend
+        log(f"{device}: the {backend.NAME} back end refuses: {reason}")
+        refusals.append(reason)
+    raise NotSupportedError(f"NVTE_BACKEND={wanted} cannot serve {device}: {'; '.join(refusals)}")
+
+
+@functools.cache
+def route_for(device: torch.device, format: str, precision: str) -> Route:
+    backend = backend_for(device)
+    path, reason = backend.path(device, format, precision)
+    log(f"{device}: {format} at {precision} precision runs {path} ({backend.NAME}): {reason}")
+    return Route(backend, path, reason)
+
+
+@torch.compiler.assume_constant_result
+def _layout_for(device: torch.device, format: str, precision: str) -> str:
+    return "gemm" if device.type == "meta" else route_for(device, format, precision).layout
+
+
+def _place(plan: LinearPlan, device: torch.device) -> LinearPlan:
+    return plan.with_layout(_layout_for(device, plan.x.format, plan.precision))
+
+
+_cached_place = functools.cache(_place)
+
+
+def place(plan: LinearPlan, device: torch.device) -> LinearPlan:
+    """The plan with its casts writing the layout that the device multiplies."""
+    return _place(plan, device) if torch.compiler.is_compiling() else _cached_place(plan, device)
+
+
+def forget_routes() -> None:
+    """Makes the next call choose afresh."""
+    for cached in (backend_for, route_for, _cached_place):
+        cached.cache_clear()

@@ -1,0 +1,1 @@
+"""The autocast state, and everything that depends on how PyTorch is running us."""

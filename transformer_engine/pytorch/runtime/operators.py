@@ -1,0 +1,43 @@
+"""Registers PyTorch operators, and says when a call must go through one.
+
+The dispatcher costs as much as a small kernel, so eager code calls a back end directly. Operators
+serve whatever must see each call: the compiler, dispatch modes, tensor subclasses and meta tensors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_NAMESPACE = "transformer_engine"
+_LIBRARY = torch.library.Library(_NAMESPACE, "DEF")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its memory holds its values."""
+    return type(tensor) in _PLAIN_TYPES and not tensor.is_meta
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether a call on this tensor must go through its operator."""
+    return (
+        torch.compiler.is_compiling()
+        or not is_plain(tensor)
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
+
+
+def define(
+    schema: str, run: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag
+) -> Callable[..., Any]:
+    """Registers an operator for every device, with the function that gives its output shapes."""
+    # Kernels read operands through raw pointers, so the compiler must not restride them.
+    name = _LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides, *tags))
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{_NAMESPACE}::{name}", fake, lib=_LIBRARY)
+    operator: Callable[..., Any] = getattr(getattr(torch.ops, _NAMESPACE), name).default
+    return operator

@@ -1,1 +1,0 @@
-"""The autocast state, and how it follows a checkpoint into its recomputation."""
