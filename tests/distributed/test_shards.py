@@ -143,6 +143,28 @@ def test_a_flag_on_a_parameter_that_fsdp_shards_is_seen(worlds):
     worlds["gloo4"].run(check_sums_under_fsdp)
 
 
+def check_marks_under_fsdp():
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    row = te.Linear(8, 8, parallel_mode="row", tp_group=mesh["tensor"].get_group(), device="cpu")
+    norm = te.LayerNorm(4, sequence_parallel=True, device="cpu")
+    under_fsdp(torch.nn.Sequential(norm, row), mesh)(randn(2, 4)).sum().backward()
+    assert row.weight.tensor_model_parallel and row.weight.partition_dim == 1
+    assert norm.weight.sequence_parallel and norm.bias.sequence_parallel
+
+
+def test_parameters_keep_their_marks_through_fsdp(worlds):
+    worlds["gloo4"].run(check_marks_under_fsdp)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [partial(te.LayerNorm, sequence_parallel=True), partial(te.Linear, 8, parallel_mode="row")],
+)
+def test_marked_layers_compile_and_copy(make):
+    layer, x = copy.deepcopy(make(8, device="cpu")), torch.randn(4, 8)
+    assert_same(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), layer(x))
+
+
 def trained(kind, seed):
     torch.manual_seed(seed)
     mesh = None

@@ -191,10 +191,14 @@ class DenseModule(TransformerEngineBaseModule):
             else:
                 parameter.fill_(initial)
 
-    def _draw(self, name: str, init_method: InitMethod, seed: int | None = None) -> None:
+    def _draw(
+        self, name: str, init_method: InitMethod, earlier: shard_init.Guess | None = None
+    ) -> None:
+        """Initializes a weight. With `earlier`, it repeats that draw for this layer's true rank."""
         weight = values = getattr(self, name)
-        if isinstance(weight, QuantizedTensor):
-            values = torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device)
+        seed, dtype = (None, weight.dtype) if earlier is None else (earlier.seed, earlier.dtype)
+        if isinstance(weight, QuantizedTensor) or dtype != weight.dtype:
+            values = torch.zeros(weight.shape, dtype=dtype, device=weight.device)
         if self.get_rng_state_tracker is not None:
             names = () if self.rng_tracker_name is None else (self.rng_tracker_name,)
             with self.get_rng_state_tracker().fork(*names):
@@ -204,10 +208,12 @@ class DenseModule(TransformerEngineBaseModule):
             seed = shard_init.draw(values, init_method, rank, seed)
         else:
             init_method(values)
-        if values is not weight:
-            packed_weights.fill(weight, values, self._weight_init)
+        if isinstance(weight, QuantizedTensor):
+            packed_weights.fill(weight, values.to(weight.dtype), self._weight_init)
+        elif values is not weight:
+            weight.copy_(values)
         if seed is not None and self.tp_group is None:
-            guess = shard_init.Guess(seed, rank, shard_init.first_values(weight))
+            guess = shard_init.Guess(seed, rank, dtype, shard_init.first_values(weight))
             self._guesses = {**self._guesses, name: guess}
 
     @torch.no_grad()
@@ -219,7 +225,7 @@ class DenseModule(TransformerEngineBaseModule):
             init_method = self._initial[name]
             is_wrong = guess.rank != self.tp_group.rank() and guess.still_holds(getattr(self, name))
             if is_wrong and callable(init_method):
-                self._draw(name, init_method, guess.seed)
+                self._draw(name, init_method, guess)
         self._guesses = {}
 
     def _packed(self) -> dict[str, QuantizedTensor]:

@@ -21,6 +21,7 @@ class Guess(NamedTuple):
 
     seed: int
     rank: int
+    dtype: torch.dtype  # in another one, the same seed may give other values
     first_values: list[float]
 
     def still_holds(self, weight: Tensor) -> bool:

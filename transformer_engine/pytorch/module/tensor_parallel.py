@@ -17,6 +17,7 @@ from transformer_engine.pytorch.rng_tracker import staggered
 
 # The modules that have split parameters, for checkpoints to tell their shards from replicas.
 WITH_SHARDS: weakref.WeakSet[MarkedModule] = weakref.WeakSet()
+_MARKS = ("tensor_model_parallel", "partition_dim", "partition_stride", "sequence_parallel")
 
 
 def ranks_of(group: Any) -> list[int]:
@@ -27,16 +28,19 @@ def ranks_of(group: Any) -> list[int]:
         return []
 
 
-class _FlagKeeper(dict[str, Any]):
-    """A module's parameters, which pass a true `sequence_parallel` on to their replacements.
+class _MarkKeeper(dict[str, Any]):
+    """A module's parameters, which pass their marks on to the parameters that replace them.
 
-    During a pass, FSDP2 swaps in other parameters than the sharded ones on which the caller set
-    that flag. The layer would not see it, and the gradient would be summed twice.
+    FSDP2 replaces each parameter by a shard, and during a pass by the gathered whole. Without
+    `tensor_model_parallel`, a checkpoint would take tensor-parallel shards for replicas. Without
+    `sequence_parallel`, a gradient would be summed twice, or never.
     """
 
     def __setitem__(self, name: str, parameter: Any) -> None:
-        if parameter is not None and getattr(self.get(name), "sequence_parallel", False):
-            parameter.sequence_parallel = True
+        if parameter is not None and (old := self.get(name)) is not None:
+            for mark in _MARKS:
+                if mark in vars(old) and not vars(parameter).get(mark):
+                    vars(parameter)[mark] = vars(old)[mark]
         super().__setitem__(name, parameter)
 
 
@@ -50,6 +54,8 @@ class MarkedModule(torch.nn.Module):
         vars(getattr(self, name)).update(marks)
         if any(marks.values()) or name in self._marks:
             self._marks = {**self._marks, name: marks}
+        if any(marks.values()):
+            self._parameters = _MarkKeeper(self._parameters)
 
     def mark_split(self, name: str, dim: int, stride: int = 1) -> None:
         """The whole is `stride` equal runs along `dim`, and each rank holds a part of each run."""
@@ -130,7 +136,7 @@ class TensorParallelModule(MarkedModule):
         """
         self._mark(name, sequence_parallel=is_partial and not self.splits)
         if is_partial and self.is_split:
-            self._parameters = _FlagKeeper(self._parameters)
+            self._parameters = _MarkKeeper(self._parameters)
 
     def for_own_tokens(self, parameter: Any) -> Any:
         """A norm's parameter or a row bias, whose gradient backward then sums over the group.
