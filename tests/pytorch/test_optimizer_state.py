@@ -163,14 +163,6 @@ def trained(device, recipe=None, **options):
     return layer, optimizer
 
 
-@pytest.fixture(params=["compared", "stamped"])
-def either_detection(request, monkeypatch):
-    """Lets a CPU find writes as a GPU does, too."""
-    if request.param == "stamped":
-        monkeypatch.setattr(changes, "_is_always_compared", lambda param: False)
-
-
-@pytest.mark.usefixtures("either_detection")
 @pytest.mark.parametrize("held", ["bf16", "remainders", *FIVE_RECIPES])
 def test_weights_that_are_loaded_later_are_kept(device, held):
     options = {"recipe": FIVE_RECIPES.get(held), "store_param_remainders": held == "remainders"}
@@ -186,9 +178,9 @@ def test_weights_that_are_loaded_later_are_kept(device, held):
 
 
 @pytest.mark.parametrize("held", ["bf16", "remainders", "mxfp8"])
-def test_a_row_that_is_zeroed_through_data_leaves_the_other_masters(held):
+def test_a_row_that_is_zeroed_through_data_leaves_the_other_masters(device, held):
     options = {"store_param_remainders": held == "remainders"}
-    layer, optimizer = trained("cpu", FIVE_RECIPES.get(held), **options)
+    layer, optimizer = trained(device, FIVE_RECIPES.get(held), **options)
     expected = optimizer.get_unscaled_state(layer.weight, "master_param").clone()
     expected[3] = layer.weight.data[3] = 0
     optimizer.param_groups[0]["lr"] = 0.0
@@ -197,7 +189,7 @@ def test_a_row_that_is_zeroed_through_data_leaves_the_other_masters(held):
 
 
 def weights_and_masters(device):
-    """Across a chunk's end, short, and empty. Each 16-bit weight is its rounded master."""
+    """Of many blocks, short, and empty. Each 16-bit weight is its rounded master."""
     torch.manual_seed(0)
     masters = [torch.randn(size, device=device) for size in (65536 + 1500, 1500, 7, 0)]
     masters[2][:4] = torch.tensor([1 + 2**-8, -1 - 3 * 2**-8, 1e-40, torch.inf])  # with two ties
@@ -210,12 +202,11 @@ def check_kernel(device):
 
     pairs, expected = weights_and_masters(device), weights_and_masters(device)
     table = torch.tensor([changes._row(*pair) for pair in pairs], device=device)
-    # The probe sees the first two writes, and only an exhaustive pass the third.
-    for index, where, exhaustive in ((0, slice(65536, None), 0), (1, ..., 0), (0, 5000, 1)):
+    for index, where in ((0, slice(65536, None)), (1, ...), (0, 5000)):
         for weight, _ in (pairs[index], expected[index]):
             weight[where] *= -2
         changes._adopt(*expected[index])
-        adopt_changes[len(pairs), 1 + index](table, exhaustive)
+        adopt_changes[len(pairs), 1 + index](table)
         assert_same(pairs, expected)
 
 
@@ -230,15 +221,19 @@ def test_the_kernel_adopts_what_pytorch_would(device):
     subprocess.run([sys.executable, "-c", program], check=True, env=env)
 
 
-@pytest.mark.filterwarnings("error:FusedAdam cannot")
-def test_a_weight_that_is_replaced_through_data_is_kept(device):
-    if device.type == "cuda":
-        pytest.importorskip("triton")
-    (layer, optimizer), (other, _) = trained(device), trained(device)
-    layer.weight.data.copy_(other.weight)
+@pytest.mark.filterwarnings("error:FusedAdam is slower")
+@pytest.mark.parametrize("with_triton", [True, False])
+def test_one_value_that_is_written_through_data_is_kept(device, with_triton):
+    weight = Parameter(torch.randn(300, 512, device=device).bfloat16())
+    optimizer = FusedAdam([weight], 1e-5, master_weights=True)
+    optimizer._changes._has_kernel &= with_triton
+    weight.grad = torch.randn_like(weight)
+    optimizer.step()
+    expected = optimizer.get_unscaled_state(weight, "master_param").clone()
+    expected[77, 300] = weight.data[77, 300] = 5
     optimizer.param_groups[0]["lr"] = 0.0
     optimizer.step()
-    assert_same(layer.weight, other.weight)
+    assert_same(optimizer.get_unscaled_state(weight, "master_param"), expected)
 
 
 def test_a_replay_keeps_weights_that_are_loaded_later(gpu):
