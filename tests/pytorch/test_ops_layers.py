@@ -94,6 +94,9 @@ def test_a_run_is_one_autograd_node_unless_somebody_watches(device):
     seen = []
     with model[2].register_forward_hook(lambda _, __, y: seen.append(y.shape)):
         assert not is_fused() and seen == [(8, 40)]
+    seen.clear()
+    with torch.nn.modules.module.register_module_forward_hook(lambda op, *_: seen.append(op)):
+        assert not is_fused() and seen == [*model, model]
     model[2] = Doubled()
     assert not is_fused()
 
