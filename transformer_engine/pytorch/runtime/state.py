@@ -81,6 +81,7 @@ class ThreadState:
         self.base = self.root  # below its own scopes; on autograd's threads, the caller's scope
         self.scope = self.root
         self.weight_init = WeightInit()
+        self.attention_backend = ""  # the name that `attention_backend` forces, if any
         # (is a checkpoint's pass, is the second one) for each open region, outermost first.
         self.regions = [(False, False)]
 
@@ -112,6 +113,7 @@ class _Local(threading.local):
         if caller is not None:
             state.root = state.base = state.scope = caller.scope
             state.weight_init, state.regions = caller.weight_init, caller.regions[-1:]
+            state.attention_backend = caller.attention_backend
         _by_thread[threading.get_ident()] = state
 
 
