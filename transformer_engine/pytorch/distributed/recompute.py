@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from transformer_engine.common.arguments import refuse
+from transformer_engine.pytorch.runtime import torch_private
 from transformer_engine.pytorch.runtime.checkpoints import pin_checkpoints
 from transformer_engine.pytorch.runtime.state import STATE, this_thread
 
@@ -79,13 +79,15 @@ class _Passes:
 
 def _take_apart(value: Any) -> tuple[list[Any], Callable[[Iterator[Any]], Any]]:
     """Its leaves, and what builds it from others. PyTorch's trees end at plain dataclasses."""
-    leaves, structure = tree_flatten(value)
+    leaves, structure = torch_private.pytree.tree_flatten(value)
     if not structure.is_leaf():
         parts = [_take_apart(leaf) for leaf in leaves]
         makers = [make for _, make in parts]
         return (
             [leaf for own, _ in parts for leaf in own],
-            lambda given: tree_unflatten([make(given) for make in makers], structure),
+            lambda given: torch_private.pytree.tree_unflatten(
+                [make(given) for make in makers], structure
+            ),
         )
     if not dataclasses.is_dataclass(value) or isinstance(value, type):
         return leaves, next

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from transformer_engine.pytorch.graph.hazards import RefuseRedrawing, check_leaves, rng_state
+from transformer_engine.pytorch.graph.hazards import check_leaves, refuse_redrawing, rng_state
 from transformer_engine.pytorch.graph.module_state import ModuleTensors, main_grad_of
 from transformer_engine.pytorch.graph.pool import Activations, Graph, Pool
 from transformer_engine.pytorch.linear import main_grad
+from transformer_engine.pytorch.runtime import torch_private
 
 
 class Capture:
@@ -54,7 +54,9 @@ class Capture:
 
     def _run_forward(self, **kwargs: object) -> None:
         with self.tensors.aliased():
-            self._results, self._structure = tree_flatten(self._run(self._inputs, **kwargs))
+            self._results, self._structure = torch_private.pytree.tree_flatten(
+                self._run(self._inputs, **kwargs)
+            )
 
     def _run_backward(self, dys: list[Tensor], retain_graph: bool = False) -> None:
         # Not autograd.grad, which a reentrant checkpoint refuses.
@@ -78,7 +80,7 @@ class Capture:
         draws = state != rng_state(self._device)
         check_leaves(self._differentiable(), self._leaves)
         if self.has_backward:
-            with RefuseRedrawing(self._device) if watch_generator else contextlib.nullcontext():
+            with refuse_redrawing(self._device) if watch_generator else contextlib.nullcontext():
                 self._run_backward(self._zero_dys())
         return draws
 
@@ -127,7 +129,7 @@ class Capture:
         ]
         outputs = iter(_Replay.apply(self, accumulations, *inputs, *parameters))
         results = [next(outputs) if isinstance(r, Tensor) else r for r in self._results]
-        return tree_unflatten(results, self._structure)
+        return torch_private.pytree.tree_unflatten(results, self._structure)
 
     def replay_forward(self, ctx: Any, leaves: Sequence[Tensor]) -> tuple[Tensor, ...]:
         for static, given in zip(self._inputs, leaves, strict=False):

@@ -11,12 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from transformer_engine.pytorch.graph.capture import Capture
 from transformer_engine.pytorch.graph.pool import Pool
 from transformer_engine.pytorch.quantization import autocast
-from transformer_engine.pytorch.runtime import torch_context
+from transformer_engine.pytorch.runtime import torch_context, torch_private
 from transformer_engine.pytorch.runtime.checkpoints import pin_checkpoints
 from transformer_engine.pytorch.runtime.state import STATE
 
@@ -25,7 +24,9 @@ _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 
 
 def _flatten(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
-    return tree_flatten((tuple(args), {name: kwargs[name] for name in sorted(kwargs)}))
+    return torch_private.pytree.tree_flatten(
+        (tuple(args), {name: kwargs[name] for name in sorted(kwargs)})
+    )
 
 
 def _form(leaf: Any) -> tuple[Any, ...]:
@@ -51,7 +52,7 @@ def _inside_checkpoint() -> bool:
     return (
         torch_context.in_function_forward()
         or torch_context.backward_id() != -1
-        or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        or torch_private.top_saved_tensors_hooks(True) is not None
     )
 
 
@@ -108,7 +109,7 @@ class GraphedForward:
     def _run(self, tensors: Sequence[Tensor], **overrides: object) -> Any:
         given = iter(tensors)
         leaves = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
-        args, kwargs = tree_unflatten(leaves, self._structure)
+        args, kwargs = torch_private.pytree.tree_unflatten(leaves, self._structure)
         dtype = self._torch_autocast
         # PyTorch's cache would keep the casts of the weights out of the graph.
         with (

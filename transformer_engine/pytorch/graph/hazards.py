@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from transformer_engine.pytorch.runtime import torch_private
 
 
 def rng_state(device: torch.device) -> bytes:
@@ -15,27 +16,33 @@ def rng_state(device: torch.device) -> bytes:
     return bytes(state.tolist())
 
 
-class RefuseRedrawing(TorchDispatchMode):
-    """For a backward pass. Its graph cannot rewind a generator to where the forward graph was."""
+def refuse_redrawing(device: torch.device) -> Any:
+    """Returns a dispatch mode that raises if a backward pass repeats the forward's random draws.
 
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
-        self._device, self._expected = device, rng_state(device)
+    A backward graph cannot rewind a generator to where the forward graph was.
+    """
+    expected = rng_state(device)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
-            return func(*args, **(kwargs or {}))
-        before = rng_state(self._device)
-        result = func(*args, **(kwargs or {}))
-        after = rng_state(self._device)
-        if after != before:
-            if before != self._expected:
-                raise NotImplementedError(
-                    f"a checkpoint in modules draws random numbers ({func}), which a backward "
-                    "graph cannot draw again; move the dropout out of the checkpoint"
-                )
-            self._expected = after
-        return result
+    class RefuseRedrawing(torch_private.TorchDispatchMode):  # type: ignore[misc,name-defined]
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            nonlocal expected
+            if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
+                return func(*args, **(kwargs or {}))
+            before = rng_state(device)
+            result = func(*args, **(kwargs or {}))
+            after = rng_state(device)
+            if after != before:
+                if before != expected:
+                    raise NotImplementedError(
+                        f"a checkpoint in modules draws random numbers ({func}), which a backward "
+                        "graph cannot draw again; move the dropout out of the checkpoint"
+                    )
+                expected = after
+            return result
+
+    return RefuseRedrawing()
 
 
 def check_leaves(outputs: Sequence[Tensor], known: Sequence[Tensor]) -> None:

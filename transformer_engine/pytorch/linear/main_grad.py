@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from transformer_engine.pytorch.runtime import torch_context
+from transformer_engine.pytorch.runtime import torch_context, torch_private
 from transformer_engine.pytorch.runtime.checkpoints import may_have_backward
 from transformer_engine.pytorch.runtime.operators import define, is_plain
 from transformer_engine.pytorch.runtime.state import STATE
@@ -117,7 +117,9 @@ def passed_over(node: Any) -> set[int]:
     for following, _ in node.next_functions:
         # PyTorch raises this for a leaf that autograd.grad does ask for.
         with contextlib.suppress(RuntimeError):
-            if hasattr(following, "variable") and not torch._C._will_engine_execute_node(following):
+            if hasattr(following, "variable") and not torch_private.will_engine_execute_node(
+                following
+            ):
                 ids.add(id(following.variable))
     return ids
 

@@ -32,9 +32,8 @@ from transformer_engine.pytorch.quant.native.fields import (
     scratch_for,
 )
 from transformer_engine.pytorch.quant.native.gemms import ALIGNMENT, aligned_address
+from transformer_engine.pytorch.runtime import torch_private
 
-# What PyTorch's compiled code allocates with. It skips the dispatcher, and takes half the time.
-_empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 # The arguments, besides tensors, that are searched for tensors.
 BUNDLES = frozenset((Delayed, Fusion, Norm, Operand))
 
@@ -174,8 +173,8 @@ class Recording:
     def __call__(self, tensors: Sequence[Tensor]) -> list[Any]:
         """`tensors` are those among the arguments, in order."""
         index = self._index
-        on_current_gpu = index != HOST and index == torch._C._cuda_getDevice()
-        empty = _empty_on_current_gpu if on_current_gpu else self._empty
+        on_current_gpu = index != HOST and index == torch_private.cuda_current_device()
+        empty = torch_private.empty_strided_cuda if on_current_gpu else self._empty
         outputs = list(itertools.starmap(empty, self._outputs))
         seeds = [draw_seed(self._device) for _ in range(self.seeds)] if self.seeds else ()
         memory = empty((self.scratch_bytes,), (1,), torch.uint8)

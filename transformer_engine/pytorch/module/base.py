@@ -13,6 +13,7 @@ from transformer_engine.pytorch.module.tensor_parallel import TensorParallelModu
 from transformer_engine.pytorch.quant import WIDE_DTYPES
 from transformer_engine.pytorch.quant.delayed.state import DelayedState
 from transformer_engine.pytorch.quantization import default_device
+from transformer_engine.pytorch.runtime import torch_private
 from transformer_engine.pytorch.runtime.checkpoints import pin_checkpoints
 from transformer_engine.pytorch.runtime.state import STATE
 from transformer_engine.pytorch.tensor import QuantizedTensor
@@ -66,7 +67,7 @@ def plain_input(inp: Tensor, trailing: tuple[int, ...], name: str) -> Tensor:
 
 def autocast_dtype(inp: Tensor) -> torch.dtype | None:
     """What torch.autocast asks for, if it is on."""
-    if not torch._C._is_any_autocast_enabled():
+    if not torch_private.is_any_autocast_enabled():
         return None
     kind = inp.device.type
     if kind != "meta" and torch.is_autocast_enabled(kind):

@@ -1,6 +1,5 @@
 """Optimizers, and the operations on lists of tensors that clients import from here."""
 
-from transformer_engine.pytorch.optimizers import guard
 from transformer_engine.pytorch.optimizers.fused_adam import FusedAdam
 from transformer_engine.pytorch.optimizers.fused_sgd import FusedSGD
 from transformer_engine.pytorch.optimizers.multi_tensor import (
@@ -18,5 +17,3 @@ __all__ = [
     "multi_tensor_scale",
     "multi_tensor_scale_tensor",
 ]
-
-guard.install()

@@ -15,6 +15,7 @@ from transformer_engine.pytorch.optimizers import masters, missed_steps
 from transformer_engine.pytorch.optimizers.changes import ChangeDetector
 from transformer_engine.pytorch.optimizers.missed_steps import Count, MissedSteps
 from transformer_engine.pytorch.quantization import default_device
+from transformer_engine.pytorch.runtime import torch_private
 from transformer_engine.pytorch.tensor import QuantizedTensor
 from transformer_engine.pytorch.tensor.storage import check_wide_dtype
 
@@ -285,7 +286,7 @@ class FusedAdam(torch.optim.Optimizer):
         steps = counts if group["bias_correction"] else [_NO_BIAS_CORRECTION] * len(params)
         lr = group["lr"]
         values = {name: self._read(params, name) for name in (_MASTER, *_MOMENTS)}
-        kernel = torch._fused_adamw_ if self.adam_w_mode else torch._fused_adam_
+        kernel = torch_private.fused_adamw if self.adam_w_mode else torch_private.fused_adam
         kernel(
             values[_MASTER],
             masters.widen([self._gradient(param) for param in params]),

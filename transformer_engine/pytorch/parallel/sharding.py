@@ -16,6 +16,7 @@ from transformer_engine.pytorch.parallel.collectives import (
     gather_rows,
     reduce_scatter_rows,
 )
+from transformer_engine.pytorch.runtime import torch_private
 
 
 def is_shared(ranks: int) -> bool:
@@ -38,7 +39,7 @@ def divide(name: str, size: int, ranks: int, ranks_name: str = "tp_size") -> int
 def assert_even(name: str, tokens: int, group: Any, device: torch.device) -> None:
     """`check_even` by the device, ahead of the collectives that would hang. No host waits."""
     counts = gather_rows(torch.full((1,), tokens, device=device), group).wait()
-    torch._assert_async(counts.eq(tokens).all(), f"{name} needs as many tokens on each rank")
+    torch_private.assert_async(counts.eq(tokens).all(), f"{name} needs as many tokens on each rank")
 
 
 def check_even(name: str, tokens: int, group: Any, device: torch.device) -> None:

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils._pytree import tree_leaves
 
 from transformer_engine.common.arguments import check_callable
 from transformer_engine.common.plan import LinearPlan, plan_for
@@ -43,6 +42,7 @@ from transformer_engine.pytorch.precision.report import PrecisionReport
 from transformer_engine.pytorch.precision.result import LayerPrecision
 from transformer_engine.pytorch.quant.casts import quantize_with_amax
 from transformer_engine.pytorch.quantization import autocast, get_matmul_precision
+from transformer_engine.pytorch.runtime import torch_private
 
 Recipes = Recipe | Iterable[Recipe] | Mapping[str, Recipe] | None
 Progress = Callable[[int, int], object]
@@ -204,7 +204,7 @@ def _default_loss(output: Any) -> Tensor:
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if isinstance(loss, Tensor):
         return loss.sum()
-    for leaf in tree_leaves(output):
+    for leaf in torch_private.pytree.tree_leaves(output):
         if isinstance(leaf, Tensor) and leaf.requires_grad:
             return leaf if leaf.dim() == 0 else (leaf * torch.randn_like(leaf)).sum()
     raise ValueError(

@@ -14,9 +14,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C import _autograd
 
-from transformer_engine.pytorch.runtime import torch_context
+from transformer_engine.pytorch.runtime import torch_context, torch_private
 from transformer_engine.pytorch.runtime.reentrant import running_functions
 from transformer_engine.pytorch.runtime.state import STATE, this_thread
 
@@ -110,24 +109,24 @@ def _pin_non_reentrant() -> None:
     """Such a checkpoint is a pair of saved-tensor hooks, on a stack that shows only its top."""
     lifted = []
     try:
-        while (hooks := _autograd._top_saved_tensors_default_hooks(True)) is not None:
+        while (hooks := torch_private.top_saved_tensors_hooks(True)) is not None:
             checkpoint = _checkpoint_behind(hooks[0])
             if checkpoint is not None:
                 if not isinstance(checkpoint.recompute_fn, Pinned):
                     checkpoint.recompute_fn = Pinned(checkpoint.recompute_fn)
                 elif not checkpoint.recompute_fn.follow_scales():
                     return
-            _autograd._pop_saved_tensors_default_hooks()
+            torch_private.pop_saved_tensors_hooks()
             lifted.append(hooks)
     finally:
         for hooks in reversed(lifted):
-            _autograd._push_saved_tensors_default_hooks(*hooks)
+            torch_private.push_saved_tensors_hooks(*hooks)
 
 
 def _pin() -> bool:
     if torch_context.in_function_forward():
         _pin_reentrant()
-    if _autograd._top_saved_tensors_default_hooks(True) is not None:
+    if torch_private.top_saved_tensors_hooks(True) is not None:
         _pin_non_reentrant()
     return True
 

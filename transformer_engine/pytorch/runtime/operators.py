@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from transformer_engine.pytorch.runtime import torch_private
+
 _NAMESPACE = "transformer_engine"
 _LIBRARY = torch.library.Library(_NAMESPACE, "DEF")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -27,7 +29,7 @@ def is_traced(tensor: Tensor) -> bool:
     return (
         torch.compiler.is_compiling()
         or not is_plain(tensor)
-        or torch._C._len_torch_dispatch_stack() > 0
+        or torch_private.len_dispatch_stack() > 0
     )
 
 

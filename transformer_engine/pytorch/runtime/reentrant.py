@@ -17,9 +17,9 @@ from typing import Any
 import torch
 from torch.autograd import Function
 
+from transformer_engine.pytorch.runtime import torch_private
 from transformer_engine.pytorch.runtime.threads import frames_from
 
-_APPLY = vars(Function)["apply"].__func__.__code__
 # Under this key, the frame of `apply` holds what waits for its context. So it ends with the call.
 _WAITING = "<transformer_engine>"
 
@@ -57,7 +57,7 @@ def _watch_setup_context(function: Any) -> None:
     def setup_context(ctx: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             caller = sys._getframe(1)
-            if caller.f_code is _APPLY and _WAITING in caller.f_locals:
+            if caller.f_code is torch_private.function_apply_code and _WAITING in caller.f_locals:
                 caller.f_locals[_WAITING].attach(ctx)
         return own(ctx, *args, **kwargs)
 
@@ -71,14 +71,14 @@ def running_functions(make: Callable[[], Any]) -> Iterator[tuple[Any, bool]]:
     The value comes from `make`, once in each call of the function. Its `attach` is called with the
     function's context before `apply` returns.
     """
-    callee = sys._getframe()
+    callee, apply_code = sys._getframe(), torch_private.function_apply_code
     for frame in frames_from(callee.f_back):
-        if frame.f_code is _APPLY:
+        if frame.f_code is apply_code:
             variables = frame.f_locals
             is_new = _WAITING not in variables
             if is_new:
                 variables[_WAITING] = value = make()
-                function = variables[_APPLY.co_varnames[0]]
+                function = variables[apply_code.co_varnames[0]]
                 if function.setup_context is not Function.setup_context:
                     _watch_setup_context(function)
                 else:

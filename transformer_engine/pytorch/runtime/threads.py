@@ -17,8 +17,9 @@ from typing import Any
 import torch
 from torch.nn.parallel import parallel_apply
 
+from transformer_engine.pytorch.runtime import torch_private
+
 _KEY = "transformer_engine.scope"
-_remove = getattr(torch._C, "_remove_obj_from_tls", None)  # older releases lack it
 
 
 @functools.cache
@@ -26,7 +27,7 @@ def _stash_takes_a_reference() -> bool:
     """In PyTorch 2.8 it takes none, yet releases one later, which frees an object in use."""
     probe = object()
     before = sys.getrefcount(probe)
-    torch._C._stash_obj_in_tls(_KEY, probe)
+    torch_private.stash_obj_in_tls(_KEY, probe)
     if sys.getrefcount(probe) > before:
         return True
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(probe))
@@ -36,26 +37,27 @@ def _stash_takes_a_reference() -> bool:
 def _stash(value: Any) -> None:
     if not _stash_takes_a_reference():
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-    torch._C._stash_obj_in_tls(_KEY, value)
+    torch_private.stash_obj_in_tls(_KEY, value)
 
 
 def share_with_backward(scope: Any) -> None:
     """Backward passes that this thread starts from now on see `scope`, which may be None."""
     # A thread that ends with an entry in the store can abort an interpreter that is shutting down.
     # So the entry is removed or, where it cannot be, made only if there may be a backward pass.
-    if scope is None and _remove is not None:
-        _remove(_KEY)
-    elif _remove is not None or torch._C._is_key_in_tls(_KEY) or _may_run_backward():
+    remove = torch_private.remove_obj_from_tls
+    if scope is None and remove is not None:
+        remove(_KEY)
+    elif remove is not None or torch_private.is_key_in_tls(_KEY) or _may_run_backward():
         _stash(scope)
 
 
 def _may_run_backward() -> bool:
-    return torch.is_grad_enabled() or torch._C._current_graph_task_id() != -1
+    return torch.is_grad_enabled() or torch_private.current_graph_task_id() != -1
 
 
 def shared_by_caller() -> Any:
     """What `share_with_backward` was last given by the thread that started this backward pass."""
-    return torch._C._get_obj_in_tls(_KEY) if torch._C._is_key_in_tls(_KEY) else None
+    return torch_private.get_obj_in_tls(_KEY) if torch_private.is_key_in_tls(_KEY) else None
 
 
 def frames_from(frame: FrameType | None) -> Iterator[FrameType]:

@@ -6,7 +6,8 @@ import contextlib
 from typing import Any
 
 import torch
-from torch.utils import _python_dispatch
+
+from transformer_engine.pytorch.runtime import torch_private
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -19,29 +20,29 @@ def in_function_forward() -> bool:
 
     Unlike torch.no_grad, that also turns off forward-mode gradients.
     """
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return not (torch_private.is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def backward_id() -> int:
     """Names the innermost backward pass that is running; -1 if there is none."""
-    return torch._C._current_graph_task_id()
+    return torch_private.current_graph_task_id()
 
 
 def unseen_by_checkpoints() -> contextlib.AbstractContextManager[Any]:
     """A selective checkpoint refuses operations that only one of its passes runs."""
-    if torch._C._len_torch_dispatch_stack() > 0:
-        modes = _python_dispatch._get_current_dispatch_mode_stack()
+    if torch_private.len_dispatch_stack() > 0:
+        modes = torch_private.dispatch_mode_stack()
         if any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes):
-            return _python_dispatch._disable_current_modes()
+            return torch_private.disable_current_modes()
     return contextlib.nullcontext()
 
 
 def is_transforming() -> bool:
     """These would pass over the kernels, and some without a word."""
     return (
-        torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._is_tracing()
+        torch_private.are_functorch_transforms_active()
+        or torch_private.forward_ad_level() >= 0
+        or torch_private.is_jit_tracing()
     )
 
 

@@ -15,6 +15,7 @@ from torch.nn import Module
 from transformer_engine.pytorch.models.layer_names import plain_parts
 from transformer_engine.pytorch.models.weight_gemms import Product
 from transformer_engine.pytorch.module.dense import DenseModule
+from transformer_engine.pytorch.runtime import torch_private
 from transformer_engine.pytorch.tensor import QuantizedTensor
 
 _Mark = tuple[tuple[str, ...], tuple[tuple[int, ...], ...]]
@@ -32,9 +33,12 @@ def _gathered_dtypes() -> dict[_Mark, set[torch.dtype]]:
     """The dtypes in which FSDP2 gathers the weights of this process's layers."""
     if not torch.distributed.is_available() or not torch.distributed.is_initialized():
         return {}
-    from torch.distributed._composable_state import _module_state_mapping
 
-    roots = [module for module in _module_state_mapping if hasattr(module, "_get_fsdp_state")]
+    roots = [
+        module
+        for module in torch_private.module_state_mapping
+        if hasattr(module, "_get_fsdp_state")
+    ]
     policies: dict[Module, torch.dtype | None] = {}
     # A layer follows the innermost `fully_shard` around it.
     for root in sorted(roots, key=lambda root: -len(list(root.modules()))):

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import return_and_correct_aliasing
 
 from transformer_engine.common.spec import CastSpec
 from transformer_engine.pytorch.quant import WIDE_DTYPES, check_operand
+from transformer_engine.pytorch.runtime import torch_private
+from transformer_engine.pytorch.tensor import optimizer_guard
 from transformer_engine.pytorch.tensor.storage import (
     QuantizedTensorStorage,
     as_matrix_shape,
@@ -49,7 +50,9 @@ class QuantizedTensor(QuantizedTensorStorage, StandIn):  # type: ignore[misc]
 
     @classmethod
     def _blank(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        if not torch.compiler.is_compiling():
+            optimizer_guard.install()
+        return torch_private.make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
     def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
         def cast(tensor: Any) -> Tensor:
@@ -122,10 +125,10 @@ class QuantizedTensor(QuantizedTensorStorage, StandIn):  # type: ignore[misc]
                 return self._map(lambda tensor: tensor)
         if func is aten.clone.default:
             return self._map(Tensor.clone)
-        if func is aten._to_copy.default and kwargs.get("dtype") in (None, self.dtype):
+        if func is torch_private.to_copy and kwargs.get("dtype") in (None, self.dtype):
             device = kwargs.get("device") or self.device
             return self._map(lambda tensor: tensor.to(device, copy=True))
-        if func in (aten.view.default, aten._unsafe_view.default):
+        if func in (aten.view.default, torch_private.unsafe_view):
             shape = torch.empty(self._shape, device="meta").view(args[1]).shape
             if as_matrix_shape(shape) == as_matrix_shape(self._shape):
                 return self._map(lambda tensor: tensor, shape)
@@ -142,7 +145,7 @@ class QuantizedTensor(QuantizedTensorStorage, StandIn):  # type: ignore[misc]
                 return args[0]
             kept = args[0]._keep_quantized(func, args, kwargs)
             if kept is not None:
-                return return_and_correct_aliasing(func, args, kwargs, kept)
+                return torch_private.return_and_correct_aliasing(func, args, kwargs, kept)
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[type, CastSpec, torch.dtype]]:

@@ -7,21 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from transformer_engine.pytorch.runtime import torch_private
 
 
 class _InPlaceMath(threading.local):
     seen = False  # whether this thread has computed into a quantized tensor, other than by a copy
 
 
-IN_PLACE_MATH = _InPlaceMath()  # optimizers/guard.py resets and reads it
-_COPIES = (torch.ops.aten.copy_.default, torch.ops.aten._foreach_copy_.default)
+IN_PLACE_MATH = _InPlaceMath()  # optimizer_guard.py resets and reads it
+_COPIES = ("aten::copy_", "aten::_foreach_copy_")
 
 
 class StandIn(Tensor):
     """A quantized tensor or a view of one. It has a shape and strides, but no values in memory."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def _whole(self) -> Any:
         """The quantized tensor, with `_read()` to read all of it and `_assign()` to write."""
@@ -80,7 +79,7 @@ def _views(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     whole = args[0]._whole()
 
     def wrap(form: Tensor) -> Tensor:
-        view: Any = Tensor._make_wrapper_subclass(
+        view: Any = torch_private.make_wrapper_subclass(
             QuantizedView,
             form.shape,
             form.stride(),
@@ -92,7 +91,7 @@ def _views(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return view  # type: ignore[no-any-return]
 
     form = args[0]._part_of(torch.empty(whole.shape, dtype=whole.dtype, device="meta"))
-    return tree_map_only(Tensor, wrap, func(form, *args[1:], **kwargs))
+    return torch_private.pytree.tree_map_only(Tensor, wrap, func(form, *args[1:], **kwargs))
 
 
 def _run_dequantized(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -108,7 +107,7 @@ def _run_dequantized(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         stand_ins[id(part)] = tensor
         return part
 
-    plain_args, plain_kwargs = tree_map_only(StandIn, unwrap, (args, kwargs))
+    plain_args, plain_kwargs = torch_private.pytree.tree_map_only(StandIn, unwrap, (args, kwargs))
     result = func(*plain_args, **plain_kwargs)
 
     for position, parameter in enumerate(func._schema.arguments):
@@ -118,5 +117,7 @@ def _run_dequantized(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for tensor in given if isinstance(given, list | tuple) else [given]:
             if isinstance(tensor, StandIn):
                 tensor._whole()._assign(values[id(tensor._whole())])
-                IN_PLACE_MATH.seen |= func not in _COPIES
-    return tree_map_only(Tensor, lambda tensor: stand_ins.get(id(tensor), tensor), result)
+                IN_PLACE_MATH.seen |= func.name() not in _COPIES
+    return torch_private.pytree.tree_map_only(
+        Tensor, lambda tensor: stand_ins.get(id(tensor), tensor), result
+    )

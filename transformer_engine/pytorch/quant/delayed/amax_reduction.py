@@ -21,6 +21,7 @@ from transformer_engine.pytorch.quant.delayed.amax_history import (
     GRADIENT_ENTRIES,
     spans_ranks,
 )
+from transformer_engine.pytorch.runtime import torch_private
 
 if TYPE_CHECKING:
     from transformer_engine.pytorch.quant.delayed.state import DelayedState
@@ -106,7 +107,7 @@ def join_captured(state: DelayedState) -> None:
 
 def captured_reductions() -> list[Reduction]:
     """Those of groups that have not been destroyed."""
-    groups = [group for group in BY_GROUP if group in dist.distributed_c10d._world.pg_map]
+    groups = [group for group in BY_GROUP if group in torch_private.distributed_world.pg_map]
     return [each for group in groups for each in BY_GROUP[group].values() if each.captured]
 
 

@@ -16,7 +16,7 @@ import torch
 from transformer_engine.common.recipe import Format
 from transformer_engine.pytorch.quant.delayed import amax_reduction
 from transformer_engine.pytorch.quant.delayed.amax_history import update
-from transformer_engine.pytorch.runtime import torch_context
+from transformer_engine.pytorch.runtime import torch_context, torch_private
 from transformer_engine.pytorch.runtime.state import STATE, PendingScales, Scope, Setting
 
 if TYPE_CHECKING:
@@ -131,5 +131,5 @@ def mark_gradient(state: DelayedState) -> None:
     after = _backward_passes.get(backward)
     if after is None:
         after = _backward_passes[backward] = _AfterBackward()
-        torch.autograd.Variable._execution_engine.queue_callback(after)
+        torch_private.execution_engine.queue_callback(after)
     after.due[state.serial] = state

@@ -20,6 +20,7 @@ from transformer_engine.common.library import HOST, DType, core
 from transformer_engine.common.plan import PRECISIONS
 from transformer_engine.common.spec import CastSpec, ceil_div
 from transformer_engine.pytorch.quant.interface import Epilogue, Fusion, Norm, Operand, Quantized
+from transformer_engine.pytorch.runtime import torch_private
 
 if TYPE_CHECKING:
     from transformer_engine.common._core import (
@@ -51,7 +52,7 @@ def enter(index: int) -> int:
         core.set_host_threads(torch.get_num_threads())
         return 0
     # torch.cuda.current_stream() builds a Python object, at the cost of a kernel launch.
-    return torch._C._cuda_getCurrentRawStream(index)
+    return torch_private.cuda_current_raw_stream(index)
 
 
 def matrix_fields(x: Tensor, index: int) -> TensorFields:

@@ -6,6 +6,8 @@ format. That is nearly every update, and the loss would show only as a model tha
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -13,8 +15,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from transformer_engine.pytorch.tensor import QuantizedTensor
-from transformer_engine.pytorch.tensor.values import IN_PLACE_MATH
+from transformer_engine.pytorch.tensor.values import IN_PLACE_MATH, StandIn
 
 
 def _refusal(optimizer: Optimizer) -> NotImplementedError:
@@ -37,7 +38,7 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
         return
     for group in optimizer.param_groups:
         for param in group["params"]:
-            if isinstance(param, QuantizedTensor) and param.grad is not None:
+            if isinstance(param, StandIn) and param.grad is not None:
                 raise _refusal(optimizer)
 
 
@@ -47,6 +48,8 @@ def _after_step(optimizer: Optimizer, *_: object) -> None:
         raise _refusal(optimizer)
 
 
+@functools.cache
 def install() -> None:
+    """Hooks every optimizer's step. The first quantized tensor that is made calls this."""
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
