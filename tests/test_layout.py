@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import re
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -10,11 +11,42 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).resolve().parents[1] / "transformer_engine"
-# A part may import from itself, from common and from the parts before it in its own chain.
-CHAINS = {
-    "torch": ["pytorch.runtime", "pytorch.quant", "pytorch.parallel", "pytorch", "cli"],
-    "jax": ["jax.backends", "jax.kernels", "jax.functional", "jax", "jax.flax", "jax.__init__"],
-}
+# A part may import from itself and from the lines above its own. Parts on one line are independent.
+PYTORCH_ORDER = """
+    common
+    pytorch.runtime
+    pytorch.quant
+    pytorch.parallel
+    pytorch.quantization
+    pytorch.rng_tracker pytorch.tensor
+    pytorch.linear
+    pytorch.module
+    pytorch.attention pytorch.moe pytorch.ops pytorch.graph pytorch.distributed pytorch.optimizers
+    pytorch.transformer pytorch.models
+    pytorch.serving pytorch.precision
+    pytorch.cpp_extensions pytorch.float8_tensor pytorch.fp8 pytorch.migration
+    pytorch.permutation pytorch.quantized_tensor pytorch.router
+    pytorch.__init__
+    cli
+"""
+JAX_ORDER = """
+    common
+    jax.backends
+    jax.kernels
+    jax.functional
+    jax
+    jax.flax
+    jax.__init__
+"""
+CORE_ORDER = """
+    base
+    tile norm rotary
+    cast
+    gemm
+    linear fused_attn
+    binding
+"""
+CORE_BASE = ("include", "runtime", "formats", "ptx")
 FRAMEWORKS = {"torch": "torch", "triton": "torch", "jax": "jax", "jaxlib": "jax", "flax": "jax"}
 # The manual, Megatron or saved tensors name these modules.
 PINNED = """
@@ -34,15 +66,19 @@ PINNED = """
 """
 
 
-def place(module):
-    """Its chain and its rank there. A framework is at the foot of its chain; common is in none."""
-    matches = [
-        (len(part), chain, rank)
-        for chain, parts in CHAINS.items()
-        for rank, part in enumerate(parts)
-        if f"{module}.".startswith(f"transformer_engine.{part}.")
-    ]
-    return max(matches)[1:] if matches else (FRAMEWORKS.get(module.split(".")[0]), 0)
+def ranks(order):
+    return {part: rank for rank, line in enumerate(order.splitlines()) for part in line.split()}
+
+
+def may_use(user, used, order):
+    return user == used or ranks(order)[used] < ranks(order)[user]
+
+
+def part_of(module, order):
+    """The longest part of the order that holds the module, which is named from the package."""
+    holders = [part for part in ranks(order) if f"{module}.".startswith(f"{part}.")]
+    assert holders, f"{module} has no place in this import order"
+    return max(holders, key=len)
 
 
 def imports(path):
@@ -55,13 +91,40 @@ def imports(path):
 
 
 @pytest.mark.parametrize(
-    "path", sorted(PACKAGE.glob("*/**/*.py")), ids=lambda p: str(p.relative_to(PACKAGE))
+    ("folder", "framework", "order"),
+    [
+        ("common", None, "common"),
+        ("pytorch", "torch", PYTORCH_ORDER),
+        ("cli", "torch", PYTORCH_ORDER),
+        ("jax", "jax", JAX_ORDER),
+    ],
+    ids=["common", "pytorch", "cli", "jax"],
 )
-def test_imports_point_down(path):
-    own_chain, own_rank = place(".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts))
-    for module in imports(path):
-        chain, rank = place(module)
-        assert chain in (None, own_chain) and rank <= own_rank, module
+def test_python_imports_follow_the_order(folder, framework, order):
+    for path in (PACKAGE / folder).rglob("*.py"):
+        own = part_of(".".join(path.relative_to(PACKAGE).with_suffix("").parts), order)
+        for module in imports(path):
+            top, _, inside = module.partition(".")
+            assert FRAMEWORKS.get(top) in (None, framework), f"{path} imports {module}"
+            if top == "transformer_engine" and inside != "__version__":
+                used = part_of("pytorch.__init__" if inside == "pytorch" else inside, order)
+                assert may_use(own, used, order), f"{path} imports {module}"
+
+
+def test_core_includes_follow_the_order():
+    core = PACKAGE / "common"
+
+    def part(path):
+        folder = path.resolve().relative_to(core).parts[0]
+        return "base" if folder in CORE_BASE else folder
+
+    sources = [p for p in core.glob("*/**/*") if p.suffix in (".h", ".cuh", ".cu", ".cpp", ".in")]
+    assert sources
+    for path in sources:
+        assert part(path) in ranks(CORE_ORDER), f"{path} has no place in the include order"
+        for name in re.findall(r'#\s*include\s*"(.*)"', path.read_text(encoding="utf-8")):
+            for header in filter(Path.exists, (path.parent / name, core / name)):
+                assert may_use(part(path), part(header), CORE_ORDER), f"{path} includes {name}"
 
 
 @pytest.mark.parametrize(
