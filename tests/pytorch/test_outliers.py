@@ -4,7 +4,6 @@ import random
 
 import pytest
 import torch
-from conftest import CUDA
 from helpers import assert_same, train_step
 
 import transformer_engine.pytorch as te
@@ -21,7 +20,7 @@ RECIPE = MXFP8BlockScaling()
 FOLDED = MXFP8_E4M3._replace(layout="folded", keep_nonfinite=True)
 
 
-@pytest.fixture(params=["sm90", CUDA])
+@pytest.fixture(params=["sm90", "cuda"])
 def hopper(request):
     if request.param == "cuda":
         return request.getfixturevalue("gpu")
