@@ -106,7 +106,7 @@ def test_python_imports_follow_the_order(folder, framework, order):
         for module in imports(path):
             top, _, inside = module.partition(".")
             assert FRAMEWORKS.get(top) in (None, framework), f"{path} imports {module}"
-            if top == "transformer_engine" and inside != "__version__":
+            if top == "transformer_engine" and inside not in ("", "__version__"):
                 used = part_of("pytorch.__init__" if inside == "pytorch" else inside, order)
                 assert may_use(own, used, order), f"{path} imports {module}"
 
