@@ -1,7 +1,8 @@
 """Runs layers forward and backward at seeded shapes, under every recipe and precision, on a GPU.
 
 cuBLASLt's choice of kernel depends on the shape, so a refusal or a fault can hide at one row count.
-The "exact" precision is held against unquantized GEMMs, and the other precisions against it.
+The "exact" precision is held against unquantized GEMMs, and the other precisions against it. Each
+process needs up to 8 GiB of GPU memory.
 """
 
 from __future__ import annotations
@@ -67,6 +68,7 @@ def _pytorch_step(case: Case) -> Step:
 
     import transformer_engine.pytorch as te
 
+    torch.cuda.empty_cache()  # other processes may need what the last case left
     torch.manual_seed(case.seed)
     dtype, dice = getattr(torch, case.dtype), random.Random(case.seed)
     experts = dice.randint(2, 6) if case.kind == "grouped" else 1
@@ -166,15 +168,18 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", type=int, default=5000)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--processes", type=int, default=min(os.cpu_count() or 1, 16))
+    parser.add_argument("--processes", type=int, default=min(os.cpu_count() or 1, 8))
     options = parser.parse_args()
-    os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")  # the processes share one GPU
-    failed = 0
-    with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn")) as pool:
-        for problems in pool.map(check, draw_cases(options.shapes, options.seed), chunksize=5):
-            failed += bool(problems)
-            for problem in problems:
-                print(problem, flush=True)
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the processes share one GPU
+    cases, failed = draw_cases(options.shapes, options.seed), 0
+    for is_jax in (False, True):  # in processes of their own, since JAX never frees its memory
+        chosen = [case for case in cases if (case.kind == "jax") == is_jax]
+        with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn")) as pool:
+            for problems in pool.map(check, chosen):
+                failed += bool(problems)
+                for problem in problems:
+                    print(problem, flush=True)
+        print(f"{'JAX' if is_jax else 'PyTorch'}: {len(chosen)} shapes done", flush=True)
     print(f"{options.shapes - failed} passed, {failed} failed")
     return int(failed > 0)
 

@@ -16,7 +16,6 @@
 #include "cast/line_scales.h"
 #include "formats/e8m0.h"
 #include "gemm/outliers.h"
-#include "ptx/global.cuh"
 #include "ptx/mma.cuh"
 #include "runtime/launch.cuh"
 
@@ -206,7 +205,7 @@ template <class T>
 __device__ __forceinline__ void add_tile(const Arguments& arguments, const Shared& shared,
                                          uint32_t row, uint32_t col, bool gathered_rows,
                                          int parts) {
-  constexpr int kBatch = 16;  // rows whose loads are in flight together
+  constexpr int kBatch = 8;  // rows whose loads are in flight together
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, part = warp % parts;
   const float alpha = arguments.device_alpha ? *arguments.device_alpha : arguments.alpha;
   const float unit =
@@ -281,16 +280,11 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
       gather_lines(gathered, first, shared);
       const uint32_t own_line =
           first + lane < shared.counts[side] ? shared.gathered[lane] : kNoLine;
-      const uint32_t first_other = (across + warp / parts) * kLines;
-      uint32_t other_line = first_other + lane;
+      uint32_t other_line = (across + warp / parts) * kLines + lane;
       if (other_line >= other.copy.lines || (side == 1 && other.outlier_tiles[other_line])) {
         other_line = kNoLine;
       }
 
-      // D's tile comes from memory while the blocks are summed.
-      if (side == 0 && own_line != kNoLine && first_other < other.copy.lines) {
-        ptx::prefetch_to_l2(arguments.d.at<T>(own_line, first_other));
-      }
       Accumulator sums = {};
       if (__any_sync(kWholeWarp, other_line != kNoLine)) {
         add_blocks(sums, Lines(gathered, own_line), Lines(other, other_line), scale_tiles,
