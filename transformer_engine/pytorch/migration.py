@@ -1,4 +1,7 @@
-"""Opens modules that an earlier release pickled whole.
+"""Keeps whole pickled modules loadable when the code behind them moves.
+
+New pickles name only public classes, and hold internal objects under the fixed names below. The
+first release's pickles name internal modules that are gone. Open those with
 
     model = torch.load(path, weights_only=False, pickle_module=te.migration)
 
@@ -10,22 +13,65 @@ from __future__ import annotations
 import pickle
 from typing import IO, Any
 
-_PREFIX = "transformer_engine.pytorch."
-# What the first release's pickles name, and where it is now.
-_RENAMES = {
-    "backends.interface.AmaxHistory": "quant.interface.AmaxHistory",
-    "kernels.delayed.DelayedState": "quant.delayed.state.DelayedState",
-    "state.current.WeightInit": "runtime.state.WeightInit",
+from transformer_engine.common import pickling
+from transformer_engine.common.activations import Activation
+from transformer_engine.common.spec import CastSpec
+from transformer_engine.pytorch.attention.context_parallel import ContextRanks
+from transformer_engine.pytorch.attention.multi_head_attention import _L2Normalization
+from transformer_engine.pytorch.attention.page_table import PageTable
+from transformer_engine.pytorch.module.converted import _blank
+from transformer_engine.pytorch.module.dense import _default_init
+from transformer_engine.pytorch.module.shard_init import Guess
+from transformer_engine.pytorch.module.tensor_parallel import _MarkKeeper
+from transformer_engine.pytorch.module.weight_cache import WeightCache
+from transformer_engine.pytorch.ops.linear import _uniform
+from transformer_engine.pytorch.optimizers.missed_steps import MissedSteps
+from transformer_engine.pytorch.quant.delayed.state import DelayedState
+from transformer_engine.pytorch.quant.interface import AmaxHistory
+from transformer_engine.pytorch.runtime.state import WeightInit
+
+# Every internal class and function that a pickle holds, by its name in files. Never change a key.
+_STORED: dict[str, Any] = {
+    "Activation": Activation,
+    "AmaxHistory": AmaxHistory,
+    "CastSpec": CastSpec,
+    "ContextRanks": ContextRanks,
+    "DelayedState": DelayedState,
+    "Guess": Guess,
+    "L2Normalization": _L2Normalization,
+    "MarkKeeper": _MarkKeeper,
+    "MissedSteps": MissedSteps,
+    "PageTable": PageTable,
+    "WeightCache": WeightCache,
+    "WeightInit": WeightInit,
+    "blank": _blank,
+    "default_init": _default_init,
+    "uniform": _uniform,
 }
+# The modules that defined public names in the first release, and where those names are public.
+_MOVED = {
+    "transformer_engine.pytorch.conversion": "transformer_engine.pytorch",
+    "transformer_engine.pytorch.functional.attention": "transformer_engine.pytorch.attention",
+    "transformer_engine.pytorch.functional.block_lists": "transformer_engine.pytorch.attention",
+    "transformer_engine.pytorch.functional.top_k_blocks": "transformer_engine.pytorch.attention",
+    "transformer_engine.pytorch.kernels.attention_routes": "transformer_engine.pytorch.attention",
+}
+
+for _name, _stored in _STORED.items():
+    if isinstance(_stored, type):
+        pickling.register(_name, _stored)
+    else:  # A function is always pickled by its path, so it gets a path in this module.
+        _stored.__module__, _stored.__qualname__ = __name__, _name
+        globals()[_name] = _stored
 
 
 class Unpickler(pickle.Unpickler):
-    """Finds each class and function at its present path."""
+    """Finds the classes and functions of any release at their present paths."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if renamed := _RENAMES.get(f"{module}.{name}".removeprefix(_PREFIX)):
-            module, _, name = (_PREFIX + renamed).rpartition(".")
-        return super().find_class(module, name)
+        if module.startswith("transformer_engine.") and name.lstrip("_") in _STORED:
+            return _STORED[name.lstrip("_")]
+        return super().find_class(_MOVED.get(module, module), name)
 
 
 def load(file: IO[bytes], **options: Any) -> Any:

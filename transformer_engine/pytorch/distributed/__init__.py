@@ -1,8 +1,5 @@
 """Training on several ranks, and activation checkpointing."""
 
-import torch
-
-from transformer_engine.pytorch.distributed import checkpoint_keys
 from transformer_engine.pytorch.distributed.collectives import (
     gather_along_first_dim,
     reduce_scatter_along_first_dim,
@@ -27,6 +24,3 @@ __all__ = [
     "prepare_te_modules_for_fsdp",
     "reduce_scatter_along_first_dim",
 ]
-
-if torch.distributed.is_available():
-    checkpoint_keys.install()

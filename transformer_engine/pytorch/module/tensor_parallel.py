@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,11 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from transformer_engine.common.arguments import check_count
+from transformer_engine.pytorch.module import checkpoint_keys
 from transformer_engine.pytorch.parallel import sharding
 from transformer_engine.pytorch.rng_tracker import staggered
 
-# The modules that have split parameters, for checkpoints to tell their shards from replicas.
-WITH_SHARDS: weakref.WeakSet[MarkedModule] = weakref.WeakSet()
 _MARKS = ("tensor_model_parallel", "partition_dim", "partition_stride", "sequence_parallel")
 
 
@@ -50,6 +48,10 @@ class MarkedModule(torch.nn.Module):
     _marks: Mapping[str, Mapping[str, object]] = {}
     saved_prefix: str | None = None  # of its keys in the last state dict, if it has shards
 
+    def __init__(self) -> None:
+        super().__init__()
+        checkpoint_keys.install()
+
     def _mark(self, name: str, **marks: object) -> None:
         vars(getattr(self, name)).update(marks)
         if any(marks.values()) or name in self._marks:
@@ -60,7 +62,7 @@ class MarkedModule(torch.nn.Module):
     def mark_split(self, name: str, dim: int, stride: int = 1) -> None:
         """The whole is `stride` equal runs along `dim`, and each rank holds a part of each run."""
         self._mark(name, tensor_model_parallel=True, partition_dim=dim, partition_stride=stride)
-        WITH_SHARDS.add(self)
+        checkpoint_keys.WITH_SHARDS.add(self)
 
     def shard_ranks(self) -> list[int]:
         """The global ranks that hold the shards of its split parameters, in their order."""
@@ -87,8 +89,9 @@ class MarkedModule(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        checkpoint_keys.install()
         if any("partition_dim" in marks for marks in self._marks.values()):
-            WITH_SHARDS.add(self)
+            checkpoint_keys.WITH_SHARDS.add(self)
         self.restore_marks()
 
 

@@ -67,6 +67,9 @@ _PATHS = {
     # torch.distributed
     "distributed_world": "torch.distributed.distributed_c10d:_world",
     "module_state_mapping": "torch.distributed._composable_state:_module_state_mapping",
+    "stateful_to_state_dict": (
+        "torch.distributed.checkpoint.state_dict_saver:_stateful_to_state_dict"
+    ),
 }
 _OPTIONAL = {"remove_obj_from_tls"}  # None in the releases that lack it
 

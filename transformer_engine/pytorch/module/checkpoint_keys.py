@@ -25,13 +25,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from transformer_engine.pytorch.module import extra_state
-from transformer_engine.pytorch.module.tensor_parallel import WITH_SHARDS
+from transformer_engine.pytorch.runtime import torch_private
 from transformer_engine.pytorch.tensor import QuantizedTensor
 
 _SHARD_KEY = re.compile(r"(.*)\.shard\d+of(\d+)")
 # The parts of a key that PyTorch's `get_state_dict` removes.
 _WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _Identity = tuple[object, ...]
+WITH_SHARDS: weakref.WeakSet[Any] = weakref.WeakSet()  # the modules that have split parameters
 _optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # whose state dict was asked for
 
 
@@ -142,11 +143,15 @@ def _prepare_loading(flat: dict[str, Any], saved: Mapping[str, Any]) -> None:
             value.resize_(getattr(saved.get(key), "size", value.shape))
 
 
+@functools.cache
 def install() -> None:
+    """Wraps PyTorch's functions. The first layer that is built or unpickled calls this."""
+    if not dist.is_available():
+        return
     from torch.distributed.checkpoint import state_dict_saver
     from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 
-    collect = state_dict_saver._stateful_to_state_dict
+    collect = torch_private.stateful_to_state_dict
     set_up, optimizer_state = DefaultLoadPlanner.set_up_planner, Optimizer.state_dict
 
     @functools.wraps(collect)
@@ -165,6 +170,6 @@ def install() -> None:
             _optimizers.add(self)
         return optimizer_state(self)
 
-    state_dict_saver._stateful_to_state_dict = collect_for_saving
+    setattr(state_dict_saver, collect.__name__, collect_for_saving)
     DefaultLoadPlanner.set_up_planner = set_up_loading  # type: ignore[method-assign]
     Optimizer.state_dict = noted_state_dict  # type: ignore[method-assign]
