@@ -67,7 +67,6 @@ def logits(model, recipe=None):
 
 @pytest.mark.parametrize(("layout", "recipe"), [(LAYOUTS[0], NVFP4), (LAYOUTS[1], MXFP8)])
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_neox", "llava", "nomic_bert"])
-@pytest.mark.filterwarnings("ignore:.*of a vision model")
 def test_tensors_have_the_names_that_save_pretrained_gives(tmp_path, kind, layout, recipe):
     tiny(kind).save_pretrained(tmp_path / "plain")
     auto = getattr(transformers, config_in(tmp_path / "plain")["architectures"][0])
@@ -75,7 +74,8 @@ def test_tensors_have_the_names_that_save_pretrained_gives(tmp_path, kind, layou
     te.convert(model)
     ours = stored(te.export(model, tmp_path / "first", recipe, layout, max_shard_bytes=20000))
     assert {re.sub(r"weight_\w+$", "weight", key) for key in ours} == set(plain)
-    assert all(torch.equal(ours[key], plain[key]) for key in plain if f"{key}_scale" not in ours)
+    unquantized = [key for key in plain if f"{key}_scale" not in ours and "vision" not in key]
+    assert all(torch.equal(ours[key], plain[key]) for key in unquantized)
 
     loaded = te.load(tmp_path / "first", device="cpu")
     assert torch.equal(logits(loaded, recipe), logits(model, recipe))
@@ -154,6 +154,22 @@ def test_both_of_modelopts_configs_agree(tmp_path, recipe, calibration, algorith
     assert (own["quant_algo"], own["group_size"]) == (algorithm, block)
     assert "language_model.lm_head" in described["ignore"]
     assert not any("vision_tower" in key and key.endswith("_scale") for key in tensors)
+
+
+@pytest.mark.parametrize("recipe", [NVFP4, MXFP8])
+def test_a_converted_vision_model_is_stored_unquantized_with_its_trained_values(tmp_path, recipe):
+    model = tiny("llava")
+    te.convert(model)
+    tensors = stored(te.export(model, tmp_path / "ours", recipe, "modelopt"))
+    assert not any("vision_tower" in key and key.endswith("_scale") for key in tensors)
+    ignored = config_in(tmp_path / "ours")["quantization_config"]["ignore"]
+    assert any("vision_tower" in name and name.endswith("q_proj") for name in ignored)
+
+    quantized = te.load(te.export(model, tmp_path / "quantized", recipe), device="cpu")
+    pairs = zip(
+        te.load(tmp_path / "ours", device="cpu").parameters(), quantized.parameters(), strict=True
+    )
+    assert all(torch.equal(ours.float(), theirs.float()) for ours, theirs in pairs)
 
 
 @pytest.mark.parametrize("adapted", [False, True])

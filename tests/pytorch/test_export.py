@@ -133,8 +133,9 @@ def test_layers_that_share_a_scale_are_freed_without_the_collector():
 def test_weights_that_were_trained_with_a_scale_each(tmp_path):
     model = Model()
     te.convert(model, share_scales=False)
-    with pytest.warns(UserWarning, match=r"block.q_proj \(and 2 more\) is rounded anew"):
+    with pytest.raises(ValueError, match=r"block.q_proj \(and 2 more\) was trained with an"):
         te.export(model, tmp_path / "shared", NVFP4)
+    te.export(model, tmp_path / "shared", NVFP4, share_scales=True)
     stored = tensors_in(tmp_path / "shared")
     assert len({float(stored[f"block.{name}_proj.weight_global_scale"]) for name in "qkv"}) == 1
     loaded = te.load(Model(), te.export(model, tmp_path / "apart", NVFP4, share_scales=False))

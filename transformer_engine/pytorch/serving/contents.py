@@ -13,6 +13,7 @@ from transformer_engine.common.arguments import first_of
 from transformer_engine.common.spec import CastSpec
 from transformer_engine.pytorch import quant
 from transformer_engine.pytorch.models.weight_gemms import Product, plain_values
+from transformer_engine.pytorch.module.shared_scales import amax_of, peer_weights
 from transformer_engine.pytorch.quant.casts import quantize_with_amax
 from transformer_engine.pytorch.serving import configs, huggingface, names
 from transformer_engine.pytorch.serving.files import Entry, Note
@@ -68,9 +69,13 @@ class Contents:
     """
 
     def __init__(
-        self, model: Module, products: list[Product], cast_from: dict[str, torch.dtype]
+        self,
+        model: Module,
+        products: list[Product],
+        spec: CastSpec,
+        cast_from: dict[str, torch.dtype],
     ) -> None:
-        self._model, self._cast_from = model, cast_from
+        self._model, self._spec, self._cast_from = model, spec, cast_from
         tied = plain_slots(model, products)
         self._slots = {slot.key: slot for slots in tied for slot in slots}
         self._repeats = {slot.key for slots in tied for slot in slots[1:]}
@@ -123,22 +128,40 @@ class Contents:
         )
         return configs.ignore_list(unquantized, quantized)
 
-    def plain_entries(self, dtype: torch.dtype | None) -> Iterator[Entry]:
-        """A tied tensor is stored once."""
+    def trained_amax(self, product: Product) -> float:
+        """Returns the amax with which the forward pass quantizes a weight to NVFP4."""
+        weight, peers = product.matrix(), getattr(product.layer, "_scale_peers", ())
+        if isinstance(weight, QuantizedTensor):
+            return float(amax_of([weight]))
+        amax, dtype = amax_of([weight, *peer_weights(peers)]), self._cast_from[product.name]
+        return float(amax if dtype == weight.dtype else amax.to(dtype))
+
+    def _dequantized(self, product: Product) -> Tensor:
+        amax = self.trained_amax(product) if self._spec.format == "nvfp4" else None
+        row = _row_copy(product.matrix(), self._spec, self._cast_from[product.name], amax)
+        return quant.dequantize(row, torch.float32)
+
+    def plain_entries(self, dtype: torch.dtype | None, rounded: list[Product]) -> Iterator[Entry]:
+        """A tied tensor is stored once. Weights in `rounded` are quantized and dequantized."""
+        by_weight = {(product.layer, product.matrix()): product for product in rounded}
         kept = huggingface.kept_in_fp32(self._model, dtype)
         for link in self._plain:
             if self._repeats.issuperset(link.held):
                 continue
             wanted = dtype if kept.isdisjoint(link.held) else None
             held = {key: _plain_tensor(self._slots[key], wanted) for key in link.held}
+            for key, tensor in held.items():
+                if product := by_weight.get((self._slots[key].module, self._slots[key].tensor)):
+                    tensor.copy_(self._dequantized(product))
             for key, tensor in _as_stored(link, held).items():
                 yield Entry({key: tensor}, {})
 
     def quantized_entries(
-        self, layout: Layout, spec: CastSpec, amaxes: dict[str, float], inputs: dict[str, float]
+        self, layout: Layout, amaxes: dict[str, float], inputs: dict[str, float]
     ) -> Iterator[Entry]:
         """`amaxes` and `inputs` hold NVFP4's amax of each GEMM's weight and input."""
-        by_name, format = {p.name: p for p in self._products.values()}, FORMATS[spec.format]
+        spec, format = self._spec, FORMATS[self._spec.format]
+        by_name = {product.name: product for product in self._products.values()}
 
         @functools.lru_cache(maxsize=1)  # the parts of one weight come in turn
         def cast(name: str) -> tuple[Tensors, Tensors, Note]:

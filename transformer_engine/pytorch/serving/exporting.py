@@ -27,7 +27,7 @@ from transformer_engine.pytorch.models.weight_gemms import (
 )
 from transformer_engine.pytorch.module import converted
 from transformer_engine.pytorch.module.dense import DenseModule
-from transformer_engine.pytorch.module.shared_scales import amax_of, peer_weights
+from transformer_engine.pytorch.module.shared_scales import amax_of
 from transformer_engine.pytorch.quantization import get_default_fp8_recipe
 from transformer_engine.pytorch.serving import configs, huggingface, mixed_precision
 from transformer_engine.pytorch.serving.calibration import Calibration, calibrate, check_calibration
@@ -59,50 +59,42 @@ def _weight_spec(recipe: Recipe) -> CastSpec:
     return spec
 
 
-def _fit_for_servers(model: Module, chosen: list[Product], layout: Layout) -> list[Product]:
-    """Leaves out, or refuses, the layers of a Hugging Face model that others would misread."""
-    chosen = [product for product in chosen if not is_router(model, product.path)]
-    transposed = [product.path for product in chosen if converted.is_conv1d(product.layer)]
-    if layout is COMPRESSED_TENSORS and transposed:
-        raise NotImplementedError(
-            f"{first_of(transposed)} is a Conv1D, and transformers would load random values for "
-            "it from a compressed-tensors checkpoint; pass format='modelopt', which te.load reads"
-        )
-    vision = [p for p in chosen if layout is MODELOPT and any(part in p.path for part in _VISION)]
-    if trained := [product.path for product in vision if isinstance(product.layer, DenseModule)]:
-        warnings.warn(
-            f"{first_of(trained)} is quantized, and vLLM refuses that of a vision model in this "
-            "layout; for vLLM, name it in skip or pass format='compressed-tensors'",
-            stacklevel=5,
-        )
-        return chosen
-    left_out = {product.name for product in vision}
-    return [product for product in chosen if product.name not in left_out]
-
-
-def _choose(model: Module, skip: Skip | Iterable[Skip] | None, layout: Layout) -> list[Product]:
-    """The GEMMs whose weights are quantized."""
+def _choose(model: Module, skip: Skip | Iterable[Skip] | None) -> list[Product]:
+    """Returns the GEMMs of our layers, or without any those that `convert` would take."""
     products = products_of(model)
     layers: set[Module] = {p.layer for p in products if isinstance(p.layer, DenseModule)}
     layers = layers or set(map(model.get_submodule, survey(model).converted))
     layers -= skipped_layers({product.layer: [product.path] for product in products}, skip)
-    chosen = [p for p in products if p.layer in layers and all(p.matrix().shape)]
-    if huggingface.is_pretrained(model):
-        chosen = _fit_for_servers(model, chosen, layout)
+    return [p for p in products if p.layer in layers and all(p.matrix().shape)]
+
+
+def _is_served_quantized(model: Module, product: Product, layout: Layout) -> bool:
+    """False for the layers of a Hugging Face model that vLLM always builds in high precision."""
+    is_vision = layout is MODELOPT and any(part in product.path for part in _VISION)
+    return not (huggingface.is_pretrained(model) and (is_vision or is_router(model, product.path)))
+
+
+def _check_choice(model: Module, chosen: list[Product], layout: Layout) -> None:
+    """Raises or warns if readers could not use a checkpoint in which `chosen` are quantized."""
     if not chosen:
         raise ValueError("model has no linear layer to quantize, or skip names them all")
+    transposed = [product.path for product in chosen if converted.is_conv1d(product.layer)]
+    if transposed and layout is COMPRESSED_TENSORS and huggingface.is_pretrained(model):
+        raise NotImplementedError(
+            f"{first_of(transposed)} is a Conv1D, and transformers would load random values for "
+            "it from a compressed-tensors checkpoint; pass format='modelopt', which te.load reads"
+        )
     if stacked := [n for n, p in model.named_parameters() if p.dim() == 3 and "expert" in n]:
         message = f"stacked experts are no linear layers, and stay unquantized: {first_of(stacked)}"
         warnings.warn(message, stacklevel=4)
     names = {product.name for product in chosen}
-    for group in fused_groups(product.name for product in products):
+    for group in fused_groups(product.name for product in products_of(model)):
         if names.intersection(group) and not names.issuperset(group):
             warnings.warn(
                 f"only some of {', '.join(group)} are quantized; a server that joins them needs "
                 "all or none",
                 stacklevel=4,
             )
-    return chosen
 
 
 def _check_weight(product: Product, spec: CastSpec, cast_from: torch.dtype) -> None:
@@ -132,27 +124,19 @@ def _shared(amaxes: dict[str, float], groups: list[list[str]]) -> dict[str, floa
 
 
 def _weight_amaxes(
-    products: list[Product], groups: list[list[str]], cast_from: dict[str, torch.dtype]
+    products: list[Product], contents: Contents, share_scales: bool | None
 ) -> dict[str, float]:
-    """NVFP4's amax of each weight. The layers of a group get the same."""
-    forward = {}
-    for product in products:
-        weight, peers = product.matrix(), getattr(product.layer, "_scale_peers", ())
-        if isinstance(weight, QuantizedTensor):
-            amax = amax_of([weight])
-        else:
-            amax = amax_of([weight, *peer_weights(peers)])
-            if cast_from[product.name] != weight.dtype:
-                amax = amax.to(cast_from[product.name])
-        forward[product.name] = float(amax)
-    amaxes = _shared(forward, groups)
+    """Returns NVFP4's amax of each weight. Layers that are joined get the same."""
+    trained = {product.name: contents.trained_amax(product) for product in products}
+    fused = [] if share_scales is False else fused_groups(trained)
+    amaxes = _shared(trained, fused + contents.joined())
     ours = (product.name for product in products if isinstance(product.layer, DenseModule))
-    if changed := [name for name in ours if amaxes[name] != forward[name]]:
-        warnings.warn(
-            f"the weight of {first_of(changed)} is rounded anew, since a server needs one scale "
-            "for q, k and v, or gate and up, and the forward pass used one each. Call "
-            "te.convert(model) before training, or pass share_scales=False",
-            stacklevel=4,
+    if not share_scales and (changed := [name for name in ours if amaxes[name] != trained[name]]):
+        raise ValueError(
+            f"{first_of(changed)} was trained with an NVFP4 scale of its own, but is served or "
+            "stored with one for q, k and v, or gate and up. Call te.convert(model) before "
+            "training. Or pass share_scales=True, which rounds such weights anew, or False, which "
+            "keeps them for te.load wherever they are stored apart"
         )
     return amaxes
 
@@ -166,7 +150,7 @@ def export(
     *,
     calibration: Calibration | None = None,
     skip: Skip | Iterable[Skip] | None = None,
-    share_scales: bool = True,
+    share_scales: bool | None = None,
     dtype: torch.dtype | None = None,
     cast_from: torch.dtype | None = None,
     tokenizer: Any = None,
@@ -185,6 +169,7 @@ def export(
             without which a server quantizes only the weights. MXFP8 has no use for them.
         skip: layers to store in high precision, as in `convert`.
         share_scales: give q, k and v, and gate and up, one NVFP4 scale even if training did not.
+            If None, a model that was trained with a scale for each is refused.
         dtype: of the parameters that are not quantized; their own if None. What transformers keeps
             in FP32 is not narrowed.
         cast_from: the dtype in which training handed the weights to their layers. If None, that
@@ -199,7 +184,8 @@ def export(
     spec = _weight_spec(recipe)
     check_choice("format", format, tuple(LAYOUTS))
     check_calibration(calibration)
-    check_bool("share_scales", share_scales)
+    if share_scales is not None:
+        check_bool("share_scales", share_scales)
     check_bool("overwrite", overwrite)
     check_count("max_shard_bytes", max_shard_bytes, 1)
     for name, value in (("dtype", dtype), ("cast_from", cast_from)):
@@ -212,21 +198,25 @@ def export(
 
     with replacing(folder, overwrite) as new:
         layout = LAYOUTS[format]
-        products = _choose(model, skip, layout)
-        sources = mixed_precision.cast_dtypes(products, cast_from)
+        chosen = _choose(model, skip)
+        products = [product for product in chosen if _is_served_quantized(model, product, layout)]
+        _check_choice(model, products, layout)
+        sources = mixed_precision.cast_dtypes(chosen, cast_from)
         for product in products:
             _check_weight(product, spec, sources[product.name])
-        contents = Contents(model, products, sources)
+        contents = Contents(model, products, spec, sources)
         amaxes: dict[str, float] = {}
         inputs: dict[str, float] = {}
         if spec.format == "nvfp4":
-            fused = fused_groups(product.name for product in products) if share_scales else []
-            amaxes = _weight_amaxes(products, fused + contents.joined(), sources)
+            amaxes = _weight_amaxes(products, contents, share_scales)
             if calibration is not None:
                 inputs = _shared(calibrate(model, products, recipe, calibration), contents.joined())
 
-        packed = contents.quantized_entries(layout, spec, amaxes, inputs)
-        write_tensors(new, itertools.chain(contents.plain_entries(dtype), packed), max_shard_bytes)
+        # Ours that are stored in high precision still get the values that training multiplied.
+        rounded = [product for product in chosen if isinstance(product.layer, DenseModule)]
+        plain = contents.plain_entries(dtype, rounded)
+        quantized = contents.quantized_entries(layout, amaxes, inputs)
+        write_tensors(new, itertools.chain(plain, quantized), max_shard_bytes)
 
         quantizes_inputs = spec.format == "mxfp8" or bool(inputs)
         scheme = configs.Scheme(spec.format, quantizes_inputs, contents.ignored())
