@@ -90,6 +90,16 @@ def test_a_gradient_that_starts_late(any_target, before):
     assert_as_current_scaling(layer, x, dy)
 
 
+def test_one_overflow_does_not_freeze_the_scale(device):
+    """GradScaler overflows from time to time, and a frozen scale would clip what follows."""
+    layer = LAYERS["linear"](device=device)
+    x, dy = batch(layer)
+    for factor in (1, torch.inf, 64):
+        train_step(layer, x, DELAYED, factor * dy)
+    scale = layer.fp8_meta["scaling_bwd"].scale[0]
+    torch.testing.assert_close(scale, 57344 / (64 * dy).abs().max())
+
+
 def test_an_expert_that_starts_late(any_target):
     layer = te.GroupedLinear(2, 32, 32, device=any_target)
     x, dy = torch.randn(2, 32, 32, device=any_target)

@@ -12,7 +12,7 @@ struct UpdateScales {
   NVTEScaleUpdate update;
   int lanes;  // that share a tensor
 
-  // Moves past[1..] one step down. Returns this lane's share of their maximum.
+  // Moves past[1..] one step down. Returns this lane's share of their finite maximum.
   TE_HOST_DEVICE float shift(float* past, int lane) const {
     constexpr int kLoads = 8;
     float largest = 0.f;
@@ -21,7 +21,7 @@ struct UpdateScales {
       TE_UNROLL
       for (int i = 0; i < kLoads; ++i) {
         values[i] = first + i * lanes < update.steps ? past[first + i * lanes] : 0.f;
-        largest = fmaxf(largest, values[i]);
+        if (values[i] <= kFloatMax) largest = fmaxf(largest, values[i]);
       }
       sync_warp();
       TE_UNROLL

@@ -11,7 +11,8 @@ from transformer_engine.pytorch.quant.interface import AmaxHistory
 
 
 def amax_of(past: Tensor, most_recent: bool) -> Tensor:
-    return past[:, 0] if most_recent else past.amax(1)
+    """Skips earlier steps that overflowed, which would freeze the scale until they drop out."""
+    return past[:, 0] if most_recent else past.nan_to_num(posinf=0).amax(1).maximum(past[:, 0])
 
 
 def scale_for(amax: Tensor, scale: Tensor, target: float) -> Tensor:
