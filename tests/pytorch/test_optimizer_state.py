@@ -188,6 +188,15 @@ def test_a_row_that_is_zeroed_through_data_leaves_the_other_masters(device, held
     assert_same(optimizer.get_unscaled_state(layer.weight, "master_param"), expected)
 
 
+@pytest.mark.parametrize("recipe", FIVE_RECIPES.values(), ids=FIVE_RECIPES)
+def test_a_quantized_weight_that_is_replaced_through_data_is_kept(device, recipe):
+    (layer, optimizer), (other, _) = trained(device, recipe), trained(device, recipe)
+    layer.weight.data.copy_(other.weight.data)
+    optimizer.param_groups[0]["lr"] = 0.0
+    optimizer.step()
+    torch.testing.assert_close(layer.weight.float(), other.weight.float())
+
+
 def weights_and_masters(device):
     """Of many blocks, short, and empty. Each 16-bit weight is its rounded master."""
     torch.manual_seed(0)

@@ -110,6 +110,7 @@ class QuantizedTensor(QuantizedTensorStorage, StandIn):  # type: ignore[misc]
         ):
             for name, tensor in self._held().items():
                 tensor.copy_(getattr(source, name))
+                torch.autograd.graph.increment_version(tensor)  # which dispatch has switched off
             return
         values = _plain(source).to(self.device)
         values = values if values.dtype in WIDE_DTYPES else values.float()
