@@ -34,6 +34,7 @@ class Pinned:
         self._function = function
         self.has_backward = True  # unless its autograd function turns out to run without gradients
         self._setting, self._precision = STATE.scope.setting, STATE.current_precision()
+        self._attention_backend = this_thread().attention_backend
         self._snapshots = list(STATE.scope.replay or ())
         self._streams = [(each, each.positions()) for each in TRACKERS] if TRACKERS else []
         self.follow_scales()
@@ -61,10 +62,12 @@ class Pinned:
             scope.outer_backward = torch_context.backward_id()
         scope.precision, scope.replay, scope.afterwards = self._precision, self._snapshots, set()
         later = [(tracker, tracker.move_to(positions)) for tracker, positions in self._streams]
+        own_backend, thread.attention_backend = thread.attention_backend, self._attention_backend
         try:
             result = function(*args, **kwargs)
         finally:
             thread.leave(scope)
+            thread.attention_backend = own_backend
             for tracker, positions in later:
                 tracker.move_to(positions)
         for task in scope.afterwards:
