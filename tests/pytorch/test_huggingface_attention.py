@@ -119,10 +119,20 @@ def test_documents_that_only_position_ids_separate(kind, cache, problems):
     assert all(p.packed and not p.extras for p in problems)
 
 
-def test_documents_in_a_model_that_gives_attention_no_position_ids():
+@pytest.mark.parametrize("way", ["cache", "static cache", "padding", "compiled with padding"])
+@torch.no_grad()
+def test_documents_in_a_model_that_gives_attention_no_position_ids(way):
     (eager, ours), tokens = pair("persimmon"), torch.randint(3, 100, (1, 24))
-    got = ours(tokens, position_ids=positions_of(9, 15), use_cache=True).logits
-    assert_close(got[:, 9:], eager(tokens[:, 9:]).logits, **CLOSE)
+    given = {"position_ids": positions_of(2, 7, 15), "use_cache": True}
+    if way == "static cache":
+        given["past_key_values"] = transformers.StaticCache(ours.config, 30)
+    if "padding" in way:
+        given["attention_mask"] = (torch.arange(24)[None] > 1).long()
+    if "compiled" in way:
+        torch.compiler.reset()
+        ours = torch.compile(ours, fullgraph=True, backend="eager")
+    expected = [eager(part).logits for part in tokens[:, 2:].split([7, 15], 1)]
+    assert_close(ours(tokens, **given).logits[:, 2:], torch.cat(expected, 1), **CLOSE)
 
 
 def test_padding_is_no_new_document():
@@ -183,14 +193,15 @@ def test_a_padded_batch_takes_a_fused_kernel_through_block_lists(device, problem
     assert [p.extras for p in problems] == [("blocks",)]
 
 
-def test_a_compiled_model_keeps_its_kernel_and_refuses_documents_that_it_cannot_see(problems):
-    (eager, ours), tokens = pair("llama"), torch.randint(3, 100, (1, 24))
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_a_compiled_model_keeps_its_kernel_and_never_mixes_documents(kind, problems):
+    (eager, ours), tokens = pair(kind), torch.randint(3, 100, (1, 24))
     torch.compiler.reset()
     compiled = torch.compile(ours, fullgraph=True, backend="eager")
     with torch.no_grad():
         got = compiled(tokens, position_ids=positions_of(24)).logits
         assert_close(got, eager(tokens).logits, **CLOSE)
-        if not any(p.extras for p in problems):  # earlier transformers compile with a mask
+        if not any(p.extras for p in problems):  # a window or earlier transformers make a mask
             with pytest.raises(RuntimeError, match="position_ids start again"):
                 compiled(tokens, position_ids=positions_of(9, 15))
         else:

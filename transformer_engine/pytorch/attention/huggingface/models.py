@@ -16,6 +16,10 @@ _ADDITIVE = 0  # as eager attention's: it may add one to scores, and takes None 
 _BOOLEAN = 1  # it may build a mask of its own from ours, and lose causality if it gets None
 _OPTIONAL = 2  # it leaves masks to the attention function, and its modules' `is_causal` is right
 
+# In compiled or captured code: where documents start in the running pass, if no mask says so. It
+# is for the attention of models that do not hand position_ids down.
+UNMASKED_STARTS: list[Tensor] = []
+
 
 def _is_table_of_attention_classes(value: object) -> bool:
     return isinstance(value, dict) and isinstance(value.get("eager"), type)
@@ -79,6 +83,20 @@ def is_causal(module: torch.nn.Module) -> bool:
     return config is None or bool(_masks_for(type(config)) != _ADDITIVE)
 
 
+def _keeping_documents_apart(
+    masks: Any, numbers: Tensor, arguments: dict[str, Any]
+) -> dict[str, Any]:
+    """Returns the arguments of a mask, from each token's document number. Padding has 0."""
+    spare_keys = max(arguments["kv_length"] - numbers.shape[1], 0)
+    documents = torch.nn.functional.pad(numbers, (0, spare_keys)).cummax(1).values
+    same_document = masks.packed_sequence_mask_function(documents)
+    return {
+        "attention_mask": numbers > 0,
+        "mask_function": masks.and_masks(arguments["mask_function"], same_document),
+        "allow_is_causal_skip": False,
+    }
+
+
 def mask_function(masks: Any) -> Callable[..., Tensor | None]:
     """Makes the function that gives a model its mask, from transformers' `masking_utils`."""
 
@@ -94,6 +112,9 @@ def mask_function(masks: Any) -> Callable[..., Tensor | None]:
             has_spare_keys = arguments.get("kv_length") != queries
             if has_spare_keys or (needed == _BOOLEAN and not torch.compiler.is_compiling()):
                 arguments["allow_is_causal_skip"] = False
+        numbers = arguments.get("attention_mask")
+        if numbers is not None and numbers.dtype == torch.int64:
+            arguments.update(_keeping_documents_apart(masks, numbers, arguments))
         made: Tensor | None = make(*positional, **arguments)
         return made
 

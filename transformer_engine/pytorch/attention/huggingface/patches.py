@@ -9,9 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from transformer_engine.pytorch.attention.huggingface.layouts import restarts
-from transformer_engine.pytorch.attention.huggingface.models import calls_registered_attention
+from transformer_engine.pytorch.attention.huggingface.models import (
+    UNMASKED_STARTS,
+    calls_registered_attention,
+)
 from transformer_engine.pytorch.attention.readings import can_read
 
 _NAMES: set[str] = set()  # under which our attention is registered
@@ -35,38 +39,54 @@ def _let_models_keep_their_attention(model_base: Any) -> None:
     model_base.get_correct_attn_implementation = choose_or_keep
 
 
-def _documents_beside_empty_cache(arguments: dict[str, Any]) -> Tensor | None:
-    """The number of each token's document, if position_ids mark several."""
-    cache = arguments.get("cache", arguments.get("past_key_values"))
-    positions = arguments.get("position_ids")
-    if cache is None or getattr(cache, "is_compileable", False):  # a static one has more keys
+def _document_starts(arguments: dict[str, Any], mask: Tensor | None) -> Tensor | None:
+    """Returns [b, s] booleans that mark where position_ids start again, or None if they cannot."""
+    cache, positions = arguments["cache"], arguments.get("position_ids")
+    if not isinstance(positions, Tensor) or positions.dim() != 2 or positions.shape[1] < 2:
         return None
-    if arguments["attention_mask"] is not None or not isinstance(positions, Tensor):
+    cached = 0 if cache is None else cache.get_seq_length()
+    if (isinstance(cached, Tensor) and not can_read(cached)) or cached:
         return None
-    if positions.dim() != 2 or positions.shape[1] < 2 or not can_read(positions):
-        return None
-    starts = restarts(positions, None)
-    if not starts.any() or cache.get_seq_length():
-        return None
-    embeds = arguments["inputs_embeds" if "inputs_embeds" in arguments else "input_embeds"]
-    return starts.cumsum(1).expand(len(embeds), -1)
+    if mask is None:
+        starts = restarts(positions, None)
+    else:
+        real = mask[:, : positions.shape[1]]
+        lowest = positions.where(real, torch.iinfo(positions.dtype).max).amin(1, keepdim=True)
+        starts = real & (positions == lowest) & (real.cumsum(1) > 1)
+    return None if can_read(starts) and not starts.any() else starts
 
 
-def _mask_documents_beside_a_cache(masks: Any) -> None:
-    """transformers masks packed documents only without a cache, but models make one by default.
+def _mask_packed_documents(masks: Any) -> None:
+    """transformers masks packed documents only if there is no cache and no padding mask.
 
     The attention function cannot always make up for that: some models give it no position_ids.
+    Where transformers cannot take the documents' numbers, they reach our mask function in place of
+    the padding mask, which is otherwise boolean.
     """
     prepare = masks._preprocess_mask_arguments
-    signature = inspect.signature(prepare)
+    # Its releases differ in these two names.
+    newer = {"past_key_values": "cache", "input_embeds": "inputs_embeds"}
+    names = [newer.get(name, name) for name in inspect.signature(prepare).parameters][1:]
 
     @functools.wraps(prepare)
     def prepare_with_documents(config: Any, *rest: Any, **named: Any) -> Any:
         is_done, mask, documents, *sizes = prepare(config, *rest, **named)
-        is_ours = not torch.compiler.is_compiling() and config._attn_implementation in _NAMES
-        if is_ours and not is_done and documents is None:
-            arguments = signature.bind(config, *rest, **named).arguments
-            documents = _documents_beside_empty_cache(arguments)
+        arguments = dict(zip(names, rest, strict=False))
+        arguments.update({newer.get(name, name): value for name, value in named.items()})
+        UNMASKED_STARTS[:] = []
+        is_open = not is_done and documents is None and config._attn_implementation in _NAMES
+        if not is_open or (starts := _document_starts(arguments, mask)) is None:
+            return is_done, mask, documents, *sizes
+        numbers = starts.cumsum(1).expand(arguments["inputs_embeds"].shape[0], -1) + 1
+        if mask is not None:
+            mask = pad(numbers, (0, mask.shape[1] - numbers.shape[1])) * mask
+        elif not can_read(starts):
+            # A mask would cost the mask-free kernels, and nearly always there is one document.
+            UNMASKED_STARTS[:] = [starts]
+        elif getattr(arguments["cache"], "is_compileable", False):  # it has more keys than tokens
+            mask = numbers
+        else:
+            documents = numbers
         return is_done, mask, documents, *sizes
 
     masks._preprocess_mask_arguments = prepare_with_documents
@@ -76,5 +96,5 @@ def patch_for(name: str, model_base: Any, masks: Any) -> None:
     """`model_base` is transformers' PreTrainedModel, and `masks` its masking_utils."""
     if not _NAMES:
         _let_models_keep_their_attention(model_base)
-        _mask_documents_beside_a_cache(masks)
+        _mask_packed_documents(masks)
     _NAMES.add(name)
