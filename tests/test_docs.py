@@ -11,11 +11,14 @@ import pytest
 from benchmarks import plots
 
 ROOT = Path(__file__).resolve().parents[1]
-SAMPLES = [
-    pytest.param(code, id=f"{page.name}-{number}")
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+PAGES = (ROOT / "tests/released/samples.md", ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+# A released sample must keep running. It runs once if the manual still has it.
+_IDS = {
+    code: f"{page.name}-{number}"
+    for page in PAGES
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
-]
+}
+SAMPLES = [pytest.param(code, id=name) for code, name in _IDS.items()]
 
 
 def test_there_are_samples():

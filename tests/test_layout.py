@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import pkgutil
 import re
 import subprocess
 import sys
@@ -64,6 +65,9 @@ PINNED = """
     pytorch.tensor.mxfp8_tensor pytorch.tensor.nvfp4_tensor pytorch.tensor.quantized_tensor
     pytorch.tensor.utils
 """
+# Paragraphs of a path and its members: what release 0.1.0 exported or showed in its manual, and
+# what Megatron 0.16 imported from it.
+RELEASED = (Path(__file__).parent / "released/names.txt").read_text("utf-8").split("\n\n")
 
 
 def ranks(order):
@@ -149,3 +153,17 @@ def test_a_pinned_module_imports(name):
     pytest.importorskip("flax" if ".jax" in name else "torch")
     # A folder that a move leaves behind would import too, as a namespace package without a file.
     assert importlib.import_module(name).__file__
+
+
+@pytest.mark.parametrize("paragraph", RELEASED, ids=lambda paragraph: paragraph.split()[0])
+def test_released_names_still_resolve(paragraph):
+    path, *members = paragraph.split()
+    pytest.importorskip("flax" if ".jax" in path else "torch")
+    for member in members:
+        assert pkgutil.resolve_name(f"{path}.{member}") is not None
+
+
+@pytest.mark.parametrize("name", ["constants", "cpu_offload", "ep", "triton", "utils"])
+def test_modules_that_megatron_takes_for_features_do_not_exist(name):
+    assert not any((PACKAGE / "pytorch").glob(f"{name}.py"))
+    assert not (PACKAGE / "pytorch" / name).exists()
