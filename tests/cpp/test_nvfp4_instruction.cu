@@ -3,7 +3,7 @@
 #include <array>
 
 #include "attention_support.h"
-#include "fused_attn/nvfp4/products.cuh"
+#include "fused_attn/nvfp4/mma.cuh"
 
 namespace {
 
@@ -24,7 +24,7 @@ __global__ void multiply_panels(const Panel* panels, float* product) {
     const uint32_t a_scales = lane % 4 < 2 ? load_scales(shared[0], row, left) : kNanScales;
     for (int col = 0; col < 64; col += 16) {
       const Matrices b = load_codes(shared[1], col, right);
-      Sums<16, 16> sums;
+      Accumulator<16, 16> sums;
       sums.for_each([](float& sum, int, int) { sum = 1; });
       for (int n = 0; n < 2; ++n) {
         const uint32_t b_scales =

@@ -45,7 +45,7 @@ if("90a" IN_LIST archs)
   add_family(sm90 kNVTEAttnSm90 90a)
 endif()
 file(CONFIGURE OUTPUT kernels.inc CONTENT "${rows}")
-add_kernels(attention_kernels "${archs}" batch.cu blocks.cu launch.cu tensor_map.cu)
+add_kernels(attention_kernels "${archs}" batch.cu blocks.cu launch.cu ../tile/tensor_map.cu)
 
 # The quantized families have tables of their own, in their launch.cu.
 set(nvfp4_widths 64 128)

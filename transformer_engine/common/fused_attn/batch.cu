@@ -8,10 +8,10 @@ namespace {
 
 // A third of the H100's L2 cache, whose two halves each keep their own copy of what they read.
 constexpr int64_t kCacheBudget = 16 << 20;
-constexpr int64_t kHeadsToFillCard = 192;
+constexpr int64_t kHeadsToFillGpu = 192;
 
-// Copies starts so that they rise from 0 to `rows` whatever the caller's values, and so that rows
-// before the first sequence and after the last belong to empty ones.
+// Copies cu_seqlens, clamped so that they rise from 0 to `rows` whatever the caller passed. Rows
+// before the first sequence and after the last go to two sequences of length 0.
 __device__ void clean_starts(const int* given, const Sequences& to) {
   auto* const starts = const_cast<int*>(to.starts);
   int highest = 0;
@@ -34,7 +34,7 @@ __device__ void clean_lengths(const int* given, const Sequences& to) {
   }
 }
 
-// One warp.
+// Resets the tile counter and describes packed sequences. It runs as one warp.
 __global__ void prepare_kernel(const Batch batch, const NVTEAttnTensors tensors) {
   if (lane_index() == 0) *batch.taken = 0;
   if (!batch.queries.packed) return;
@@ -89,9 +89,9 @@ TileOrder order_tiles(const Batch& batch, const Sequences& tiled, int tile_rows,
                       const Sequences& streamed, int64_t row_bytes, bool last_tile_first) {
   const int64_t length = ceil_div(streamed.rows, streamed.packed ? streamed.batch - 2 : 1);
   const int64_t fitting = has_uneven_tiles(batch) ? kCacheBudget / (length * row_bytes) : 1;
-  // With lists, a head's short tiles may all wait their turns behind one long one. So heads enough
-  // to fill the card go together, whatever that costs the cache.
-  const int64_t wanted = batch.lists.turns ? std::max(fitting, kHeadsToFillCard) : fitting;
+  // In a deterministic sparse backward pass, a head's short tiles may all wait behind one long
+  // tile. So enough heads to fill the GPU run together, even if they exceed the L2 cache.
+  const int64_t wanted = batch.lists.turns ? std::max(fitting, kHeadsToFillGpu) : fitting;
   const int64_t group = std::clamp<int64_t>(wanted, 1, tiled.planes() * heads);
   return {uint32_t(tiled.planes()), uint32_t(heads), uint32_t(tiled.tiles(tile_rows)),
           uint32_t(group), last_tile_first};

@@ -1,4 +1,4 @@
-// What the launches of all attention kernels share: the batch's description, and its tiles' order.
+// Host code that all attention launches share: the batch's description, tensor maps and tile order.
 #pragma once
 
 #include <algorithm>
@@ -9,24 +9,39 @@
 
 namespace te::attn {
 
-// Fails if the card is not among the targets that the attention kernels were built for.
+// Fails if the attention kernels were not built for this GPU.
 void require_target(int device);
 int multiprocessors(int device);
 
-// Everything but the order and the lists. Kernels can read it once `prepare` has run.
+// Fills in a Batch except for its order and its lists. Kernels can read it once `prepare` has run.
 Batch describe_batch(const NVTEAttnProblem& problem, const NVTEAttnTensors& tensors,
                      Workspace& workspace);
 void prepare(const Batch& batch, const NVTEAttnTensors& tensors, cudaStream_t stream);
+
+// A tensor map over (column, row, head, plane), for tiles of `tile_rows` x `tile_cols`.
+inline TensorMap map_rows(int device, const Rows& rows, const Sequences& sequences, int heads,
+                          int tile_rows, int tile_cols) {
+  const NVTEAttnTensor& strided = rows.tensor;
+  const GlobalTensor tensor{strided.data,
+                            rows.width,
+                            {sequences.rows, strided.row_stride},
+                            {heads, strided.head_stride},
+                            {sequences.planes(), strided.batch_stride}};
+  return make_tensor_map(card(device).compute_capability, tensor,
+                         box_for_tile(2, tile_rows, tile_cols));
+}
 
 inline bool has_uneven_tiles(const Batch& batch) {
   return batch.window.right != Window::kUnbounded;
 }
 
-// `row_bytes` is what a head's tiles share in the cache, for each row of `streamed`.
+// Orders the tiles for L2 reuse. `row_bytes` is how much data the tiles of one head share for each
+// row of `streamed`.
 TileOrder order_tiles(const Batch& batch, const Sequences& tiled, int tile_rows, int heads,
                       const Sequences& streamed, int64_t row_bytes, bool last_tile_first);
 
-// The first row of the problem's type that holds both head sizes. There must be one.
+// Returns the table's first row that has the problem's dtype and holds both head sizes. There must
+// be such a row.
 template <class Kernels, size_t kRows>
 const Kernels& narrowest(const Kernels (&table)[kRows], const NVTEAttnProblem& problem) {
   return *std::find_if(table, table + kRows, [&](const Kernels& kernels) {

@@ -53,7 +53,7 @@ Lists lists_by_key(const NVTEAttnProblem& problem, Workspace& workspace) {
   return {problem, problem.rows_kv, room, problem.deterministic != 0, workspace};
 }
 
-// What one of the lists is for.
+// The plane, head and block of rows that a list belongs to.
 struct Place {
   uint32_t index;
   int plane, head, block;
@@ -85,7 +85,7 @@ class Entries {
 
   __device__ int count() const { return count_; }
 
-  // An entry whose pattern does not exist names no block.
+  // An entry whose pattern does not exist is treated as out of range.
   __device__ Visit operator[](int entry) const {
     const int* const chosen = given_.blocks.pattern_indices;
     const int pattern = chosen ? chosen[first_ + entry] : Visit::kWhole;
@@ -170,7 +170,7 @@ __global__ void __launch_bounds__(32 * kWarps)
   writer.finish();
 }
 
-// Where `block` stands among `count` rising visits, or -1.
+// Returns the index of `block` among `count` sorted visits, or -1.
 __device__ int find(const Visit* visits, int count, int block) {
   for (int low = 0, high = count; low < high;) {
     const int middle = (low + high) / 2, found = visits[middle].block;
@@ -180,8 +180,8 @@ __device__ int find(const Visit* visits, int count, int block) {
   return -1;
 }
 
-// A block of keys looks itself up in the list of each block of queries. Its place there is its
-// turn.
+// Transposes the lists: each block of keys searches for itself in the list of every block of
+// queries. Its index there is its turn in the deterministic dQ accumulation.
 __global__ void __launch_bounds__(32 * kWarps)
     transpose_lists_kernel(const __grid_constant__ Lists lists, const Batch batch,
                            const BlockLists by_query) {

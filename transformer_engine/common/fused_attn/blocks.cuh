@@ -1,4 +1,4 @@
-// From a caller's block lists to the kernels'.
+// Converts a caller's block lists to the kernels' BlockLists.
 #pragma once
 
 #include "fused_attn/kernels.cuh"
@@ -6,7 +6,7 @@
 
 namespace te::attn {
 
-// The blocks that hold some of these rows.
+// The range of blocks that overlap these rows.
 TE_HOST_DEVICE Range blocks_of(Range rows) {
   return {rows.begin / kBlock, (rows.end + kBlock - 1) / kBlock};
 }

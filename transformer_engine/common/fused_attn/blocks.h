@@ -1,4 +1,5 @@
-// Block lists as the kernels read them: checked, sorted, and turned to suit the pass.
+// Block-sparse lists as the kernels read them: checked, sorted, and transposed for the backward
+// pass.
 #pragma once
 
 #include <transformer_engine/fused_attn.h>
@@ -20,8 +21,9 @@ struct Visit {
   int pattern;  // or kWhole
 };
 
-// Rows are queries in the forward pass, and keys in the backward pass, patterns included. A list
-// rises strictly, and holds only blocks of which the Mask lets some row see some column.
+// For each block of rows, the blocks of columns to visit. In both the lists and the patterns, rows
+// are queries in the forward pass and keys in the backward pass. A list is strictly increasing, and
+// omits blocks that the Mask hides entirely.
 struct BlockLists {
   const int* counts;    // [plane, query head, block of rows]; null if attention is dense
   const Visit* visits;  // the same, times `width`

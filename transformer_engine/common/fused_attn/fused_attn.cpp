@@ -8,7 +8,7 @@ using namespace te::attn;
 
 namespace {
 
-// The host's loops or the GPU's kernels.
+// An implementation of attention: the host's loops or the GPU's kernels.
 struct Side {
   decltype(&attn::require_kernels) require_kernels;
   decltype(&attn::workspace_size) workspace_size;
@@ -16,7 +16,7 @@ struct Side {
   decltype(&attn::backward) backward;
 };
 
-// Fails if that side cannot run the problem.
+// Returns the implementation for the problem's device. Fails if it cannot run the problem.
 const Side& side_for(const NVTEAttnProblem& problem) {
   static constexpr Side kGpu{require_kernels, workspace_size, forward, backward};
   static constexpr Side kHost{host::require_kernels, host::workspace_size, host::forward,

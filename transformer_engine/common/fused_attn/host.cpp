@@ -1,6 +1,6 @@
-// A task owns a tile of one head's queries or keys, holds it in FP32, and visits the rows of the
-// other side that it sees. No two tasks write the same row, so the bits never depend on the
-// threads.
+// Attention on the host. A task owns a tile of one head's queries or keys, holds it in FP32, and
+// visits the keys or queries that the mask pairs it with. No two tasks write the same row, so the
+// result does not depend on the number of threads.
 #include "fused_attn/host.h"
 
 #include <algorithm>

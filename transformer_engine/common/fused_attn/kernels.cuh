@@ -1,27 +1,17 @@
-// What the launching code and the kernels know of each other.
+// The arguments of the 16-bit attention kernels, and the table entries that describe the kernels.
 #pragma once
 
 #include <transformer_engine/fused_attn.h>
 
 #include "fused_attn/blocks.h"
-#include "fused_attn/fragments.cuh"
+#include "fused_attn/rows.cuh"
+#include "tile/tensor_map.h"
 
 namespace te::attn {
 
-// A block is a warpgroup that holds the producer warp, and two of consumers.
-constexpr int kGroupThreads = 128, kConsumers = 2 * kGroupThreads;
-constexpr int kThreads = kGroupThreads + kConsumers;
-
-// A CUtensorMap over (column, row, head, plane), whose own alignment MSVC refuses in an argument.
-struct alignas(64) TensorMap {
-  uint64_t opaque[16];
-};
-
-TensorMap make_tensor_map(int device, const Rows& rows, const Sequences& sequences, int heads,
-                          int box_rows, int box_cols);
-
-// A tile is stored as panels of this many columns, each one box of the copy engine.
-TE_HOST_DEVICE constexpr int panel_width(int cols) { return cols % 64 == 0 ? 64 : 32; }
+// A thread block has three warpgroups: one that holds the producer warp, and two of consumers.
+constexpr int kConsumers = 2 * kWarpgroupThreads;
+constexpr int kThreads = kWarpgroupThreads + kConsumers;
 
 struct Batch {
   Sequences queries, keys;
@@ -46,7 +36,8 @@ struct ForwardArguments {
   float* lse;
 };
 
-// The backward pass's workspace, indexed by query tile: [plane, head, tile].
+// The backward pass's workspace, indexed by query tile: [plane, head, tile]. A row's two terms are
+// added to its scores and to its dP.
 struct QueryTiles {
   int per_head;
   float* terms;  // [2, rows]: -log2(sum of exponentials), then dlse - rowsum(dO * O)
@@ -58,11 +49,11 @@ struct BackwardArguments {
   TensorMap q, k, v, dout;
   Batch batch;
   QueryTiles tiles;
-  int members;  // how many query heads of a group one block sums
-  Rows dk, dv;  // one head for each of those sums
+  int members;  // how many query heads of a GQA group one block sums over
+  Rows dk, dv;  // one head for each such set of query heads
 };
 
-// For adding up dK or dV where several blocks share a group.
+// For adding up partial dK or dV, where several blocks share a GQA group.
 struct PartArguments {
   Rows parts, whole;
   int planes, rows, heads, parts_per_head;
@@ -94,7 +85,8 @@ struct Kernels {
   void (*before_backward)(RowArguments);
   void (*after_backward)(RowArguments);
   void (*add_parts)(PartArguments);
-  // For block lists, if the two above do not take them. The backward one has the same tiles.
+  // The kernels for block-sparse attention, if `forward` and `backward` do not serve it. The two
+  // backward kernels have the same tile sizes.
   Kernel<ForwardArguments> sparse_forward{};
   Kernel<BackwardArguments> sparse_backward{};
 };

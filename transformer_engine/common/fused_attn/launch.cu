@@ -30,7 +30,7 @@ NVTEAttnKernels choose_family(const NVTEAttnProblem& problem) {
   return capability == 90 ? kNVTEAttnSm90 : kNVTEAttnSm120;
 }
 
-// The narrowest that hold both head sizes. The copy engine pads them with zeros.
+// Returns the narrowest kernels that hold both head sizes. TMA pads the rows with zeros.
 const Kernels& choose_kernels(const NVTEAttnProblem& problem, bool backward) {
   static const Built table[] = {
 #include "kernels.inc"
@@ -55,17 +55,17 @@ const Kernel& choose(const NVTEAttnProblem& problem, const Kernel& dense, const 
   return problem.list_width != 0 && sparse.function ? sparse : dense;
 }
 
-// Into how many parts the backward pass splits each group of query heads: the fewest that keep the
-// card busy. One part needs no further pass, but with few KV heads it makes too few tiles.
+// Returns how many blocks share each GQA group in the backward pass: the fewest that keep the GPU
+// busy. A single block needs no pass to add up dK and dV, but with few KV heads it leaves too few
+// tiles.
 int count_parts(const NVTEAttnProblem& problem, const Batch& batch) {
-  const int64_t card_size = multiprocessors(problem.device);
+  const int64_t sm_count = multiprocessors(problem.device);
   const int64_t tiles = batch.keys.planes() * problem.kv_heads *
                         ceil_div(problem.rows_kv, choose_kernels(problem, true).backward.keys);
   for (int parts = 1; parts < batch.group; ++parts) {
     if (batch.group % parts != 0) continue;
     // The longest causal tile takes twice the average, and even tiles run in whole waves.
-    const int64_t room =
-        has_uneven_tiles(batch) ? 2 * card_size : round_up(tiles * parts, card_size);
+    const int64_t room = has_uneven_tiles(batch) ? 2 * sm_count : round_up(tiles * parts, sm_count);
     if (tiles * parts >= 0.85 * room) return parts;
   }
   return batch.group;
@@ -100,19 +100,19 @@ void launch_small(void (*kernel)(Arguments), const Arguments& arguments, int64_t
   check_launch("a pass around the attention's backward kernel");
 }
 
-// The maps of q, k, v and dout for a kernel's tiles.
+// Makes the tensor maps of q, k, v and dout for a kernel's tiles.
 struct Maps {
   const NVTEAttnProblem& problem;
   const Batch& batch;
-  int panel;
+  int tile_cols;
 
   TensorMap of_queries(const NVTEAttnTensor& tensor, int64_t width, int rows) const {
-    return make_tensor_map(problem.device, {tensor, int(width)}, batch.queries, batch.heads, rows,
-                           panel);
+    return map_rows(problem.device, {tensor, int(width)}, batch.queries, batch.heads, rows,
+                    tile_cols);
   }
   TensorMap of_keys(const NVTEAttnTensor& tensor, int64_t width, int rows) const {
-    return make_tensor_map(problem.device, {tensor, int(width)}, batch.keys, int(problem.kv_heads),
-                           rows, panel);
+    return map_rows(problem.device, {tensor, int(width)}, batch.keys, int(problem.kv_heads), rows,
+                    tile_cols);
   }
 };
 
@@ -145,7 +145,7 @@ void forward(const NVTEAttnProblem& problem, const NVTEAttnTensors& tensors, voi
   batch.order =
       order_tiles(batch, batch.queries, kernel.queries, batch.heads, batch.keys, row_bytes, true);
 
-  const Maps maps{problem, batch, panel_width(kernels.width)};
+  const Maps maps{problem, batch, kernels.width};
   const ForwardArguments arguments{maps.of_queries(tensors.q, problem.head_dim, kernel.queries),
                                    maps.of_keys(tensors.k, problem.head_dim, kernel.keys),
                                    maps.of_keys(tensors.v, problem.head_dim_v, kernel.keys),
@@ -172,7 +172,7 @@ void backward(const NVTEAttnProblem& problem, const NVTEAttnTensors& tensors,
   batch.order = order_tiles(batch, batch.keys, kernel.keys, kv_heads * parts, batch.queries,
                             8 * kernels.width, false);
 
-  const Maps maps{problem, batch, panel_width(kernels.width)};
+  const Maps maps{problem, batch, kernels.width};
   const BackwardArguments arguments{maps.of_queries(tensors.q, width, kernel.queries),
                                     maps.of_keys(tensors.k, width, kernel.keys),
                                     maps.of_keys(tensors.v, width_v, kernel.values),

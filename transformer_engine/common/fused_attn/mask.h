@@ -49,8 +49,8 @@ struct Mask {
     return {most(first + count - 1 + low, 0), least(first + high + 1, cols)};
   }
 
-  // The tile of `size` rows at `first` sees a run of columns that starts at `col`. This counts the
-  // earlier tiles that see that run too.
+  // Given that the tile of `size` rows at `first` sees the column tile at `col`, returns how many
+  // earlier row tiles see that column tile too.
   TE_HOST_DEVICE int tiles_before(int first, unsigned size, int col) const {
     return first / size - most(col - high, 0) / size;
   }

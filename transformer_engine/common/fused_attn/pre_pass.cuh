@@ -1,5 +1,5 @@
-// What the passes that quantize Q, K and V share. The order of the sums is that of
-// backends/reference/quantized, and part of the formats.
+// What the FP8 and NVFP4 pre-passes share as they quantize Q, K and V. The order of the sums is
+// part of the formats, and matches the PyTorch reference.
 #pragma once
 
 #include "cast/job.h"
@@ -22,13 +22,13 @@ TE_HOST_DEVICE int64_t count_tiles(const Sequences& side, int64_t heads) {
   return side.planes() * heads * side.tiles(kTokens);
 }
 
-// A block's tile, in a grid that has those of Q, then of K, then of V.
+// The tile that this thread block quantizes. The grid covers the tiles of Q, then K, then V.
 template <int kTokens>
 struct InputTile {
   enum { kQueries, kKeys, kValues } tensor;
   int plane, sequence, head, row;
   Span span;
-  bool needed;  // by some product
+  bool needed;  // whether attention will read it
 
   __device__ __forceinline__ explicit InputTile(const Batch& batch) {
     const unsigned of_q = count_tiles<kTokens>(batch.queries, batch.heads);
@@ -48,7 +48,8 @@ struct InputTile {
   }
 };
 
-// Channels from `col` of one head of a sequence's row; zeros outside the sequence or head.
+// Loads kCount channels from `col` of one token and head. Outside the sequence or head they are
+// zero.
 template <int kCount = 8>
 __device__ __forceinline__ Pack<uint32_t, kCount / 2> load_channels(const Rows& rows, int plane,
                                                                     int head, Span span, int row,
@@ -60,10 +61,10 @@ __device__ __forceinline__ Pack<uint32_t, kCount / 2> load_channels(const Rows& 
 }
 
 constexpr int kSampleRows = 256, kSampleChannels = 8;
-// A value that is so many mean deviations from the mean is an outlier.
+// A value is an outlier if it is this many mean absolute deviations from the mean.
 constexpr float kOutlierDeviations = 16;
 
-// Of a warp's kSampleRows values, by adding halves to each other.
+// Accumulator a warp's kSampleRows values, pairwise in a fixed order.
 __device__ __forceinline__ float sum_of_sample(float (&values)[kSampleRows / 32]) {
   TE_UNROLL
   for (int half = kSampleRows / 64; half > 0; half /= 2) {
@@ -122,7 +123,7 @@ __device__ __forceinline__ void estimate(const Rows& rows, int plane, int head, 
   }
 }
 
-// In these two, the strips of a row of kWidth lie on neighbouring lanes.
+// In the next two functions, neighbouring lanes hold the strips of one row of kWidth.
 
 template <int kWidth>
 __device__ __forceinline__ float inner_product(const Strip& a, const Strip& b) {
@@ -134,7 +135,7 @@ __device__ __forceinline__ float inner_product(const Strip& a, const Strip& b) {
   return sum;
 }
 
-// Each row times Sylvester's Hadamard matrix over sqrt(kWidth).
+// Multiplies each row by Sylvester's Hadamard matrix, divided by sqrt(kWidth).
 template <int kWidth>
 __device__ __forceinline__ void rotate(Strip& strip) {
   static_assert(kWidth == 64 || kWidth == 128);
@@ -149,7 +150,8 @@ __device__ __forceinline__ void rotate(Strip& strip) {
   scale_strip(strip, kWidth == 64 ? 0.125f : 0.08838834764831845f);
 }
 
-// The largest of a block's amaxes, or one that is not finite. Every thread calls this, once.
+// Returns the largest amax in the block, which is not finite if any is not. Every thread must call
+// this, and only once.
 template <int kWarps>
 __device__ __forceinline__ float amax_of_block(float amax, uint32_t (&shared)[kWarps]) {
   const uint32_t of_warp = __reduce_max_sync(kWholeWarp, bits_of(amax));

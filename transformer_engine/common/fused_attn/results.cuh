@@ -1,7 +1,7 @@
-// Writes a warp's rows of the forward pass.
+// The forward epilogue: writes a warp's rows of the output and of the log-sum-exp.
 #pragma once
 
-#include "fused_attn/pipeline.cuh"
+#include "fused_attn/producer.cuh"
 #include "fused_attn/softmax.cuh"
 
 namespace te::attn {
@@ -24,7 +24,8 @@ __device__ __forceinline__ void write_lse(const Arguments& arguments, const Work
 
 template <class T, int kRows, int kWidth, class Arguments, class Softmax>
 __device__ __forceinline__ void write_output(const Arguments& arguments, const Work& work, int row,
-                                             Sums<kRows, kWidth>& out, const Softmax& softmax) {
+                                             Accumulator<kRows, kWidth>& out,
+                                             const Softmax& softmax) {
   const auto normalizer = [&](int i) { return softmax.normalizer(i); };
   store_rows<T>(out, normalizer, arguments.out, work.plane, work.head, work.queries, row);
   __syncwarp();

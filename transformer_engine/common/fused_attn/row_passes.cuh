@@ -1,4 +1,4 @@
-// The small kernels before and after the backward one.
+// The small kernels that run before and after the backward kernel.
 #pragma once
 
 #include "fused_attn/kernels.cuh"
@@ -46,7 +46,7 @@ __device__ __forceinline__ float dot(uint4 a, uint4 b) {
   return pair(a.x, b.x) + pair(a.y, b.y) + pair(a.z, b.z) + pair(a.w, b.w);
 }
 
-// Fills the terms, and clears the sums and the turns.
+// Computes each query row's terms (see QueryTiles), and zeroes the FP32 dQ and the turn counters.
 template <class T, int kWidth, int kQueries>
 __global__ void __launch_bounds__(kSmallThreads)
     before_backward_kernel(const __grid_constant__ RowArguments arguments) {
@@ -66,10 +66,10 @@ __global__ void __launch_bounds__(kSmallThreads)
     };
     TE_UNROLL
     for (int first = 0; first < kWidth / 8; first += 4) {
-      const int piece = first + lane_index() % 4;
-      const bool inside = 8 * piece < arguments.out.width;
-      delta[i] += dot<T>(inside ? line(arguments.out)[piece] : uint4{},
-                         inside ? line(arguments.dout)[piece] : uint4{});
+      const int chunk = first + lane_index() % 4;
+      const bool inside = 8 * chunk < arguments.out.width;
+      delta[i] += dot<T>(inside ? line(arguments.out)[chunk] : uint4{},
+                         inside ? line(arguments.dout)[chunk] : uint4{});
     }
   }
   float* const terms = tiles.terms + size_t{slice.tile} * 2 * kQueries + slice.row_in_tile;
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kSmallThreads)
     const int own = 8 * i + lane_index() / 4;
     const float sum = quad_sum(delta[i]);
     if (lane_index() % 4 != 0) continue;
-    // A row that saw nothing gets weights of 0.
+    // A row that saw no key gets probabilities of 0.
     const bool blind = lse[i] == minus_infinity();
     terms[own] = blind ? lse[i] : -lse[i] * kLog2E;
     terms[kQueries + own] = blind ? 0 : dlse[i] - sum;
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kSmallThreads)
     after_backward_kernel(const __grid_constant__ RowArguments arguments) {
   const RowSlice<kQueries> slice(arguments);
   if (slice.row >= slice.span.extent) return;
-  Sums<16, kWidth> dq;
+  Accumulator<16, kWidth> dq;
   TE_UNROLL
   for (int n = 0; n < kWidth / 8; ++n) {
     const float4 block = slice.lane_dq(arguments.tiles, kWidth)[32 * n];
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kSmallThreads)
   store_rows<T>(dq, scale, arguments.dq, slice.plane, slice.head, slice.span, slice.row);
 }
 
-// A thread adds eight columns of one row.
+// Adds up the partial dK or dV of a GQA group. A thread takes eight columns of one row.
 template <class T, int kWidth>
 __global__ void add_parts_kernel(const __grid_constant__ PartArguments arguments) {
   const uint64_t index = uint64_t{blockIdx.x} * blockDim.x + threadIdx.x;
@@ -117,8 +117,8 @@ __global__ void add_parts_kernel(const __grid_constant__ PartArguments arguments
   float2 sums[4] = {};
   for (int part = 0; part < arguments.parts_per_head; ++part) {
     const uint16_t* from = arguments.parts.at(plane, head * arguments.parts_per_head + part, row);
-    const uint4 piece = *reinterpret_cast<const uint4*>(from + col);
-    const uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
+    const uint4 chunk = *reinterpret_cast<const uint4*>(from + col);
+    const uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
     TE_UNROLL
     for (int w = 0; w < 4; ++w) {
       sums[w].x += unpack<T>(words[w]).x;

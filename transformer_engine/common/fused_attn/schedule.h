@@ -7,7 +7,7 @@
 
 namespace te::attn {
 
-// A sequence owns `extent` rows from `start`, of which the first `length` count.
+// A sequence owns `extent` rows from `start`. The first `length` are tokens, and the rest padding.
 struct Span {
   int start, length, extent;
 };
@@ -33,8 +33,8 @@ struct Sequences {
     return {start, lengths ? most(least(lengths[sequence], extent), 0) : extent, extent};
   }
 
-  // A plane's tiles start afresh with each sequence. Granting each packed sequence one spare tile
-  // numbers them with neither a prefix sum nor the longest length.
+  // The number of tiles in a plane. Each sequence starts a new tile. Allowing one spare tile for
+  // each packed sequence lets us number them without a prefix sum or the longest length.
   TE_HOST_DEVICE int tiles(int size) const {
     return packed ? rows / size + batch : (rows + size - 1) / size;
   }
@@ -54,8 +54,9 @@ struct Sequences {
   }
 };
 
-// Numbers the tiles of all heads of all planes. Under a causal mask the long tiles should come
-// first, but only `group` heads at a time fit the L2 cache, so each group runs from long to short.
+// The order in which blocks take the tiles of all heads and planes. Under a causal mask the long
+// tiles should come first, but only `group` heads at a time fit the L2 cache. So the heads go in
+// groups, and each group's tiles run from long to short.
 struct TileOrder {
   uint32_t planes, heads, tiles, group;
   bool last_tile_first;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "fused_attn/blocks.h"
-#include "fused_attn/fragments.cuh"
+#include "fused_attn/rows.cuh"
 
 namespace te::attn {
 
@@ -18,11 +18,11 @@ __device__ __forceinline__ float exp2_fast(float value) {
 #endif
 }
 
-// Sets the hidden scores of the block at (row, col) to -infinity.
+// Sets the masked scores to -infinity. (row, col) is the scores' position in the sequence.
 template <int kRows, int kCols>
-__device__ __forceinline__ void apply_mask(Sums<kRows, kCols>& scores, const Mask& mask, int row,
-                                           int col) {
-  // Measured from the lane's first column, each column is a constant.
+__device__ __forceinline__ void apply_mask(Accumulator<kRows, kCols>& scores, const Mask& mask,
+                                           int row, int col) {
+  // Relative to the lane's first column, each of its columns is a compile-time constant.
   const int origin = col + scores.col(0);
   TE_UNROLL
   for (int i = 0; i < scores.kLaneRows; ++i) {
@@ -36,10 +36,11 @@ __device__ __forceinline__ void apply_mask(Sums<kRows, kCols>& scores, const Mas
   }
 }
 
-// Also hides what a pattern of BlockLists hides. (row, col) is the scores' place within it.
+// Applies a block-sparse pattern in the same way. (row, col) is the scores' position in the
+// pattern.
 template <int kRows, int kCols>
-__device__ __forceinline__ void apply_pattern(Sums<kRows, kCols>& scores, const Pattern& pattern,
-                                              int row, int col) {
+__device__ __forceinline__ void apply_pattern(Accumulator<kRows, kCols>& scores,
+                                              const Pattern& pattern, int row, int col) {
   static_assert(kCols % 32 == 0);
   TE_UNROLL
   for (int i = 0; i < scores.kLaneRows; ++i) {
@@ -56,13 +57,18 @@ __device__ __forceinline__ void apply_pattern(Sums<kRows, kCols>& scores, const 
 
 // The largest of the lane's scores in each row.
 template <int kRows, int kCols>
-__device__ __forceinline__ void find_tops(Sums<kRows, kCols>& scores, float (&top)[kRows / 8]) {
-  scores.for_each([&](float score, int i, int j) { top[i] = j ? fmaxf(top[i], score) : score; });
+__device__ __forceinline__ void find_maxima(Accumulator<kRows, kCols>& scores,
+                                            float (&maximum)[kRows / 8]) {
+  scores.for_each(
+      [&](float score, int i, int j) { maximum[i] = j ? fmaxf(maximum[i], score) : score; });
 }
 
-// The weights are exp2(score * scale - base). A row's base follows its maximum only once that is
-// kLag ahead, so most tiles need neither shuffles nor a rescaling of the output. The usual lag
-// allows weights up to 256, far inside FP16. If kWhole, the bases are whole numbers.
+// The running state of a warp's softmax rows. The unnormalized probabilities are exp2(score * scale
+// - base).
+//
+// A row's base is its running maximum, but updated lazily: only once the maximum is kLag above it.
+// Most tiles then need neither shuffles nor a rescaling of the output. The default lag allows
+// probabilities up to 256, far inside FP16's range. If kWhole, the bases are integers.
 template <int kRows, int kLag = 8, bool kWhole = false>
 class OnlineSoftmax {
  public:
@@ -76,21 +82,21 @@ class OnlineSoftmax {
     }
   }
 
-  // Forgets the sums, and takes the bases from these scores.
+  // Starts new rows: clears the sums, and sets each base to the maximum of these scores.
   template <int kKeys>
-  __device__ __forceinline__ void restart(Sums<kRows, kKeys>& scores) {
-    float top[kLaneRows];
-    find_tops(scores, top);
+  __device__ __forceinline__ void restart(Accumulator<kRows, kKeys>& scores) {
+    float maximum[kLaneRows];
+    find_maxima(scores, maximum);
     TE_UNROLL
     for (int i = 0; i < kLaneRows; ++i) {
-      base_[i] = fmaxf(quad_max(top[i]) * scale_, -kFloatMax);
+      base_[i] = fmaxf(quad_max(maximum[i]) * scale_, -kFloatMax);
       sum_[i] = 0;
     }
   }
 
-  // Whether any of the warp's weights since `earlier` may be too large for T.
+  // Whether any probability that the warp has computed since `earlier` may be too large for T.
   template <class T>
-  __device__ __forceinline__ bool outgrew(const OnlineSoftmax& earlier) const {
+  __device__ __forceinline__ bool may_overflow(const OnlineSoftmax& earlier) const {
     constexpr float kLargest = std::is_same_v<T, F16> ? 0x1p15f : 0x1p30f;
     bool large = false;
     TE_UNROLL
@@ -98,29 +104,32 @@ class OnlineSoftmax {
     return __any_sync(kWholeWarp, large);
   }
 
-  // Raises the bases that these scores need raised, and keeps `out` on them.
+  // Raises the bases that lag too far behind these scores, and rescales the sums and `out` to
+  // match.
   template <int kKeys, int kWidth>
-  __device__ __forceinline__ void rebase(Sums<kRows, kKeys>& scores, Sums<kRows, kWidth>& out) {
-    float top[kLaneRows];
-    find_tops(scores, top);
-    rebase(top, out);
+  __device__ __forceinline__ void rebase(Accumulator<kRows, kKeys>& scores,
+                                         Accumulator<kRows, kWidth>& out) {
+    float maximum[kLaneRows];
+    find_maxima(scores, maximum);
+    rebase(maximum, out);
   }
 
   // The same, given the largest of the lane's scores in each row.
   template <int kWidth>
-  __device__ __forceinline__ void rebase(const float (&top)[kRows / 8], Sums<kRows, kWidth>& out) {
+  __device__ __forceinline__ void rebase(const float (&maximum)[kRows / 8],
+                                         Accumulator<kRows, kWidth>& out) {
     bool behind = false;
     TE_UNROLL
-    for (int i = 0; i < kLaneRows; ++i) behind |= is_behind(i, top[i]);
+    for (int i = 0; i < kLaneRows; ++i) behind |= is_behind(i, maximum[i]);
 
     if (__any_sync(kWholeWarp, behind)) {
       float factor[kLaneRows];
       TE_UNROLL
       for (int i = 0; i < kLaneRows; ++i) {
-        // Each row decides alone, so its bits do not depend on the rows beside it.
-        const float row_top = quad_max(top[i]);
-        const float raised = kWhole ? ceilf(row_top * scale_) : row_top * scale_;
-        const float base = is_behind(i, row_top) ? raised : base_[i];
+        // Each row decides for itself, so its result does not depend on the other rows of the warp.
+        const float row_max = quad_max(maximum[i]);
+        const float raised = kWhole ? ceilf(row_max * scale_) : row_max * scale_;
+        const float base = is_behind(i, row_max) ? raised : base_[i];
         factor[i] = exp2_fast(base_[i] - base);
         sum_[i] *= factor[i];
         base_[i] = base;
@@ -129,25 +138,25 @@ class OnlineSoftmax {
     }
   }
 
-  // Then turns the scores into weights.
+  // PingPong the scores into unnormalized probabilities, in place, and adds them to the row sums.
   template <int kKeys>
-  __device__ __forceinline__ void weigh(Sums<kRows, kKeys>& scores) {
+  __device__ __forceinline__ void to_probs(Accumulator<kRows, kKeys>& scores) {
     scores.for_each([&](float& score, int i, int) {
-      score = weight(i, score);
+      score = prob(i, score);
       add(i, score);
     });
   }
 
   __device__ float scale() const { return scale_; }
-  __device__ float weight(int i, float score) const {
+  __device__ float prob(int i, float score) const {
     return exp2_fast(fmaf(score, scale_, -base_[i]));
   }
-  __device__ void add(int i, float weights) { sum_[i] += weights; }
+  __device__ void add(int i, float probs) { sum_[i] += probs; }
 
-  // As if all of row i's scores so far had been higher by `term`.
+  // Adjusts row i as if all its scores so far had been higher by `term`.
   __device__ void shift(int i, float term) { base_[i] = fmaf(term, scale_, base_[i]); }
 
-  // Call this once after the last tile, and before the two below.
+  // Completes the row sums. Call this once after the last tile, and before the two functions below.
   __device__ __forceinline__ void finish() {
     TE_UNROLL
     for (int i = 0; i < kLaneRows; ++i) sum_[i] = quad_sum(sum_[i]);
@@ -157,7 +166,9 @@ class OnlineSoftmax {
   __device__ float log_sum_exp(int i) const { return (base_[i] + __log2f(sum_[i])) * kLn2; }
 
  private:
-  __device__ bool is_behind(int i, float top) const { return fmaf(top, scale_, -base_[i]) > kLag; }
+  __device__ bool is_behind(int i, float maximum) const {
+    return fmaf(maximum, scale_, -base_[i]) > kLag;
+  }
 
   float scale_, base_[kLaneRows], sum_[kLaneRows];
 };

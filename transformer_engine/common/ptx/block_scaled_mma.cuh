@@ -1,9 +1,9 @@
-// SM120's block-scaled matrix product, and a twin with the same operands for other cards.
+// SM120's block-scaled MMA, and a software twin with the same operands for other GPUs.
 //
 // With g = lane / 4 and t = lane % 4, nibble e of register r holds, of
-//   a: row g + 8 (r % 2), at depth 32 (r / 2) + 8t + e
-//   b: column g, at depth 32r + 8t + e
-// Byte j of a scale register scales the depths from 16j to 16j + 15. Those of row g + 8t are read
+//   a: row g + 8 (r % 2), at k = 32 (r / 2) + 8t + e
+//   b: column g, at k = 32r + 8t + e
+// Byte j of a scale register applies to k from 16j to 16j + 15. The scales of row g + 8t are read
 // from the lanes with t < 2, and those of column g from the lane with t = 0.
 #pragma once
 
@@ -35,7 +35,7 @@ __device__ __forceinline__ uint32_t multiply_f16x2(uint32_t a, uint32_t b) {
   return product;
 }
 
-// Nibbles e and e + 4 times byte `block` of `scales`, which is exact in FP16.
+// Returns nibbles e and e + 4, each times byte `block` of `scales`, as two exact FP16 values.
 __device__ __forceinline__ uint32_t decode(uint32_t codes, int e, uint32_t scales, int block) {
   const uint32_t pair = codes >> 4 * e;
   // At the bottom of FP16's exponent, a code is its value times 2^-14.

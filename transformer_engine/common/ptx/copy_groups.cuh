@@ -1,11 +1,11 @@
-// Asynchronous copies to shared memory in groups, which finish in order (SM80 and later).
+// cp.async: asynchronous copies to shared memory, in groups that finish in order (SM80 and later).
 #pragma once
 
 #include <cstdint>
 
 namespace te::ptx {
 
-// The L2 cache gives up what is never read again before anything else.
+// When the source will be read again. L2 evicts kNever data first.
 enum class Reuse { kSoon, kNever };
 
 template <Reuse kReuse>
@@ -19,13 +19,13 @@ __device__ __forceinline__ uint64_t cache_policy() {
   return policy;
 }
 
-// These do nothing unless `wanted`; around an `if`, ptxas would compute the addresses anew for each
-// copy. Both addresses are aligned to the size.
+// The two copies below are predicated on `wanted`; inside an `if`, ptxas would recompute the
+// addresses for each copy. Both addresses must be aligned to the copy's size.
 
-// Writes zeros, and reads nothing, if `blank`.
+// Copies 16 bytes. If `blank`, it writes zeros and reads nothing.
 template <Reuse kReuse>
-__device__ __forceinline__ void stream_16(uint32_t shared, const void* global, bool blank,
-                                          bool wanted = true) {
+__device__ __forceinline__ void cp_async_16(uint32_t shared, const void* global, bool blank,
+                                            bool wanted = true) {
   asm volatile(
       "{\n"
       ".reg .pred blank, wanted;\n"
@@ -38,8 +38,8 @@ __device__ __forceinline__ void stream_16(uint32_t shared, const void* global, b
 }
 
 // Copies `bytes` and fills the rest of the 4 with zeros. The L2 cache fetches the whole line.
-__device__ __forceinline__ void stream_4(uint32_t shared, const void* global, int bytes,
-                                         bool wanted) {
+__device__ __forceinline__ void cp_async_4(uint32_t shared, const void* global, int bytes,
+                                           bool wanted) {
   asm volatile(
       "{\n"
       ".reg .pred wanted;\n"
@@ -50,13 +50,13 @@ __device__ __forceinline__ void stream_4(uint32_t shared, const void* global, in
       : "memory");
 }
 
-__device__ __forceinline__ void close_copy_group() {
+__device__ __forceinline__ void cp_async_commit_group() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
 // Returns when all but this thread's latest kPending groups have arrived.
 template <int kPending>
-__device__ __forceinline__ void wait_for_copy_groups() {
+__device__ __forceinline__ void cp_async_wait_group() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 

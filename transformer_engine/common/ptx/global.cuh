@@ -5,7 +5,8 @@
 
 namespace te::ptx {
 
-// 16 aligned bytes. Written as branches, such loads would wait for each other.
+// Loads 16 aligned bytes if `wanted`, and returns zeros otherwise. The load is predicated: written
+// as branches, several such loads would wait for each other.
 __device__ __forceinline__ uint4 load_or_zeros(const void* global, bool wanted) {
   uint4 words{};
   asm volatile(

@@ -1,11 +1,12 @@
-// The warp-wide 16-bit matrix product, and the moves between its registers and shared memory.
+// The warp-level 16-bit MMA (mma.sync), and the moves between its fragments and shared memory.
 #pragma once
 
 #include <cstdint>
 
 namespace te::ptx {
 
-// Unlike threadIdx, this is read where it stands: what follows from it is not hoisted out of loops.
+// Reads the lane index at this point of the program. Unlike with threadIdx, the compiler cannot
+// hoist what is computed from it out of a loop, where it would occupy registers.
 __device__ __forceinline__ int read_lane() {
   int lane;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
@@ -35,16 +36,16 @@ __device__ __forceinline__ void mma_f16(float (&d)[4], const Matrices& a, uint32
       : "r"(a.r[0]), "r"(a.r[1]), "r"(a.r[2]), "r"(a.r[3]), "r"(b0), "r"(b1));
 }
 
-// A pair for a left operand, with negative values as 0. `low` is in the low bits.
+// Converts two values to FP16, with negative values as 0. `low` goes into the low half.
 __device__ __forceinline__ uint32_t to_positive_f16x2(float low, float high) {
   uint32_t pair;
   asm("cvt.rn.relu.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
   return pair;
 }
 
-// In these, lane 8i + j gives the shared address of row j of matrix i.
+// In ldmatrix and stmatrix, lane 8i + j gives the shared address of row j of matrix i.
 
-__device__ __forceinline__ Matrices load_matrices(uint32_t row) {
+__device__ __forceinline__ Matrices ldmatrix(uint32_t row) {
   Matrices m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m.r[0]), "=r"(m.r[1]), "=r"(m.r[2]), "=r"(m.r[3])
@@ -52,7 +53,7 @@ __device__ __forceinline__ Matrices load_matrices(uint32_t row) {
   return m;
 }
 
-__device__ __forceinline__ Matrices load_matrices_transposed(uint32_t row) {
+__device__ __forceinline__ Matrices ldmatrix_transposed(uint32_t row) {
   Matrices m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m.r[0]), "=r"(m.r[1]), "=r"(m.r[2]), "=r"(m.r[3])
@@ -60,13 +61,13 @@ __device__ __forceinline__ Matrices load_matrices_transposed(uint32_t row) {
   return m;
 }
 
-__device__ __forceinline__ uint32_t transpose_matrix(uint32_t matrix) {
+__device__ __forceinline__ uint32_t movmatrix(uint32_t matrix) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
   return matrix;
 }
 
 // SM90 and later.
-__device__ __forceinline__ void store_matrices(uint32_t row, const Matrices& m) {
+__device__ __forceinline__ void stmatrix(uint32_t row, const Matrices& m) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                "r"(m.r[0]), "r"(m.r[1]), "r"(m.r[2]), "r"(m.r[3])
                : "memory");

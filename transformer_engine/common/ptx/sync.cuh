@@ -1,5 +1,5 @@
-// Barriers, fences and register budgets for warps with different roles (SM90 and later).
-// Shared memory is addressed by 32-bit offsets.
+// Barriers, fences and register budgets for warp-specialized kernels (SM90 and later). Shared
+// memory is addressed by 32-bit offsets.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,12 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// True in one lane of a converged warp, always the same.
+__device__ __forceinline__ void store_shared(uint32_t address, float first, float second) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(first), "f"(second)
+               : "memory");
+}
+
+// Returns true in one lane of a converged warp, and always in the same lane.
 __device__ __forceinline__ bool elect_one() {
   uint32_t elected;
   asm volatile(
@@ -31,8 +36,8 @@ __device__ __forceinline__ void mbarrier_arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-// The phase then also waits for `bytes` from the copy engine.
-__device__ __forceinline__ void mbarrier_expect(uint32_t barrier, int bytes) {
+// Makes the barrier's current phase also wait for `bytes` from TMA.
+__device__ __forceinline__ void mbarrier_expect_tx(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
 }
@@ -51,7 +56,8 @@ __device__ __forceinline__ bool mbarrier_try_wait(uint32_t barrier, uint32_t par
   return done;
 }
 
-// A debug build turns a deadlock into an error after some seconds.
+// Spins until condition() holds. A debug build traps after some seconds, so that a deadlock becomes
+// an error.
 template <class Condition>
 __device__ __forceinline__ void spin_until(const Condition& condition) {
 #ifdef NDEBUG
@@ -68,9 +74,10 @@ __device__ __forceinline__ void mbarrier_wait(uint32_t barrier, uint32_t parity)
   spin_until([&] { return mbarrier_try_wait(barrier, parity); });
 }
 
-// Orders the reads and writes of shared memory that this thread has made, or has waited for at a
-// barrier, before later work of the copy engine or of wgmma.
-__device__ __forceinline__ void fence_before_copies() {
+// Orders shared-memory accesses before later ones by TMA or wgmma, which go through the async
+// proxy. It covers this thread's own reads and writes, and those that it has waited for at a
+// barrier.
+__device__ __forceinline__ void fence_proxy_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
@@ -83,7 +90,8 @@ __device__ __forceinline__ void barrier_arrive(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
-// Every thread of a warpgroup runs these. They need a target with the `a` or `f` suffix.
+// These move registers between warpgroups (setmaxnreg). Every thread of a warpgroup must make the
+// call, and the target needs the `a` or `f` suffix.
 template <int kRegisters>
 __device__ __forceinline__ void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));

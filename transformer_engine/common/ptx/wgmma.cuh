@@ -1,4 +1,5 @@
-// The asynchronous matrix product of a warpgroup (sm_90a only). Each of its four warps has 16 rows.
+// wgmma, the asynchronous MMA of a warpgroup (sm_90a only). Each of the four warps holds 16 rows of
+// the accumulator.
 #pragma once
 
 #include "formats/fp8.h"
@@ -6,28 +7,29 @@
 
 namespace te::ptx {
 
-// An operand in shared memory, whose rows of 64 or 128 bytes are swizzled as the copy engine does
-// it. The product sums along those rows, or down them if kTransposed.
-template <bool kTransposed>
-struct SharedOperand {
-  uint64_t descriptor;
+// Describes an operand in shared memory, with TMA's 64- or 128-byte swizzle. K runs along its rows
+// (K-major), or down its columns if kMnMajor.
+template <bool kMnMajor>
+struct MatrixDescriptor {
+  uint64_t bits;
 };
 
-// `panel_bytes` leads from a transposed operand's row to its continuation.
-template <bool kTransposed, int kRowBytes, int kPanelBytes>
-__device__ __forceinline__ SharedOperand<kTransposed> shared_operand(uint32_t sixteenths) {
+// `start` is the operand's shared address divided by 16. An MN-major operand that is wider than
+// kRowBytes continues kPanelBytes further on.
+template <bool kMnMajor, int kRowBytes, int kPanelBytes>
+__device__ __forceinline__ MatrixDescriptor<kMnMajor> matrix_descriptor(uint32_t start) {
   static_assert(kRowBytes == 64 || kRowBytes == 128);
   constexpr uint64_t kSwizzle = kRowBytes == 128 ? 1 : 2, kEightRows = 8 * kRowBytes / 16;
-  constexpr uint32_t kLeading = kTransposed ? kPanelBytes / 16 : 1;
-  return {kSwizzle << 62 | kEightRows << 32 | (sixteenths + (kLeading << 16))};
+  constexpr uint32_t kLeading = kMnMajor ? kPanelBytes / 16 : 1;
+  return {kSwizzle << 62 | kEightRows << 32 | (start + (kLeading << 16))};
 }
 
-// Orders this warp's writes of registers before the products that follow.
+// Orders this warp's register writes before the wgmma instructions that follow.
 __device__ __forceinline__ void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-// Makes a group of the products since the last one.
+// Closes a group of the wgmma instructions issued since the last commit.
 __device__ __forceinline__ void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
@@ -42,20 +44,20 @@ __device__ __forceinline__ void wgmma_wait() {
 __device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 __device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 
-// wgmma<T>(d, a, b, add): d[64, n] = a[64, 16] b[16, n], plus d if `add`. With E4M3 the
-// depth is 32, `a` is in registers and `b` is not transposed. An asm statement can only
-// spell out its registers, so there is one overload for each n and each place of `a`.
+// wgmma<A, B>(d, a, b, add) computes d[64, n] = a[64, k] b[k, n], plus d if `add`. k is 16 for
+// 16-bit elements and 32 for FP8. An asm statement has to spell out its registers, so there is one
+// overload for each n, with `a` in shared memory or in registers.
 
 // clang-format off
 #define TE_BLOCK(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
 #define TE_BLOCKS(i) TE_BLOCK(i), TE_BLOCK(i + 1), TE_BLOCK(i + 2), TE_BLOCK(i + 3)
-#define TE_SUMS_32 TE_BLOCKS(0)
-#define TE_SUMS_64 TE_SUMS_32, TE_BLOCKS(4)
-#define TE_SUMS_96 TE_SUMS_64, TE_BLOCKS(8)
-#define TE_SUMS_128 TE_SUMS_96, TE_BLOCKS(12)
-#define TE_SUMS_160 TE_SUMS_128, TE_BLOCKS(16)
-#define TE_SUMS_192 TE_SUMS_160, TE_BLOCKS(20)
-#define TE_SUMS_256 TE_SUMS_192, TE_BLOCKS(24), TE_BLOCKS(28)
+#define TE_D_32 TE_BLOCKS(0)
+#define TE_D_64 TE_D_32, TE_BLOCKS(4)
+#define TE_D_96 TE_D_64, TE_BLOCKS(8)
+#define TE_D_128 TE_D_96, TE_BLOCKS(12)
+#define TE_D_160 TE_D_128, TE_BLOCKS(16)
+#define TE_D_192 TE_D_160, TE_BLOCKS(20)
+#define TE_D_256 TE_D_192, TE_BLOCKS(24), TE_BLOCKS(28)
 #define TE_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define TE_NAMES_64 TE_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define TE_NAMES_96 TE_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
@@ -68,48 +70,57 @@ __device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(va
 #define TE_INSTRUCTION(n, kind, add, operands, ...)                                      \
   asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %" #add ", 0;\n"                        \
                "wgmma.mma_async.sync.aligned.m64n" #n kind " {" TE_NAMES_##n "}, "       \
-               operands ";\n}" : TE_SUMS_##n : __VA_ARGS__)
+               operands ";\n}" : TE_D_##n : __VA_ARGS__)
 
-#define TE_EITHER_TYPE(n, ...)                                                           \
-  if constexpr (std::is_same_v<T, BF16>) {                                               \
-    TE_INSTRUCTION(n, "k16.f32.bf16.bf16", __VA_ARGS__);                                 \
+// Selects the instruction by the types A and B. Only the 16-bit forms have the operands that
+// transpose, so `transposes` is appended to those alone.
+#define TE_IF_TYPES(TypeA, TypeB) if constexpr (std::is_same_v<A, TypeA> && std::is_same_v<B, TypeB>)
+#define TE_ANY_TYPES(n, add, operands, transposes, ...)                                  \
+  TE_IF_TYPES(BF16, BF16) {                                                              \
+    TE_INSTRUCTION(n, "k16.f32.bf16.bf16", add, operands transposes, __VA_ARGS__);       \
+  } else TE_IF_TYPES(F16, F16) {                                                         \
+    TE_INSTRUCTION(n, "k16.f32.f16.f16", add, operands transposes, __VA_ARGS__);         \
+  } else TE_IF_TYPES(E4M3, E4M3) {                                                       \
+    TE_INSTRUCTION(n, "k32.f32.e4m3.e4m3", add, operands, __VA_ARGS__);                  \
+  } else TE_IF_TYPES(E4M3, E5M2) {                                                       \
+    TE_INSTRUCTION(n, "k32.f32.e4m3.e5m2", add, operands, __VA_ARGS__);                  \
+  } else TE_IF_TYPES(E5M2, E4M3) {                                                       \
+    TE_INSTRUCTION(n, "k32.f32.e5m2.e4m3", add, operands, __VA_ARGS__);                  \
+  } else TE_IF_TYPES(E5M2, E5M2) {                                                       \
+    TE_INSTRUCTION(n, "k32.f32.e5m2.e5m2", add, operands, __VA_ARGS__);                  \
   } else {                                                                               \
-    static_assert(std::is_same_v<T, F16>, "this form of wgmma takes only BF16 or FP16"); \
-    TE_INSTRUCTION(n, "k16.f32.f16.f16", __VA_ARGS__);                                   \
+    static_assert(sizeof(A) == 0, "wgmma takes two BF16, two FP16 or any two FP8 operands"); \
   }
 
-#define TE_A "r"(int{add}), "r"(a.r[0]), "r"(a.r[1]), "r"(a.r[2]), "r"(a.r[3]), "l"(b.descriptor)
+#define TE_A "r"(int{add}), "r"(a.r[0]), "r"(a.r[1]), "r"(a.r[2]), "r"(a.r[3]), "l"(b.bits)
 #define TE_A_NAMES(i1, i2, i3, i4, i5) "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", p, 1, 1"
 
-// i0 to i6 number the inputs, which follow the n / 2 sums.
+// i0 to i6 are the asm operand numbers of the inputs, which follow the n / 2 accumulator registers.
 #define TE_WGMMA(n, i0, i1, i2, i3, i4, i5, i6)                                          \
-  template <class T, bool kA, bool kB>                                                   \
-  __device__ __forceinline__ void wgmma(float (&d)[n / 8][4], SharedOperand<kA> a,       \
-                                        SharedOperand<kB> b, bool add) {                 \
-    TE_EITHER_TYPE(n, i0, "%" #i1 ", %" #i2 ", p, 1, 1, %" #i3 ", %" #i4, "r"(int{add}), \
-                   "l"(a.descriptor), "l"(b.descriptor), "n"(int{kA}), "n"(int{kB}))     \
+  template <class A, class B, bool kMnMajorA, bool kMnMajorB>                            \
+  __device__ __forceinline__ void wgmma(float (&d)[n / 8][4], MatrixDescriptor<kMnMajorA> a, \
+                                        MatrixDescriptor<kMnMajorB> b, bool add) {       \
+    static_assert(sizeof(A) == 2 || !(kMnMajorA || kMnMajorB), "FP8 operands are K-major"); \
+    TE_ANY_TYPES(n, i0, "%" #i1 ", %" #i2 ", p, 1, 1", ", %" #i3 ", %" #i4, "r"(int{add}), \
+                 "l"(a.bits), "l"(b.bits), "n"(int{kMnMajorA}), "n"(int{kMnMajorB}))     \
   }                                                                                      \
-  template <class T, bool kB>                                                            \
+  template <class A, class B, bool kMnMajorB>                                            \
   __device__ __forceinline__ void wgmma(float (&d)[n / 8][4], const Matrices& a,         \
-                                        SharedOperand<kB> b, bool add) {                 \
-    if constexpr (std::is_same_v<T, E4M3>) {                                             \
-      static_assert(!kB);                                                                \
-      TE_INSTRUCTION(n, "k32.f32.e4m3.e4m3", i0, TE_A_NAMES(i1, i2, i3, i4, i5), TE_A);  \
-    } else {                                                                             \
-      TE_EITHER_TYPE(n, i0, TE_A_NAMES(i1, i2, i3, i4, i5) ", %" #i6, TE_A, "n"(int{kB})) \
-    }                                                                                    \
+                                        MatrixDescriptor<kMnMajorB> b, bool add) {       \
+    static_assert(sizeof(B) == 2 || !kMnMajorB, "FP8 operands are K-major");             \
+    TE_ANY_TYPES(n, i0, TE_A_NAMES(i1, i2, i3, i4, i5), ", %" #i6, TE_A, "n"(int{kMnMajorB})) \
   }
 
-// d and `more`, its eight further columns, += a b in E4M3.
+// Adds a b, in E4M3, to an accumulator of n + 8 columns. The last eight are in `more`.
 #define TE_WIDER_WGMMA(n, wider, i0, i1, i2, i3, i4, i5)                                 \
   __device__ __forceinline__ void wgmma(float (&d)[n / 8][4], float (&more)[4],          \
-                                        const Matrices& a, SharedOperand<false> b) {     \
+                                        const Matrices& a, MatrixDescriptor<false> b) {  \
     constexpr bool add = true;                                                           \
     TE_INSTRUCTION(wider, "k32.f32.e4m3.e4m3", i0, TE_A_NAMES(i1, i2, i3, i4, i5), TE_A); \
   }
 #define TE_MORE "+f"(more[0]), "+f"(more[1]), "+f"(more[2]), "+f"(more[3])
-#define TE_SUMS_72 TE_SUMS_64, TE_MORE
-#define TE_SUMS_136 TE_SUMS_128, TE_MORE
+#define TE_D_72 TE_D_64, TE_MORE
+#define TE_D_136 TE_D_128, TE_MORE
 #define TE_NAMES_72 TE_NAMES_64 ",%32,%33,%34,%35"
 #define TE_NAMES_136 TE_NAMES_128 ",%64,%65,%66,%67"
 

@@ -1,9 +1,9 @@
-// What the decoding kernels are told, and how they find a sequence in it.
+// The arguments of the decoding kernels, and the lookup of a sequence within them.
 #pragma once
 
 #include <transformer_engine/decode_attn.h>
 
-#include "fused_attn/fragments.cuh"
+#include "fused_attn/rows.cuh"
 
 namespace te::attn::decode {
 

@@ -1,16 +1,16 @@
-// The decoding kernel, which runs at the speed at which the cache can be read.
+// The decoding kernel, whose speed is bound by reading the KV cache.
 //
-// A block takes one split of the keys of one KV head. Its rows are that head's queries times its
-// group of query heads, so the keys are read once for all of them. Each warp takes every kWarps-th
-// run of kKeys keys through stages of its own and waits for no other, until their results are
-// merged at the end. Keys that no row sees are never read.
+// A block takes one split of the keys of one KV head. Its rows are the queries of all heads in the
+// GQA group, so the keys are read once for all of them. Each warp takes every kWarps-th tile of
+// kKeys keys through its own cp.async pipeline, and waits for no other warp until their results are
+// merged at the end. Keys outside every row's window are never read.
 //
 // Shared memory: (kRows + 2 kWarps kStages kKeys) x kWidth 16-bit values.
 #pragma once
 
 #include "fused_attn/decode/merge.cuh"
-#include "fused_attn/tile.cuh"
 #include "ptx/copy_groups.cuh"
+#include "tile/shared_tile.cuh"
 
 namespace te::attn::decode {
 
@@ -20,12 +20,13 @@ struct Shape {
   static constexpr int kStages = kStages_;
 };
 
-// A warp fills a tile, whose row i lane i points to. It has zeros past `rows` and `width`.
+// A warp starts copying a tile with cp.async. Lane i passes the address of row i. Elements past
+// `rows` and `width` become zero.
 template <class Tile>
 __device__ __forceinline__ void copy_rows(typename Tile::Storage& tile, const uint16_t* own_row,
                                           int rows, int width) {
-  static_assert(Tile::kRows <= 32 && Tile::kPanel == 64);
-  const int piece = lane_index() % 8;
+  static_assert(Tile::kRows <= 32 && Tile::kPanelCols == 64);
+  const int chunk = lane_index() % 8;
   TE_UNROLL
   for (int first = 0; first < Tile::kRows; first += 4) {
     const int row = first + lane_index() / 8;
@@ -33,9 +34,9 @@ __device__ __forceinline__ void copy_rows(typename Tile::Storage& tile, const ui
         __shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(own_row), row));
     TE_UNROLL
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      const uint32_t to = ptx::shared_address(&tile.panels[panel][8 * row + (piece ^ row % 8)]);
-      ptx::stream_16<ptx::Reuse::kNever>(to, from + 8 * panel + piece,
-                                         row >= rows || 64 * panel + 8 * piece >= width);
+      const uint32_t to = ptx::shared_address(&tile.panels[panel][8 * row + (chunk ^ row % 8)]);
+      ptx::cp_async_16<ptx::Reuse::kNever>(to, from + 8 * panel + chunk,
+                                           row >= rows || 64 * panel + 8 * chunk >= width);
     }
   }
 }
@@ -44,8 +45,8 @@ template <class T, class Shape>
 struct Block {
   static constexpr int kWidth = Shape::kWidth, kRows = Shape::kRows, kKeys = Shape::kKeys;
   static constexpr int kWarps = Shape::kWarps, kStages = Shape::kStages, kStep = kWarps * kKeys;
-  using QueryTile = Tile<kRows, kWidth>;
-  using KeyTile = Tile<kKeys, kWidth>;
+  using QueryTile = SharedTile<T, kRows, kWidth>;
+  using KeyTile = SharedTile<T, kKeys, kWidth>;
 
   struct Stage {
     typename KeyTile::Storage k, v;
@@ -73,12 +74,13 @@ struct Block {
   const Span queries = arguments.queries.span(sequence), keys = arguments.keys.span(sequence);
   const bool malformed = arguments.has_malformed_length(sequence);
   const Mask mask = Mask::of(arguments.window, queries.length, keys.length);
-  const int rows = least(queries.length * arguments.group - first_row, kRows);  // that count
+  const int rows = least(queries.length * arguments.group - first_row, kRows);  // without padding
   const int first_query = place_of(0).query;
   const int query_count = place_of(most(rows, 1) - 1).query - first_query + 1;
   const Range own = share_of(mask.seen_by_any(first_query, query_count));
 
-  // A short sequence is spread over the splits too, whatever room its cache has.
+  // This split's range of keys. It divides the keys that exist, not the cache's capacity, so a
+  // short sequence is spread over all the splits too.
   __device__ Range share_of(Range seen) const {
     const int steps = (seen.end - seen.begin + kStep - 1) / kStep;
     const int share = (steps + arguments.splits - 1) / arguments.splits * kStep;
@@ -90,7 +92,8 @@ struct Block {
     return {sequence, int(kv_head * group + index % group), int(index / group)};
   }
 
-  // The entry of the page table for this lane's key, which is asked for one step ahead.
+  // Reads the page table's entry for this lane's key. It is called one step ahead, to hide the
+  // latency.
   __device__ int look_up(int first_key) const {
     const Pages& pages = arguments.pages;
     const int key = first_key + lane_index() % kKeys;
@@ -108,9 +111,10 @@ struct Block {
     copy_rows<KeyTile>(stage.v, arguments.v.at(plane, kv_head, row), count, arguments.v.width);
   }
 
-  // What the window and the caller's mask hide of a run of keys: a bit for each of a lane's scores.
+  // Returns a bit for each of the lane's scores in a tile, set where the window or the caller's
+  // mask hides the key.
   __device__ __forceinline__ uint32_t find_hidden(int first_key) const {
-    using Scores = Sums<kRows, kKeys>;
+    using Scores = Accumulator<kRows, kKeys>;
     static_assert(Scores::kLaneRows * Scores::kLaneCols <= 32);
     const int64_t* const strides = arguments.mask_strides;
     uint32_t bits = 0;
@@ -133,7 +137,7 @@ struct Block {
   // Zeroes the values of the keys that no row sees. Padding and unused cache slots under the
   // caller's mask may hold NaN, which a probability of 0 would not cancel.
   __device__ __forceinline__ static void clear_unseen(Stage& stage, uint32_t hidden) {
-    using Scores = Sums<kRows, kKeys>;
+    using Scores = Accumulator<kRows, kKeys>;
     uint32_t seen = 0;  // a bit for each key
     TE_UNROLL
     for (int bit = 0; bit < Scores::kLaneRows * Scores::kLaneCols; ++bit) {
@@ -156,7 +160,7 @@ struct Block {
     const auto fetch_next = [&](Stage& stage) {
       lacks_page |= arguments.pages.lacks(page);
       if (ahead < own.end) fetch(stage, ahead, page);
-      ptx::close_copy_group();
+      ptx::cp_async_commit_group();
       ahead += kStep;
       page = look_up(ahead);
     };
@@ -169,30 +173,30 @@ struct Block {
     Stage* const stages = shared.inputs.stages[warp];
 #pragma unroll 1
     for (int stage = 0; stage < kStages; ++stage) fetch_next(stages[stage]);
-    ptx::wait_for_copy_groups<kStages - 1>();
+    ptx::cp_async_wait_group<kStages - 1>();
     __syncthreads();  // for Q
 
     const Range unmasked =
         arguments.mask ? Range{0, 0} : mask.seen_by_all(first_query, query_count);
-    Sums<kRows, kWidth> out{};
+    Accumulator<kRows, kWidth> out{};
     OnlineSoftmax<kRows> softmax(arguments.scale_log2);
 #pragma unroll 1
     for (int next = 0; key < own.end; key += kStep, next = next == kStages - 1 ? 0 : next + 1) {
       Stage& stage = stages[next];
       const uint32_t hidden = unmasked.covers(key, kKeys) ? 0 : find_hidden(key);
-      ptx::wait_for_copy_groups<kStages - 1>();
+      ptx::cp_async_wait_group<kStages - 1>();
       __syncwarp();
       if (arguments.mask) clear_unseen(stage, hidden);
-      Sums<kRows, kKeys> p{};
-      p.template add_product<T, kWidth>(QueryTile(shared.inputs.q).left(),
-                                        KeyTile(stage.k).right_transposed());
+      Accumulator<kRows, kKeys> p{};
+      p.template add_mma<T, kWidth>(QueryTile(shared.inputs.q).as_a(),
+                                    KeyTile(stage.k).transposed_as_b());
       p.for_each([&](float& score, int i, int j) {
         if (hidden >> (i * p.kLaneCols + j) & 1) score = minus_infinity();
       });
       softmax.rebase(p, out);
-      softmax.weigh(p);
-      out.template add_product<T, kKeys>([&](int i, int j) { return p.template operand<T>(i, j); },
-                                         KeyTile(stage.v).right());
+      softmax.to_probs(p);
+      out.template add_mma<T, kKeys>([&](int i, int j) { return p.template fragment<T>(i, j); },
+                                     KeyTile(stage.v).as_b());
       __syncwarp();
       fetch_next(stage);
     }
@@ -207,7 +211,7 @@ struct Block {
     write();
   }
 
-  __device__ __forceinline__ void keep(Sums<kRows, kWidth>& out,
+  __device__ __forceinline__ void keep(Accumulator<kRows, kWidth>& out,
                                        const OnlineSoftmax<kRows>& softmax) const {
     TE_UNROLL
     for (int i = 0; i < out.kLaneRows; ++i) {
@@ -255,7 +259,7 @@ __global__ void __launch_bounds__(32 * Shape::kWarps, 1)
 template <class T, class Shape>
 void launch(const Arguments& arguments, int batch, const Queue& queue) {
   const unsigned blocks = batch * arguments.splits * arguments.kv_heads * arguments.tiles;
-  // Asking for this much keeps an H100 at two blocks a multiprocessor. Three read 4% more slowly.
+  // Asking for 78 KB limits an H100 to two blocks per SM. With three, reads were 4% slower.
   constexpr int kBytes = most(sizeof(typename Block<T, Shape>::Shared), 78 * 1024);
   launch_kernel<decode_kernel<T, Shape>>("the decoding kernel",
                                          {blocks, 32 * Shape::kWarps, kBytes}, queue, arguments);

@@ -15,7 +15,8 @@ struct Kernel {
   void (*launch)(const Arguments&, int, const Queue&);
 };
 
-// The narrowest that holds both head sizes, and of those the first that holds the rows or the last.
+// Returns the narrowest kernel that holds both head sizes. Among kernels of that width it takes the
+// smallest that holds all the rows, or else the largest.
 template <class T, class... Shapes>
 const Kernel& choose_among(const NVTEAttnProblem& problem) {
   static constexpr Kernel kTable[] = {
@@ -49,8 +50,9 @@ struct Plan {
     part_lses = workspace.take<float>(parts);
   }
 
-  // Blocks on half the multiprocessors read as fast as any more do. Sequences of unknown lengths
-  // get more, so that a long one among short ones is not left to a few multiprocessors.
+  // Chooses the number of splits along the keys. Blocks on half the SMs already saturate memory
+  // bandwidth. Sequences of unknown length get more splits, so that one long sequence among short
+  // ones is not left to a few SMs.
   int count_splits(const NVTEAttnProblem& problem, bool ragged) const {
     constexpr int kFewSteps = 4;      // these take less time than a merge
     constexpr int kLongSplit = 4096;  // keys, beside which the start of a block costs 2%

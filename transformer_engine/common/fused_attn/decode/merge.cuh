@@ -1,4 +1,4 @@
-// Joins the results for parts of the keys, by their log-sum-exps and always in the same order.
+// Merges the attention results for disjoint sets of keys by their log-sum-exps, in a fixed order.
 #pragma once
 
 #include "fused_attn/decode/arguments.cuh"
@@ -7,30 +7,31 @@
 
 namespace te::attn::decode {
 
-// Of part_at(i), for i from `first` up to `end`. A part with no keys is zeros and -infinity.
+// Merges part_at(i) for i = first, first + step, ... below `end`. A part with no keys has an output
+// of zeros and a log-sum-exp of -infinity.
 template <class PartAt>
 __device__ __forceinline__ Part merge(int first, int end, int step, const PartAt& part_at) {
-  float top = -kFloatMax, total = 0;
+  float maximum = -kFloatMax, total = 0;
   float4 sum{};
 #pragma unroll 4
   for (int i = first; i < end; i += step) {
     const auto [out, lse] = part_at(i);
-    const float raised = fmaxf(top, lse);
-    const float kept = exp2_fast((top - raised) * kLog2E);
+    const float raised = fmaxf(maximum, lse);
+    const float kept = exp2_fast((maximum - raised) * kLog2E);
     const float weight = exp2_fast((lse - raised) * kLog2E);
     sum = {sum.x * kept + out.x * weight, sum.y * kept + out.y * weight,
            sum.z * kept + out.z * weight, sum.w * kept + out.w * weight};
     total = total * kept + weight;
-    top = raised;
+    maximum = raised;
   }
   const float share = total == 0 ? 0 : __fdividef(1, total);
-  return {{sum.x * share, sum.y * share, sum.z * share, sum.w * share}, top + __logf(total)};
+  return {{sum.x * share, sum.y * share, sum.z * share, sum.w * share}, maximum + __logf(total)};
 }
 
 constexpr int kMergeWarps = 16, kMergeCols = 128;
 
-// A block takes kMergeCols columns of one row. Its warps share out the splits, so that they all
-// arrive from the L2 cache at once.
+// A block merges kMergeCols columns of one row. Its warps divide the splits among them, so that all
+// the loads from L2 are in flight at once.
 template <class T>
 __global__ void __launch_bounds__(32 * kMergeWarps)
     merge_kernel(const __grid_constant__ Arguments arguments) {

@@ -1,22 +1,23 @@
-// What the launching code and the FP8 kernels know of each other.
+// The tile layouts and arguments of the FP8 attention kernels.
 #pragma once
 
+#include "formats/fp8.h"
 #include "fused_attn/pre_pass.cuh"
-#include "fused_attn/tile.cuh"
+#include "tile/shared_tile.cuh"
 
 namespace te::attn::fp8 {
 
 constexpr int kTokens = 128;  // in a tile
 
-// Tiles of E4M3 codes, with two codes as one 16-bit value. They are the same bytes in the workspace
-// and in shared memory. wgmma sums 8-bit operands only along their rows, so V is transposed.
+// These tiles are the same bytes in the workspace and in shared memory. FP8 operands of wgmma must
+// be K-major, so V is stored transposed.
 template <int kWidth>
-using RowTile = Tile<kTokens, kWidth / 2>;
+using RowTile = SharedTile<E4M3, kTokens, kWidth>;
 template <int kWidth>
-using ValueTile = Tile<kWidth, kTokens / 2>;
+using ValueTile = SharedTile<E4M3, kWidth, kTokens>;
 
-// The token at a place among 16 in a row of V. Four consecutive weights of the product's left
-// operand are then scores that the lane already holds.
+// The token at each of 16 places in a row of transposed V. With this order, the four consecutive
+// probabilities that a lane supplies to P V come from scores that it already holds.
 TE_HOST_DEVICE constexpr int token_at(int place) {
   return (place & 1) | (place & 2) << 2 | (place & 12) >> 1;
 }

@@ -1,5 +1,5 @@
-// The pre-pass estimates the mean of K, then reads Q, K and V once. The roundings are those of
-// backends/reference/quantized/fp8.py.
+// The FP8 pre-pass. One kernel estimates the mean of K, and another quantizes Q, K and V in a
+// single read. They round as the PyTorch reference of FP8 attention does.
 #pragma once
 
 #include "formats/e8m0.h"
@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(32) average_kernel(const __grid_constant__ Arg
               arguments.operands.k_mean + size_t{blockIdx.x} * kSampleChannels, nullptr);
 }
 
-// A block makes one tile, and a thread kEach strips of it.
+// A block quantizes one tile, and each thread kEach strips of 16 elements.
 template <class T, int kWidth>
 struct QuantizeBlock {
   static constexpr int kEach = 4, kThreads = kTokens * kWidth / kStrip / kEach;
@@ -88,12 +88,12 @@ struct QuantizeBlock {
   // A strip is 16 tokens of one channel. A warp reads and writes runs of 64 bytes.
   __device__ __forceinline__ void quantize_values() {
     const int warp = threadIdx.x / 32;
-    const int piece = warp % 2 * 4 + lane_index() / 8;
+    const int chunk = warp % 2 * 4 + lane_index() / 8;
     const int channel = (warp / 2 * 8 + lane_index() % 8) * kEach;
     Pack<uint32_t, kEach / 2> words[kStrip];
     TE_UNROLL
     for (int j = 0; j < kStrip; ++j) {
-      const int row = tile.row + piece * kStrip + token_at(j);
+      const int row = tile.row + chunk * kStrip + token_at(j);
       words[j] = load_channels<kEach>(arguments.v, tile.plane, tile.head, tile.span, row, channel);
     }
     TE_UNROLL
@@ -107,7 +107,7 @@ struct QuantizeBlock {
     const float scale = least <= kFloatMax ? decode_e8m0(encode_e8m0_up(least)) : least * 0;
     TE_UNROLL
     for (int i = 0; i < kEach; ++i) {
-      store<ValueTile<kWidth>>(strips[i], scale, to.v, key_tile(), channel + i, piece);
+      store<ValueTile<kWidth>>(strips[i], scale, to.v, key_tile(), channel + i, chunk);
     }
     if (threadIdx.x == 0) to.key_scales[key_tile()].v = scale;
   }
@@ -146,9 +146,9 @@ struct QuantizeBlock {
 
   template <class Codes>
   __device__ __forceinline__ static void store(Strip& strip, float scale, uint8_t* tiles,
-                                               int64_t index, int row, int piece) {
+                                               int64_t index, int row, int chunk) {
     scale_strip(strip, 1.f / scale);
-    encode_fp8<E4M3>(strip).store(tiles + index * Codes::kBytes + Codes::offset(row, piece));
+    encode_fp8<E4M3>(strip).store(tiles + index * Codes::kBytes + Codes::offset(row, chunk));
   }
 };
 

@@ -1,13 +1,14 @@
-// The keys that stay in 16 bits. Trained models put most of their weight on the first keys and the
-// nearest ones, and rounding those was three quarters of the loss on SmolLM2.
+// The keys that NVFP4 attention does not quantize. Trained models put most probability on the first
+// keys and the nearest keys, and quantizing those caused three quarters of the loss on SmolLM2.
 //
-// Each run of 16 queries has 32: the sequence's first 8, the 16 at the run's own positions, and the
-// 8 before those. No two warps have the same, so they are read straight from global memory.
+// Each run of 16 queries has 32 exact keys: the sequence's first 8, the 16 at the run's own
+// positions, and the 8 before those. Warps need different keys, so they read them straight from
+// global memory.
 #pragma once
 
 #include "fused_attn/nvfp4/kernels.cuh"
-#include "fused_attn/nvfp4/products.cuh"
-#include "fused_attn/pipeline.cuh"
+#include "fused_attn/nvfp4/mma.cuh"
+#include "fused_attn/producer.cuh"
 
 namespace te::attn::nvfp4 {
 
@@ -22,17 +23,19 @@ class ExactKeys {
         position_(row +
                   (arguments.batch.window.bottom_right ? work.mask.cols - work.mask.rows : 0)) {}
 
-  // Those of the warp, apart from the sequence's first.
+  // The warp's exact keys, apart from the sequence's first 8.
   __device__ Range near() const { return {position_ - kBefore, position_ + kWarpRows}; }
 
-  // These two take them out of the quantized tiles: the first, and the one from `key`.
-  __device__ __forceinline__ static void hide_first(Sums<kWarpRows, kTokens>& scores) {
+  // These two mask the exact keys in the quantized scores: the first keys in the first tile, and
+  // the near keys in the tile from `key`.
+  __device__ __forceinline__ static void hide_first(Accumulator<kWarpRows, kTokens>& scores) {
     scores.for_each([&](float& score, int, int j) {
       if (j < kFirst / 4) score = minus_infinity();
     });
   }
 
-  __device__ __forceinline__ void hide_near(Sums<kWarpRows, kTokens>& scores, int key) const {
+  __device__ __forceinline__ void hide_near(Accumulator<kWarpRows, kTokens>& scores,
+                                            int key) const {
     const int ahead = key + scores.col(0) - position_ + kBefore;
     scores.for_each([&](float& score, int i, int j) {
       const unsigned place = ahead + (8 * (j / 2) + j % 2 - i / 2 * kRun);
@@ -54,30 +57,32 @@ class ExactKeys {
     fetch(arguments_.v, kv_head_, work_.keys, position_);
   }
 
-  // Two more steps of the softmax. As one step, they spilled.
+  // Adds the exact keys as two more steps of the online softmax. A single step spilled registers.
   template <class T, int kWidth, class Softmax>
-  __device__ __forceinline__ void attend(Softmax& softmax, Sums<kWarpRows, kWidth>& out) const {
+  __device__ __forceinline__ void attend(Softmax& softmax,
+                                         Accumulator<kWarpRows, kWidth>& out) const {
 #pragma unroll 1
     for (int step = 0; step < 2; ++step) {
       Scores scores{};
       add_scores<T, kWidth>(step, scores);
       mask(step, scores);
       softmax.rebase(scores, out);
-      softmax.weigh(scores);
+      softmax.to_probs(scores);
       add_values<T>(step, scores, out);
     }
   }
 
  private:
   static constexpr int kFirst = 8, kBefore = 8, kRun = 16;
-  using Scores = Sums<kWarpRows, 16>;
+  using Scores = Accumulator<kWarpRows, 16>;
 
-  // A run's keys are four eights, two in each step. Eight 0 is the sequence's first.
+  // A run's exact keys are four groups of eight, two for each step. Group 0 is the sequence's first
+  // keys. Returns the first key of a group.
   __device__ int start_of(int run, int eight) const {
     return eight == 0 ? 0 : position_ + run * kRun - kBefore + 8 * (eight - 1);
   }
 
-  // Quad g reads row g of eight. Of every 32 channels, each of its lanes takes eight.
+  // Reads eight rows from `first`, one per quad. Each lane takes eight of every 32 channels.
   __device__ Channels read(const Rows& rows, int head, Span span, int first) const {
     const int lane = ptx::read_lane();
     return {rows, work_.plane, head, span, first + lane / 4, lane % 4 * 8};
@@ -115,7 +120,8 @@ class ExactKeys {
     }
   }
 
-  // Also hides the near keys that are among the first.
+  // Applies the mask. Near keys that are also among the first 8 are masked, so that they count
+  // once.
   __device__ __forceinline__ void mask(int step, Scores& scores) const {
     const int lane = ptx::read_lane();
     scores.for_each([&](float& score, int i, int j) {
@@ -127,11 +133,11 @@ class ExactKeys {
   }
 
   template <class T, int kWidth>
-  __device__ __forceinline__ void add_values(int step, const Scores& weights,
-                                             Sums<kWarpRows, kWidth>& out) const {
+  __device__ __forceinline__ void add_values(int step, const Scores& probs,
+                                             Accumulator<kWarpRows, kWidth>& out) const {
     TE_UNROLL
     for (int run = 0; run < kWarpRows / kRun; ++run) {
-      const Matrices p = weights.template operand<T>(kRun * run, 0);
+      const Matrices p = probs.template fragment<T>(kRun * run, 0);
       const Channels early_rows = read_keys(arguments_.v, run, 2 * step);
       const Channels late_rows = read_keys(arguments_.v, run, 2 * step + 1);
       TE_UNROLL
@@ -141,8 +147,8 @@ class ExactKeys {
         quad_transpose(late.at);
         TE_UNROLL
         for (int w = 0; w < 4; ++w) {
-          mma<T>(out.blocks[run][col / 8 + w], p, ptx::transpose_matrix(early.at[w]),
-                 ptx::transpose_matrix(late.at[w]));
+          mma<T>(out.blocks[run][col / 8 + w], p, ptx::movmatrix(early.at[w]),
+                 ptx::movmatrix(late.at[w]));
         }
       }
     }

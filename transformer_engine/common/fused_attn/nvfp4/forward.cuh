@@ -1,10 +1,10 @@
-// The NVFP4 forward kernel: one persistent block for each multiprocessor, as in sm120/forward.cuh.
+// The NVFP4 forward kernel, with one persistent block per SM, as in sm120/forward.cuh.
 //
-// A block keeps 256 queries while the producer warp streams tiles of K and of V through a ring
-// each. The pre-pass has laid the tiles out, so they are plain bulk copies; a 16-bit V comes
-// through its tensor map. Each consumer warp owns 32 queries, and ends with their exact keys.
+// A block keeps 256 queries while the producer warp streams tiles of K and V, each through its own
+// pipeline. The pre-pass has laid the tiles out, so they load as plain bulk copies; a 16-bit V
+// loads through its tensor map. Each consumer warp owns 32 queries, and adds their exact keys last.
 //
-// Shared memory: 4 + kSlots quantized tiles of 36 kWidth bytes, kSlots tiles of V, and the
+// Shared memory: 4 + kStages quantized tiles of 36 kWidth bytes, kStages tiles of V, and the
 // barriers.
 #pragma once
 
@@ -14,61 +14,56 @@
 
 namespace te::attn::nvfp4 {
 
-// Lets a Ring hold plain structs.
-template <class Contents>
-struct Plain {
-  using Storage = Contents;
-};
-
 template <class T, int kWidth, bool kWithPv>
 struct ForwardBlock {
-  static constexpr int kQueries = kConsumers / 32 * kWarpRows, kSlots = 3;
+  static constexpr int kQueries = kConsumers / 32 * kWarpRows, kStages = 3;
   static constexpr int kPanels = kWidth / 64;
 
   using Codes = CodeTile<kWidth>;
-  using QueryTile = Plain<Codes[kQueries / kTokens]>;
+  using QueryTile = StageOf<Codes[kQueries / kTokens]>;
   struct Keys {
     Codes codes;
     float terms[kTokens];
   };
-  using ValueTile = std::conditional_t<kWithPv, Plain<Codes>, Tile<kTokens, kWidth>>;
+  using ValueTile = std::conditional_t<kWithPv, StageOf<Codes>, SharedTile<T, kTokens, kWidth>>;
   using RowSoftmax = std::conditional_t<kWithPv, Softmax, OnlineSoftmax<kWarpRows>>;
-  using Scores = Sums<kWarpRows, kTokens>;
-  using Output = Sums<kWarpRows, kWidth>;
+  using Scores = Accumulator<kWarpRows, kTokens>;
+  using Output = Accumulator<kWarpRows, kWidth>;
 
   struct Shared {
-    typename ValueTile::Storage v[kSlots];
-    Keys k[kSlots];
+    typename ValueTile::Storage v[kStages];
+    Keys k[kStages];
     typename QueryTile::Storage q[1];
-    Control<kSlots> control;
-    RingBarriers<kSlots> value_barriers;
+    Control<kStages> control;
+    PipelineBarriers<kStages> value_barriers;
   };
   static_assert(sizeof(Shared) <= sm120::kSharedLimit, "the tiles do not fit shared memory");
 
   const Arguments& arguments;
   const Batch& batch = arguments.batch;
   Shared& shared = shared_memory<Shared>();
-  Ring<QueryTile, 1> resident{shared.q, shared.control.resident};
-  Ring<Plain<Keys>, kSlots> keys{shared.k, shared.control.streamed};
-  Ring<ValueTile, kSlots> values{shared.v, shared.value_barriers};
+  Pipeline<QueryTile, 1> resident{shared.q, shared.control.resident};
+  Pipeline<StageOf<Keys>, kStages> keys{shared.k, shared.control.streamed};
+  Pipeline<ValueTile, kStages> values{shared.v, shared.value_barriers};
 
   __device__ __forceinline__ void run() {
     if (threadIdx.x == 0) shared.value_barriers.init(kConsumers);
     shared.control.init(kConsumers);
-    const int warp = uniform(threadIdx.x / 32) - kGroupThreads / 32;
+    const int warp = uniform(threadIdx.x / 32) - kWarpgroupThreads / 32;
     if (warp < 0) {
       ptx::shrink_registers<24>();
       if (warp == -1) produce();
     } else {
       ptx::grow_registers<240>();
-      turns(warp).open();
+      ping_pong(warp).start();
       shared.control.consume(resident, [&](const Work& work) { attend(work, warp); });
-      turns(warp).close();
+      ping_pong(warp).finish();
     }
   }
 
-  // Two warps share each tensor core. Kept apart, one multiplies while the other exponentiates.
-  __device__ static Turns<kWithPv> turns(int warp) { return {warp / 4}; }
+  // Two warps share each tensor core. With ping-pong, one issues MMAs while the other computes
+  // softmax.
+  __device__ static PingPong<kWithPv> ping_pong(int warp) { return {warp / 4}; }
 
   // The keys that the block visits, from the start of a tile.
   __device__ static Range visited(const Work& work) {
@@ -81,9 +76,9 @@ struct ForwardBlock {
     return tile_index<kTokens>(batch.queries, work.sequence, batch.heads, work.head, row);
   }
 
-  // `count` values for Producer::copy.
+  // Describes a copy of all[first] and the count - 1 values after it.
   template <class Value>
-  __device__ static Attachment piece(Value* to, const void* all, int64_t first, int count = 1) {
+  __device__ static BulkCopy bulk_copy(Value* to, const void* all, int64_t first, int count = 1) {
     return {ptx::shared_address(to), static_cast<const Value*>(all) + first,
             count * int{sizeof(Value)}};
   }
@@ -94,8 +89,8 @@ struct ForwardBlock {
     shared.control.template produce<kQueries, false>(batch, resident, [&](const Work& work) {
       const Range steps = visited(work);
       const int rows = steps.empty() ? 0 : least(work.queries.length - work.row, kQueries);
-      Producer::copy(resident.full(0), piece(shared.q[0], from.q, query_tile(work, work.row),
-                                             unsigned(rows + kTokens - 1) / kTokens));
+      Producer::copy(resident.full(0), bulk_copy(shared.q[0], from.q, query_tile(work, work.row),
+                                                 unsigned(rows + kTokens - 1) / kTokens));
       const auto key_tile = [&](int heads, int head) {
         return tile_index<kTokens>(batch.keys, work.sequence, heads, head, steps.begin);
       };
@@ -104,11 +99,11 @@ struct ForwardBlock {
 #pragma unroll 1
       for (int key = steps.begin; key < steps.end; key += kTokens, ++tile, terms += kTokens) {
         const int k = keys.wait_empty();
-        Producer::copy(keys.full(k), piece(&shared.k[k].codes, from.k, tile),
-                       piece(shared.k[k].terms, from.key_terms, terms, kTokens));
+        Producer::copy(keys.full(k), bulk_copy(&shared.k[k].codes, from.k, tile),
+                       bulk_copy(shared.k[k].terms, from.key_terms, terms, kTokens));
         const int v = values.wait_empty();
         if constexpr (kWithPv) {
-          Producer::copy(values.full(v), piece(&shared.v[v], from.v, tile));
+          Producer::copy(values.full(v), bulk_copy(&shared.v[v], from.v, tile));
         } else {
           const Source source{arguments.v_map, work.plane, kv_head(work), work.keys.start,
                               Producer::length_to_clear(batch.keys, work.keys)};
@@ -126,7 +121,8 @@ struct ForwardBlock {
     const Range near = uniform(exact_keys(work, warp).near());
     exact_keys(work, warp).prefetch();
     if (steps.empty()) resident.release(0);
-    // V's tiles count as shares of the largest, and those shares are folded into P's scales.
+    // Each V tile's factor is divided by the head's largest, and that ratio goes into P's block
+    // scales.
     const float per_factor = kWithPv && !needed.empty() ? __fdividef(1, v_factor(work)) : 0;
 
     Output out{};
@@ -138,9 +134,9 @@ struct ForwardBlock {
         keys.release(k);
         if (key + kTokens >= steps.end) resident.release(0);
       };
-      turns(warp).take();
+      ping_pong(warp).wait_turn();
       if (!needed.meets(key, kTokens)) {
-        turns(warp).pass();
+        ping_pong(warp).pass_turn();
         done_with_scores();
         values.release(values.wait_full());
         continue;
@@ -187,7 +183,7 @@ struct ForwardBlock {
         add_block(scores, 16, col, left[panel][1], right);
       }
     }
-    turns(warp).pass();
+    ping_pong(warp).pass_turn();
     const float factor = q.factor * k.codes.factor;
     scores.for_each([&](float& score, int, int j) {
       const auto pair = Pack<float, 2>::load(&k.terms[scores.col(j & ~1)]);
@@ -199,16 +195,16 @@ struct ForwardBlock {
   __device__ __forceinline__ void add_values(Scores& scores, float per_factor, RowSoftmax& softmax,
                                              Output& out) {
     if constexpr (kWithPv) {
-      WeightRounding rounding(scores);
-      rounding.rebase(softmax, out);
-      // The wait keeps the two halves apart, so the second's exponentials run under the first's
-      // products.
-      const Weights upper = rounding.weigh(0, softmax);
+      ProbQuantizer quantizer(scores);
+      quantizer.rebase(softmax, out);
+      // The wait keeps the two halves of P apart, so the second half's exponentials overlap with
+      // the first half's MMAs.
+      const QuantizedProbs upper = quantizer.to_probs(0, softmax);
       const int v = values.wait_full();
       const float unit = shared.v[v].factor * per_factor * kUnitScale;
       TE_UNROLL
       for (int row = 0; row < kWarpRows; row += 16) {
-        const LeftCodes p = (row == 0 ? upper : rounding.weigh(row, softmax)).scaled(unit);
+        const LeftCodes p = (row == 0 ? upper : quantizer.to_probs(row, softmax)).scaled(unit);
         TE_UNROLL
         for (int col = 0; col < kWidth; col += 16) {
           add_block(out, row, col, p, load_right(shared.v[v].panels[col / 64], col % 64));
@@ -218,14 +214,15 @@ struct ForwardBlock {
     } else {
       softmax.rebase(scores, out);
       const int v = values.wait_full();
-      softmax.weigh(scores);
-      out.template add_product<T, kTokens>(
-          [&](int i, int j) { return scores.template operand<T>(i, j); }, values[v].right());
+      softmax.to_probs(scores);
+      out.template add_mma<T, kTokens>(
+          [&](int i, int j) { return scores.template fragment<T>(i, j); }, values[v].as_b());
       values.release(v);
     }
   }
 
-  // They come last, so that their large scores do not push P's scales out of E4M3's range.
+  // The exact keys come last, so that their large scores do not push P's scales out of E4M3's
+  // range.
   __device__ __forceinline__ void add_exact_keys(const Work& work, int warp, RowSoftmax& softmax,
                                                  Output& out) const {
     if constexpr (kWithPv) {

@@ -1,4 +1,4 @@
-// What the launching code and the NVFP4 kernels know of each other.
+// The workspace and arguments of the NVFP4 attention kernels.
 #pragma once
 
 #include "fused_attn/nvfp4/tiles.h"
@@ -28,7 +28,8 @@ struct Arguments {
   Operands operands;
 };
 
-// One head of a sequence's row, from a column on. It reads as zeros outside the sequence or head.
+// Reads the channels of one token and head from a column on, with zeros outside the sequence or
+// head.
 class Channels {
  public:
   Channels() = default;

@@ -90,8 +90,8 @@ void forward(const NVTEAttnProblem& problem, bool with_pv, const NVTEAttnTensors
   batch.order =
       order_tiles(batch, batch.queries, kernel.queries, batch.heads, batch.keys, row_bytes, true);
   if (!with_pv) {
-    arguments.v_map = make_tensor_map(problem.device, arguments.v, batch.keys, arguments.kv_heads,
-                                      kernel.keys, panel_width(kernels.width));
+    arguments.v_map = map_rows(problem.device, arguments.v, batch.keys, arguments.kv_heads,
+                               kernel.keys, kernels.width);
   }
   prepare(batch, tensors, stream);
   run_pre_pass(kernels, arguments, stream);

@@ -1,5 +1,5 @@
-// The second kernel of the pre-pass reads Q, K and V once. A block makes one tile of one of them.
-// The roundings are those of backends/reference/quantized/nvfp4_operands.py.
+// The second kernel of the pre-pass quantizes Q, K and V in a single read, one tile per block. It
+// rounds as the PyTorch reference of NVFP4 attention does.
 #pragma once
 
 #include "cast/nvfp4.h"
@@ -40,7 +40,8 @@ struct QuantizeBlock {
     store();
   }
 
-  // Of Q or K, the row of strip i. Of V, a thread has all of one channel.
+  // The row of Q or K that holds the thread's strip i. In V, a thread holds one whole channel
+  // instead.
   __device__ static int line(int i) { return threadIdx.x / kStrips + i * (kTokens / kEach); }
 
   __device__ int64_t index_among(const Sequences& side, int heads, int head) const {
@@ -50,8 +51,9 @@ struct QuantizeBlock {
   __device__ __forceinline__ void smooth_queries() {
     const int kv_head = unsigned(tile.head) / batch.group;
     load_rows(arguments.q);
-    store_products(statistic(to.k_mean, arguments.kv_heads, kv_head),
-                   to.query_terms + index_among(batch.queries, batch.heads, tile.head) * kTokens);
+    store_dot_products(
+        statistic(to.k_mean, arguments.kv_heads, kv_head),
+        to.query_terms + index_among(batch.queries, batch.heads, tile.head) * kTokens);
     centre(statistic(to.q_mean, batch.heads, tile.head));
     rescale(statistic(to.balance, arguments.kv_heads, kv_head));
   }
@@ -61,8 +63,8 @@ struct QuantizeBlock {
     centre(statistic(to.k_mean, arguments.kv_heads, tile.head));
 #pragma unroll 1
     for (int head = tile.head * batch.group; head < (tile.head + 1) * batch.group; ++head) {
-      store_products(statistic(to.q_mean, batch.heads, head),
-                     to.key_terms + index_among(batch.keys, batch.heads, head) * kTokens);
+      store_dot_products(statistic(to.q_mean, batch.heads, head),
+                         to.key_terms + index_among(batch.keys, batch.heads, head) * kTokens);
     }
     rescale(statistic(to.inverse_balance, arguments.kv_heads, tile.head));
   }
@@ -111,7 +113,7 @@ struct QuantizeBlock {
     }
   }
 
-  __device__ __forceinline__ void store_products(const Statistic& mean, float* terms) const {
+  __device__ __forceinline__ void store_dot_products(const Statistic& mean, float* terms) const {
     TE_UNROLL
     for (int i = 0; i < kEach; ++i) {
       const float term = inner_product<kWidth>(strips[i], mean.at);
@@ -149,9 +151,9 @@ struct QuantizeBlock {
     void* const tiles = tile.tensor == tile.kQueries ? to.q
                         : tile.tensor == tile.kKeys  ? to.k
                                                      : to.v;
-    constexpr int kPieces = sizeof(shared.tile) / 16;
-    for (int i = threadIdx.x; i < kPieces; i += kThreads) {
-      static_cast<uint4*>(tiles)[index * kPieces + i] = reinterpret_cast<uint4*>(&shared.tile)[i];
+    constexpr int kChunks = sizeof(shared.tile) / 16;
+    for (int i = threadIdx.x; i < kChunks; i += kThreads) {
+      static_cast<uint4*>(tiles)[index * kChunks + i] = reinterpret_cast<uint4*>(&shared.tile)[i];
     }
     if (tile.tensor == tile.kValues && threadIdx.x == 0) {
       float* const largest = to.v_factor + int64_t{tile.sequence} * arguments.kv_heads + tile.head;

@@ -5,15 +5,16 @@
 
 namespace te::attn::nvfp4 {
 
-// About the fourth root of the ratio, from 1/16 to 16: a float's bits are nearly its logarithm.
+// Approximates (k_variance / q_variance)^(1/4), clamped to [1/16, 16]. This uses that a float's
+// bits are nearly its logarithm.
 __device__ __forceinline__ float balance_of(float k_variance, float q_variance) {
   constexpr int kMost = 4 << 23;
   const int exponent = static_cast<int>(bits_of(k_variance) - bits_of(q_variance)) >> 2;
   return float_of(bits_of(1.f) + most(least(exponent, kMost), -kMost));
 }
 
-// A block takes eight channels of a sequence's KV head, and its warps share out K and the group's
-// Q.
+// A block takes eight channels of one sequence and KV head. Its warps divide K and the GQA group's
+// query heads among them.
 template <class T, int kWidth>
 __global__ void __launch_bounds__(kSmoothingThreads)
     smooth_kernel(const __grid_constant__ Arguments arguments) {

@@ -1,5 +1,5 @@
-// Quantized tiles, which are the same bytes in the workspace and in shared memory, and the places
-// in them from which each lane feeds the block-scaled instruction.
+// The layout of NVFP4 tiles, which is the same in the workspace and in shared memory, and where
+// each lane reads its operands of the block-scaled MMA.
 #pragma once
 
 #include <cstdint>
@@ -9,30 +9,31 @@
 namespace te::attn::nvfp4 {
 
 constexpr int kTokens = 64;  // in a tile
-constexpr int kDepth = 64;   // of one instruction
+constexpr int kDepth = 64;   // the K of one MMA instruction
 
-// 64 lines of kDepth values. Eight lines of a half are contiguous, so ldmatrix has no conflicts.
+// 64 lines of kDepth elements along K. Eight lines of a half are contiguous, so ldmatrix has no
+// bank conflicts.
 struct alignas(16) Panel {
   uint32_t codes[2][64][4];  // [half of the depth, line]: E2M1, the first in the lowest nibble
   uint8_t scales[64][4];     // E4M3
 };
 
-// Panel p of Q or K has the tokens as lines, and the channels from 64p as its depth. That of V has
-// those channels as lines, and the tokens, interleaved, as its depth. A value is code x scale x
-// factor.
+// In Q and K, panel p has tokens as lines, and the channels from 64p along its depth. V is
+// transposed: those channels are the lines, and the interleaved tokens the depth. A value is code x
+// scale x factor.
 template <int kWidth>
 struct CodeTile {
   Panel panels[kWidth / 64];
   float factor, unused[3];
 };
 
-// The token at a depth of V. A lane's eight consecutive depths of P are then the scores that it
-// already holds, so the weights never change lanes.
+// The token at each depth of V. With this order, the eight consecutive probabilities that a lane
+// supplies to P V come from scores that it already holds, so P needs no shuffles.
 TE_HOST_DEVICE constexpr int interleaved_token(int depth) {
   return (depth & 33) | (depth & 6) << 2 | (depth & 24) >> 2;
 }
 
-// Where a lane reads for 16 lines. It gives ldmatrix the codes of (half, line).
+// Where a lane reads within 16 lines of a panel. It gives ldmatrix the address of (half, line).
 struct LanePlace {
   int half, line;
   int scale_line;  // for a right operand: of its first eight lines

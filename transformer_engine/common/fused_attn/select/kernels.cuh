@@ -1,6 +1,6 @@
 // The three passes that choose block lists: pool the queries, score the keys, keep the best.
 //
-// Their time is one read of K and a ninth of Q. Keys are not pooled, since a mean loses the single
+// They cost one read of K and of a ninth of Q. Keys are not pooled, since a mean loses the single
 // key that draws a head's attention; docs/sparse-attention.md has the figures.
 #pragma once
 
@@ -13,7 +13,7 @@ namespace te::attn::top_k {
 
 constexpr int kWarps = 4, kThreads = 32 * kWarps;
 constexpr int kSampleStep = 9;  // odd, so that it meets every column of an image's grid
-constexpr int kPiece = 8;       // the values in a lane's 16 bytes
+constexpr int kChunk = 8;       // the values in a lane's 16 bytes
 
 struct Arguments {
   Sequences queries, keys;
@@ -21,7 +21,7 @@ struct Arguments {
   Rows q, k;
   uint32_t heads, group, query_blocks, key_blocks;
   float scale_log2;
-  uint4* pooled;  // [list, q.width / kPiece], where a list is a (plane, head, block of queries)
+  uint4* pooled;  // [list, q.width / kChunk], where a list is a (plane, head, block of queries)
   float* scores;  // [list, key_blocks], written where the mask reaches
   int count, list_width;
   int *counts, *indices;
@@ -35,17 +35,17 @@ struct Arguments {
   }
 };
 
-// A thread averages one piece of a block's sampled rows. Neighbours take neighbouring pieces.
+// Averages a block's sampled query rows. Each thread takes one 16-byte chunk of the columns.
 //
-// The block's queries share their list, so under a causal mask it may depend on none after the
-// first. The sample then runs backwards from that one.
+// A block's queries share one list, so under a causal mask the list must not depend on any query
+// after the first. The sample then runs backwards from the first query.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     pool_kernel(const __grid_constant__ Arguments arguments) {
-  const uint32_t pieces = arguments.q.width / kPiece;
+  const uint32_t chunks = arguments.q.width / kChunk;
   const uint64_t index = uint64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (index >= uint64_t{arguments.lists()} * pieces) return;
-  const uint32_t piece = index % pieces, line = index / pieces, head = line % arguments.heads;
+  if (index >= uint64_t{arguments.lists()} * chunks) return;
+  const uint32_t chunk = index % chunks, line = index / chunks, head = line % arguments.heads;
   const uint32_t block = line / arguments.heads % arguments.query_blocks;
   const uint32_t plane = line / arguments.heads / arguments.query_blocks;
   const int first = block * kBlock, remaining = arguments.queries.span(plane).length - first;
@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int row = 0; row < kBlock; row += kSampleStep) {
     const auto* from =
         reinterpret_cast<const uint4*>(arguments.q.at(plane, head, first + direction * row));
-    const uint4 got = row < rows ? from[piece] : uint4{};
+    const uint4 got = row < rows ? from[chunk] : uint4{};
     const uint32_t words[] = {got.x, got.y, got.z, got.w};
     TE_UNROLL
     for (int w = 0; w < 4; ++w) {
@@ -67,14 +67,15 @@ __global__ void __launch_bounds__(kThreads)
   }
   const float share = __fdividef(1, most((rows + kSampleStep - 1) / kSampleStep, 1));
   const auto word = [&](int w) { return pack<T>(sums[w].x * share, sums[w].y * share); };
-  arguments.pooled[arguments.list(plane, head, block) * pieces + piece] = {word(0), word(1),
+  arguments.pooled[arguments.list(plane, head, block) * chunks + chunk] = {word(0), word(1),
                                                                            word(2), word(3)};
 }
 
-// Sixteen rows as an operand, straight from global memory. A lane loads whole pieces, which puts
-// the columns out of order, but alike for both sides of a product.
+// Sixteen rows of an MMA operand, loaded straight from global memory. A lane loads whole 16-byte
+// chunks. That permutes the columns, but in the same way for both operands, so the scores are
+// unchanged.
 template <int kWidth>
-struct Pieces {
+struct Chunks {
   uint4 upper[kWidth / 32], lower[kWidth / 32];  // of the lane's rows g and g + 8
 
   // line(row) is a row's address, or null for zeros.
@@ -83,58 +84,60 @@ struct Pieces {
     const auto load_row = [&](uint4(&to)[kWidth / 32], const uint4* from) {
       TE_UNROLL
       for (int i = 0; i < kWidth / 32; ++i) {
-        const int piece = 4 * i + lane_index() % 4;
-        to[i] = from && piece * kPiece < width ? from[piece] : uint4{};
+        const int chunk = 4 * i + lane_index() % 4;
+        to[i] = from && chunk * kChunk < width ? from[chunk] : uint4{};
       }
     };
     load_row(upper, line(lane_index() / 4));
     load_row(lower, line(lane_index() / 4 + 8));
   }
 
-  __device__ Matrices left(int k) const {
+  __device__ Matrices as_a(int k) const {
     const uint4 a = upper[k / 32], b = lower[k / 32];
     return k % 32 == 0 ? Matrices{a.x, b.x, a.y, b.y} : Matrices{a.z, b.z, a.w, b.w};
   }
-  __device__ Matrices right_transposed(int k) const {
-    const Matrices m = left(k);
+  __device__ Matrices transposed_as_b(int k) const {
+    const Matrices m = as_a(k);
     return {m.r[0], m.r[2], m.r[1], m.r[3]};
   }
 };
 
-// A log-sum-exp in base 2 that is not finished.
-struct Mass {
-  float top, sum;
+// A partial log-sum-exp in base 2: a maximum, and the sum of exponentials relative to it.
+struct PartialLse {
+  float maximum, sum;
 };
 
-// Of the lane's row i, over the first `keys` columns.
+// The partial log-sum-exp of the lane's row i, over the first `keys` columns.
 template <int kKeys>
-__device__ __forceinline__ Mass mass_of(Sums<16, kKeys>& scores, int i, int keys, float scale) {
-  Mass mass{-kFloatMax, 0};
+__device__ __forceinline__ PartialLse partial_lse(Accumulator<16, kKeys>& scores, int i, int keys,
+                                                  float scale) {
+  PartialLse partial{-kFloatMax, 0};
   TE_UNROLL
   for (int j = 0; j < scores.kLaneCols; ++j) {
     scores(i, j) = scores.col(j) < keys ? scores(i, j) * scale : minus_infinity();
-    mass.top = fmaxf(mass.top, scores(i, j));
+    partial.maximum = fmaxf(partial.maximum, scores(i, j));
   }
-  mass.top = quad_max(mass.top);
+  partial.maximum = quad_max(partial.maximum);
   TE_UNROLL
-  for (int j = 0; j < scores.kLaneCols; ++j) mass.sum += exp2_fast(scores(i, j) - mass.top);
-  return {mass.top, quad_sum(mass.sum)};
+  for (int j = 0; j < scores.kLaneCols; ++j)
+    partial.sum += exp2_fast(scores(i, j) - partial.maximum);
+  return {partial.maximum, quad_sum(partial.sum)};
 }
 
-__device__ __forceinline__ float log_sum_exp(const Mass (&parts)[kWarps]) {
-  float top = -kFloatMax, sum = 0;
-  for (const Mass& part : parts) top = fmaxf(top, part.top);
-  for (const Mass& part : parts) sum += part.sum * exp2_fast(part.top - top);
-  return top + __log2f(sum);
+__device__ __forceinline__ float log_sum_exp(const PartialLse (&parts)[kWarps]) {
+  float maximum = -kFloatMax, sum = 0;
+  for (const PartialLse& part : parts) maximum = fmaxf(maximum, part.maximum);
+  for (const PartialLse& part : parts) sum += part.sum * exp2_fast(part.maximum - maximum);
+  return maximum + __log2f(sum);
 }
 
-// A thread block keeps a block of keys in its registers. The pooled queries that reach it, of all
-// the heads in its group, pass by 16 at a time.
+// Scores one block of keys, which the thread block keeps in registers. It loops over the pooled
+// queries that can see it, from all heads of the GQA group, 16 at a time.
 template <class T, int kWidth>
 __global__ void __launch_bounds__(kThreads)
     score_kernel(const __grid_constant__ Arguments arguments) {
   constexpr int kWarpKeys = kBlock / kWarps;
-  __shared__ Mass masses[2][16][kWarps];
+  __shared__ PartialLse partials[2][16][kWarps];
   const uint32_t kv_heads = arguments.heads / arguments.group, kv_head = blockIdx.x % kv_heads;
   const int block = blockIdx.x / kv_heads % arguments.key_blocks;
   const int plane = blockIdx.x / kv_heads / arguments.key_blocks;
@@ -144,7 +147,7 @@ __global__ void __launch_bounds__(kThreads)
   if (reach.empty()) return;
 
   const int first_key = block * kBlock + warp * kWarpKeys, keys = mask.cols - first_key;
-  Pieces<kWidth> k[kWarpKeys / 16];
+  Chunks<kWidth> k[kWarpKeys / 16];
   TE_UNROLL
   for (int n = 0; n < kWarpKeys / 16; ++n) {
     const auto key = [&](int row) {
@@ -161,21 +164,21 @@ __global__ void __launch_bounds__(kThreads)
   };
   for (uint32_t first = 0; first < rows; first += 16) {
     const auto query = [&](int row) {
-      return first + row < rows ? arguments.pooled + list_of(first + row) * (width / kPiece)
+      return first + row < rows ? arguments.pooled + list_of(first + row) * (width / kChunk)
                                 : nullptr;
     };
-    Pieces<kWidth> q;
+    Chunks<kWidth> q;
     q.load(query, width);
-    Sums<16, kWarpKeys> scores{};
-    scores.template add_product<T, kWidth>(
-        [&](int, int depth) { return q.left(depth); },
-        [&](int depth, int col) { return k[col / 16].right_transposed(depth); });
+    Accumulator<16, kWarpKeys> scores{};
+    scores.template add_mma<T, kWidth>(
+        [&](int, int depth) { return q.as_a(depth); },
+        [&](int depth, int col) { return k[col / 16].transposed_as_b(depth); });
 
-    auto& parts = masses[first / 16 % 2];
+    auto& parts = partials[first / 16 % 2];
     TE_UNROLL
     for (int i = 0; i < scores.kLaneRows; ++i) {
-      const Mass mass = mass_of(scores, i, keys, arguments.scale_log2);
-      if (lane_index() % 4 == 0) parts[scores.row(i)][warp] = mass;
+      const PartialLse partial = partial_lse(scores, i, keys, arguments.scale_log2);
+      if (lane_index() % 4 == 0) parts[scores.row(i)][warp] = partial;
     }
     __syncthreads();
     if (threadIdx.x < 16 && first + threadIdx.x < rows) {
@@ -185,7 +188,8 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// Rises with the score, and among equals towards the first block. NaN comes last. It is never 0.
+// A sort key that rises with the score. Ties go to the earlier block, and NaN ranks lowest. The key
+// is never 0.
 __device__ __forceinline__ uint64_t rank_of(float score, bool forced, int block) {
   const uint32_t bits = bits_of(fmaxf(score, minus_infinity()));
   const uint32_t order = forced ? ~0u : bits >> 31 ? ~bits : bits | 1u << 31;

@@ -64,7 +64,7 @@ void launch(const Arguments& arguments, cudaStream_t stream) {
     check_launch("a pass that selects blocks");
   };
   const int64_t lists = arguments.lists(), kv_heads = arguments.heads / arguments.group;
-  run(pool_kernel<T>, ceil_div(lists * width / kPiece, kThreads));
+  run(pool_kernel<T>, ceil_div(lists * width / kChunk, kThreads));
   run(score, arguments.keys.batch * kv_heads * arguments.key_blocks);
   run(keep_kernel, ceil_div(lists, kWarps));
 }

@@ -1,7 +1,7 @@
-// The backward kernel: one persistent block for each multiprocessor.
+// The backward kernel, with one persistent block per SM.
 //
 // A block keeps a tile of keys while the producer warp streams the tiles of dO and Q that see it,
-// from several query heads of its group. The two consumer warpgroups split the five products, and
+// from several query heads of its GQA group. The two consumer warpgroups split the five MMAs, and
 // warp w of each owns the same kWarpKeys keys:
 //
 //   value warps                          key warps, with V in registers
@@ -9,13 +9,13 @@
 //   dV  += P^T dO                   <--  dS^T = P^T (dP^T - rowsum(dO O))
 //   dQ  += dS K                          dK  += dS^T Q
 //
-// A warp that summed both dK and dV would have registers for half as many keys, and so read Q and
-// dO from shared memory twice as often. dQ is summed across blocks by FP32 atomics.
+// A warp that accumulated both dK and dV would have registers for half as many keys, and so read Q
+// and dO from shared memory twice as often. dQ is summed across blocks with FP32 atomics.
 //
-// Shared memory: K, P^T, dS^T, kParkedCols of V, and a ring through which V passes first.
+// Shared memory: K, P^T, dS^T, kParkedCols of V, and a pipeline that carries V, then dO and Q.
 #pragma once
 
-#include "fused_attn/pipeline.cuh"
+#include "fused_attn/producer.cuh"
 #include "fused_attn/sm120/traits.h"
 #include "fused_attn/softmax.cuh"
 
@@ -24,45 +24,47 @@ namespace te::attn::sm120 {
 template <class T, class Traits>
 struct BackwardBlock {
   static constexpr int kWidth = Traits::kWidth, kWarpKeys = Traits::kWarpKeys;
-  static constexpr int kKeys = 4 * kWarpKeys, kQueries = Traits::kQueries, kSlots = Traits::kSlots;
+  static constexpr int kKeys = 4 * kWarpKeys, kQueries = Traits::kQueries,
+                       kStages = Traits::kStages;
   static constexpr int kDqCols = Traits::kDqCols, kDqAcross = kWidth / kDqCols;
   static constexpr int kDqRows = kQueries * kDqAcross / 4;
   static constexpr int kParkedCols = Traits::kParksValues ? kQueries : 0;
   static_assert(kWidth % kDqCols == 0 && 4 % kDqAcross == 0, "the warps must tile dQ");
   static_assert(kKeys % kQueries == 0 && kQueries % kWarpKeys == 0,
-                "V must fill whole slots, with each warp's rows in one");
+                "V must fill whole stages, with each warp's rows in one");
   static_assert(kBlock % kKeys == 0, "a tile of keys follows one list");
-  static_assert(kSlots >= 3, "the key warps start on the next dO while this step's tiles are held");
+  static_assert(kStages >= 3,
+                "the key warps start on the next dO while this step's tiles are held");
 
-  using KeyTile = Tile<kKeys, kWidth>;
-  using QueryTile = Tile<kQueries, kWidth>;
+  using KeyTile = SharedTile<T, kKeys, kWidth>;
+  using QueryTile = SharedTile<T, kQueries, kWidth>;
   // P^T, dS^T and the parked part of V lie one below the other, and so share address registers.
-  using WeightTile = Tile<(kParkedCols ? 3 : 2) * kKeys, kQueries>;
-  using Weights = Sums<kWarpKeys, kQueries>;
-  enum NamedBarrier { kWeightsReady = 1, kDqAdded };
+  using ProbTile = SharedTile<T, (kParkedCols ? 3 : 2) * kKeys, kQueries>;
+  using Scores = Accumulator<kWarpKeys, kQueries>;
+  enum NamedBarrier { kProbsReady = 1, kDqAdded };
 
   struct Shared {
     typename KeyTile::Storage k[1];
-    typename WeightTile::Storage weights;
-    typename QueryTile::Storage streamed[kSlots];
-    float terms[kSlots][kQueries];
-    Control<kSlots> control;
-    // An mbarrier, since ptxas moves the dV product behind a named barrier, and then spills.
+    typename ProbTile::Storage probs;
+    typename QueryTile::Storage streamed[kStages];
+    float terms[kStages][kQueries];
+    Control<kStages> control;
+    // An mbarrier, because with a named barrier ptxas moves the dV MMA after it, and then spills.
     uint64_t dq_may_start;
   };
   static_assert(sizeof(Shared) <= kSharedLimit, "the tiles do not fit SM120's shared memory");
 
   const BackwardArguments& arguments;
   Shared& shared = shared_memory<Shared>();
-  Ring<KeyTile, 1> resident{shared.k, shared.control.resident};
-  Ring<QueryTile, kSlots> ring{shared.streamed, shared.control.streamed};
+  Pipeline<KeyTile, 1> resident{shared.k, shared.control.resident};
+  Pipeline<QueryTile, kStages> pipeline{shared.streamed, shared.control.streamed};
   const uint32_t dq_may_start = ptx::shared_address(&shared.dq_may_start);
   uint32_t dq_parity = 0;
 
   __device__ __forceinline__ void run() {
     auto& control = shared.control;
     const int turn_keepers = arguments.tiles.turns ? 32 : 0;
-    if (threadIdx.x == 0) ptx::mbarrier_init(dq_may_start, kGroupThreads + turn_keepers);
+    if (threadIdx.x == 0) ptx::mbarrier_init(dq_may_start, kWarpgroupThreads + turn_keepers);
     control.init(kConsumers, turn_keepers);
     const int warp = uniform(threadIdx.x / 32);
     if (warp < 4) {
@@ -88,8 +90,9 @@ struct BackwardBlock {
     int64_t entry;  // of the lists
   };
 
-  // Calls body(query, pattern, entry) for the tiles of a head's list, last first. All of a block's
-  // tiles are visited, whatever the mask hides, so that they all count the same turns.
+  // Calls body(query, pattern, entry) for the query tiles in a head's block list, last to first. It
+  // visits every tile of a listed block, even a masked tile, so that their turn counters stay
+  // equal.
   template <class Body>
   __device__ __forceinline__ void follow_list(const Work& work, int head, const Body& body) {
     const BlockLists& lists = arguments.batch.lists;
@@ -109,8 +112,9 @@ struct BackwardBlock {
     }
   }
 
-  // Calls body(step) for each tile of queries. It starts from the last, which all key tiles see
-  // under a causal mask, so that they can take turns without delay.
+  // Calls body(step) for each tile of queries, last to first. Under a causal mask every key tile
+  // sees the last query tile, so in deterministic mode all blocks can start adding to dQ without
+  // waiting long.
   template <class Body>
   __device__ __forceinline__ void for_each_step(const Work& work, const Body& body) {
     const Batch& batch = arguments.batch;
@@ -148,17 +152,17 @@ struct BackwardBlock {
       producer.load(resident, 0, keys(arguments.k), work.row);
 #pragma unroll 1
       for (int row = 0; row < kKeys; row += kQueries) {
-        const int slot = ring.wait_empty();
-        producer.load(ring, slot, keys(arguments.v), work.row + row);
+        const int stage = pipeline.wait_empty();
+        producer.load(pipeline, stage, keys(arguments.v), work.row + row);
       }
       for_each_step(work, [&](const Step& step) {
         const auto load = [&](const TensorMap& map, int term) {
-          const int slot = ring.wait_empty();
+          const int stage = pipeline.wait_empty();
           const Source source{map, work.plane, step.head, work.queries.start,
                               Producer::length_to_clear(batch.queries, work.queries)};
           const float* terms = arguments.tiles.terms + size_t{2 * step.tile + term} * kQueries;
-          producer.load(ring, slot, source, step.query,
-                        {ptx::shared_address(shared.terms[slot]), terms, 4 * kQueries});
+          producer.load(pipeline, stage, source, step.query,
+                        {ptx::shared_address(shared.terms[stage]), terms, 4 * kQueries});
         };
         load(arguments.dout, 1);
         load(arguments.q, 0);
@@ -166,17 +170,17 @@ struct BackwardBlock {
     });
   }
 
-  // The term that came with a slot, for the lane's column j.
-  __device__ __forceinline__ float term(int slot, int j) const {
-    const float2 pair = *reinterpret_cast<const float2*>(&shared.terms[slot][Weights::col(j & ~1)]);
+  // The term (see QueryTiles) that was loaded with a stage, for the lane's column j.
+  __device__ __forceinline__ float term(int stage, int j) const {
+    const float2 pair = *reinterpret_cast<const float2*>(&shared.terms[stage][Scores::col(j & ~1)]);
     return j % 2 ? pair.y : pair.x;
   }
 
-  // Rounds a warp's weights, and leaves a copy for the other warps.
-  __device__ __forceinline__ static Operand<kWarpKeys, kQueries> share(const Weights& weights,
-                                                                       WeightTile to) {
-    return Operand<kWarpKeys, kQueries>([&](int row, int col) {
-      const Matrices block = weights.template operand<T>(row, col);
+  // Rounds P^T or dS^T to T, and also stores it in shared memory for the other warpgroup.
+  __device__ __forceinline__ static RegisterTile<T, kWarpKeys, kQueries> share(const Scores& values,
+                                                                               ProbTile to) {
+    return RegisterTile<T, kWarpKeys, kQueries>([&](int row, int col) {
+      const Matrices block = values.template fragment<T>(row, col);
       to.store(row, col, block);
       return block;
     });
@@ -185,30 +189,30 @@ struct BackwardBlock {
   __device__ __forceinline__ void sum_dv(const Work& work, int warp) {
     const int own = warp * kWarpKeys;
 #pragma unroll 1
-    for (int row = 0; row < kKeys; row += kQueries) ring.release(ring.wait_full());
+    for (int row = 0; row < kKeys; row += kQueries) pipeline.release(pipeline.wait_full());
     const Range unmasked = uniform(work.mask.seen_by_all(work.row + own, kWarpKeys));
-    const auto k = left_operand<kWarpKeys, kWidth, Traits::kKeysInRegisters>(resident[0], own);
+    const auto k = warp_rows_as_a<kWarpKeys, kWidth, Traits::kKeysInRegisters>(resident[0], own);
 
-    Sums<kWarpKeys, kWidth> dv{};
+    Accumulator<kWarpKeys, kWidth> dv{};
     for_each_step(work, [&](const Step& step) {
       const int query = step.query;
-      const int dout = ring.wait_full(), q = ring.wait_full();
-      Weights weights{};
-      weights.template add_product<T, kWidth>(k, ring[q].right_transposed());
-      if (!unmasked.covers(query, kQueries)) apply_mask(weights, work.mask, work.row + own, query);
+      const int dout = pipeline.wait_full(), q = pipeline.wait_full();
+      Scores probs{};
+      probs.template add_mma<T, kWidth>(k, pipeline[q].transposed_as_b());
+      if (!unmasked.covers(query, kQueries)) apply_mask(probs, work.mask, work.row + own, query);
       if (step.pattern != Visit::kWhole) {
-        apply_pattern(weights, arguments.batch.lists.patterns[step.pattern],
+        apply_pattern(probs, arguments.batch.lists.patterns[step.pattern],
                       (work.row + own) % kBlock, query % kBlock);
       }
-      weights.for_each([&](float& value, int, int j) {
+      probs.for_each([&](float& value, int, int j) {
         value = exp2_fast(fmaf(value, arguments.batch.scale_log2, term(q, j)));
       });
-      const auto p = share(weights, WeightTile(shared.weights).from(own));
-      ptx::barrier_arrive(kWeightsReady, kConsumers);
-      ring.release(q);
+      const auto p = share(probs, ProbTile(shared.probs).from(own));
+      ptx::barrier_arrive(kProbsReady, kConsumers);
+      pipeline.release(q);
 
-      dv.template add_product<T, kQueries>(p, ring[dout].right());
-      ring.release(dout);
+      dv.template add_mma<T, kQueries>(p, pipeline[dout].as_b());
+      pipeline.release(dout);
       ptx::mbarrier_wait(dq_may_start, dq_parity);
       dq_parity ^= 1;
       add_dq(warp, step.tile);
@@ -218,22 +222,23 @@ struct BackwardBlock {
     store_rows<T>(dv, one, arguments.dv, work.plane, work.head, work.keys, work.row + own);
   }
 
-  __device__ WeightTile parked_values(int own) const {
-    return WeightTile(shared.weights).from(2 * kKeys + own);
+  __device__ ProbTile parked_values(int own) const {
+    return ProbTile(shared.probs).from(2 * kKeys + own);
   }
 
-  // Takes the warp's rows of V out of the ring. Those that find no registers are parked.
+  // Moves the warp's rows of V from the pipeline to registers. The first kParkedCols columns are
+  // parked in shared memory instead.
   __device__ __forceinline__ auto take_values(int own) {
     const int mine = own / kQueries;
 #pragma unroll 1
-    for (int i = 0; i < mine; ++i) ring.release(ring.wait_full());
-    const int slot = ring.wait_full();
-    const auto v = left_operand<kWarpKeys, kWidth, true>(ring[slot], own % kQueries);
-    ring.release(slot);
+    for (int i = 0; i < mine; ++i) pipeline.release(pipeline.wait_full());
+    const int stage = pipeline.wait_full();
+    const auto v = warp_rows_as_a<kWarpKeys, kWidth, true>(pipeline[stage], own % kQueries);
+    pipeline.release(stage);
 #pragma unroll 1
-    for (int i = mine + 1; i < kKeys / kQueries; ++i) ring.release(ring.wait_full());
+    for (int i = mine + 1; i < kKeys / kQueries; ++i) pipeline.release(pipeline.wait_full());
 
-    const WeightTile parked = parked_values(own);
+    const ProbTile parked = parked_values(own);
     TE_UNROLL
     for (int col = 0; col < kParkedCols; col += 16) {
       TE_UNROLL
@@ -247,26 +252,26 @@ struct BackwardBlock {
     const int own = warp * kWarpKeys;
     const auto v = take_values(own);
 
-    Sums<kWarpKeys, kWidth> dk{};
+    Accumulator<kWarpKeys, kWidth> dk{};
     for_each_step(work, [&](const Step&) {
-      const int dout = ring.wait_full();
-      Weights gradients;
+      const int dout = pipeline.wait_full();
+      Scores gradients;
       gradients.for_each([&](float& value, int, int j) { value = term(dout, j); });
-      const auto parked = parked_values(own).left();
-      gradients.template add_product<T, kWidth>(
+      const auto parked = parked_values(own).as_a();
+      gradients.template add_mma<T, kWidth>(
           [&](int i, int k) { return k < kParkedCols ? parked(i, k) : v(i, k); },
-          ring[dout].right_transposed());
-      ring.release(dout);
+          pipeline[dout].transposed_as_b());
+      pipeline.release(dout);
 
-      const int q = ring.wait_full();
-      ptx::barrier_sync(kWeightsReady, kConsumers);
-      const WeightTile p = WeightTile(shared.weights).from(own);
-      gradients.template multiply_by<T>(p.left());
+      const int q = pipeline.wait_full();
+      ptx::barrier_sync(kProbsReady, kConsumers);
+      const ProbTile p = ProbTile(shared.probs).from(own);
+      gradients.template multiply_by<T>(p.as_a());
       const auto ds = share(gradients, p.from(kKeys));
       ptx::mbarrier_arrive(dq_may_start);
 
-      dk.template add_product<T, kQueries>(ds, ring[q].right());
-      ring.release(q);
+      dk.template add_mma<T, kQueries>(ds, pipeline[q].as_b());
+      pipeline.release(q);
     });
     resident.release(0);
     const auto scale = [&](int) { return arguments.batch.scale; };
@@ -275,9 +280,9 @@ struct BackwardBlock {
 
   __device__ __forceinline__ void add_dq(int warp, uint32_t tile) {
     const int row = warp / kDqAcross * kDqRows, col = warp % kDqAcross * kDqCols;
-    const WeightTile ds = WeightTile(shared.weights).from(kKeys, row);
-    Sums<kDqRows, kDqCols> dq{};
-    dq.template add_product<T, kKeys>(ds.left_transposed(), resident[0].from(0, col).right());
+    const ProbTile ds = ProbTile(shared.probs).from(kKeys, row);
+    Accumulator<kDqRows, kDqCols> dq{};
+    dq.template add_mma<T, kKeys>(ds.transposed_as_a(), resident[0].from(0, col).as_b());
 
     float* const sums = arguments.tiles.dq + size_t{tile} * (kQueries * kWidth) +
                         (row * kWidth + col * 16 + lane_index() * 4);
@@ -288,7 +293,7 @@ struct BackwardBlock {
         ptx::atomic_add_4(sums + m * 16 * kWidth + n * 128, dq.blocks[m][n]);
       }
     }
-    if (arguments.tiles.turns) ptx::barrier_arrive(kDqAdded, kGroupThreads + 32);
+    if (arguments.tiles.turns) ptx::barrier_arrive(kDqAdded, kWarpgroupThreads + 32);
   }
 
   __device__ int turn_of(const Work& work, const Step& step) const {
@@ -296,8 +301,9 @@ struct BackwardBlock {
     return (arguments.batch.lists.turns[step.entry] * kBlock + work.row % kBlock) / kKeys;
   }
 
-  // In the deterministic mode key tiles add to a tile of dQ in their order, and a spare warp does
-  // the waiting. Blocks take the tiles in that order too, so whatever it waits for is running.
+  // In deterministic mode, key tiles add to a tile of dQ in a fixed order, and a spare warp waits
+  // for the block's turn. Blocks also take the key tiles in that order, so the block that it waits
+  // for is already running.
   __device__ __forceinline__ void keep_turns(const Work& work) {
     resident.release(0);
     for_each_step(work, [&](const Step& step) {
@@ -306,7 +312,7 @@ struct BackwardBlock {
       ptx::spin_until([&] { return ptx::load_acquire(counter) == turn; });
       __syncwarp();
       ptx::mbarrier_arrive(dq_may_start);
-      ptx::barrier_sync(kDqAdded, kGroupThreads + 32);
+      ptx::barrier_sync(kDqAdded, kWarpgroupThreads + 32);
       if (lane_index() == 0) ptx::store_release(counter, turn + 1);
     });
   }

@@ -1,9 +1,9 @@
-// The forward kernel: one persistent block for each multiprocessor.
+// The forward kernel, with one persistent block per SM.
 //
-// A block keeps a tile of Q while the producer warp streams tiles of K and V through one ring. Each
-// of the eight consumer warps owns kWarpRows queries, and skips the keys that none of them sees.
+// A block keeps a tile of Q while the producer warp streams tiles of K and V through one pipeline.
+// Each of the eight consumer warps owns kWarpRows queries, and skips tiles that none of them sees.
 //
-// Shared memory: (8 kWarpRows + kSlots kKeys) x kWidth 16-bit values, and the barriers.
+// Shared memory: (8 kWarpRows + kStages kKeys) x kWidth 16-bit values, and the barriers.
 #pragma once
 
 #include "fused_attn/results.cuh"
@@ -15,39 +15,38 @@ template <class T, class Traits>
 struct ForwardBlock {
   static constexpr int kWidth = Traits::kWidth, kWarpRows = Traits::kWarpRows;
   static constexpr int kQueries = kConsumers / 32 * kWarpRows, kKeys = Traits::kKeys;
-  static constexpr int kSlots = Traits::kSlots;
-  static_assert(kQueries <= 256 && kKeys <= 256, "a box of the copy engine has at most 256 rows");
-  static_assert(kSlots >= 2, "K and V need a slot each");
+  static constexpr int kStages = Traits::kStages;
+  static_assert(kStages >= 2, "K and V need a stage each");
   static_assert(!Traits::kSparse ||
                     (kQueries == kBlock && kBlock % kKeys == 0 && Traits::kQueriesInRegisters),
                 "a tile of queries follows one list, and does not learn which step is its last");
 
-  using QueryTile = Tile<kQueries, kWidth>;
-  using KeyTile = Tile<kKeys, kWidth>;
+  using QueryTile = SharedTile<T, kQueries, kWidth>;
+  using KeyTile = SharedTile<T, kKeys, kWidth>;
 
   struct Shared {
     typename QueryTile::Storage q[1];
-    typename KeyTile::Storage kv[kSlots];
-    Control<kSlots> control;
+    typename KeyTile::Storage kv[kStages];
+    Control<kStages> control;
   };
   static_assert(sizeof(Shared) <= kSharedLimit, "the tiles do not fit SM120's shared memory");
 
   const ForwardArguments& arguments;
   Shared& shared = shared_memory<Shared>();
-  Ring<QueryTile, 1> resident{shared.q, shared.control.resident};
-  Ring<KeyTile, kSlots> ring{shared.kv, shared.control.streamed};
+  Pipeline<QueryTile, 1> resident{shared.q, shared.control.resident};
+  Pipeline<KeyTile, kStages> pipeline{shared.kv, shared.control.streamed};
 
   __device__ __forceinline__ void run() {
     shared.control.init(kConsumers);
-    const int warp = uniform(threadIdx.x / 32) - kGroupThreads / 32;
+    const int warp = uniform(threadIdx.x / 32) - kWarpgroupThreads / 32;
     if (warp < 0) {
       ptx::shrink_registers<Traits::kSparse ? 40 : 24>();
       if (warp == -1) produce();
     } else {
       ptx::grow_registers<Traits::kSparse ? 232 : 240>();
-      turns(warp).open();
+      ping_pong(warp).start();
       shared.control.consume(resident, [&](const Work& work) { attend(work, warp); });
-      turns(warp).close();
+      ping_pong(warp).finish();
     }
   }
 
@@ -78,13 +77,13 @@ struct ForwardBlock {
       const ForwardSources sources(arguments, work);
       producer.load(resident, 0, sources.q, work.row);
       for_each_step(work, work.seen, [&](int key, int) {
-        producer.load(ring, ring.wait_empty(), sources.k, key);
-        producer.load(ring, ring.wait_empty(), sources.v, key);
+        producer.load(pipeline, pipeline.wait_empty(), sources.k, key);
+        producer.load(pipeline, pipeline.wait_empty(), sources.v, key);
       });
     });
   }
 
-  __device__ static Turns<Traits::kSchedule == Schedule::kPingPong> turns(int warp) {
+  __device__ static PingPong<Traits::kSchedule == Schedule::kPingPong> ping_pong(int warp) {
     return {warp / 4};
   }
 
@@ -93,28 +92,28 @@ struct ForwardBlock {
     const Range seen = uniform(work.seen);
     const Range needed = uniform(work.mask.seen_by_any(row, kWarpRows));
     const Range unmasked = uniform(work.mask.seen_by_all(row, kWarpRows));
-    const auto q =
-        left_operand<kWarpRows, kWidth, Traits::kQueriesInRegisters>(resident[0], warp * kWarpRows);
+    const auto q = warp_rows_as_a<kWarpRows, kWidth, Traits::kQueriesInRegisters>(resident[0],
+                                                                                  warp * kWarpRows);
     if (Traits::kQueriesInRegisters || seen.empty()) resident.release(0);
 
-    Sums<kWarpRows, kWidth> out{};
+    Accumulator<kWarpRows, kWidth> out{};
     OnlineSoftmax<kWarpRows> softmax(arguments.batch.scale_log2);
     for_each_step(work, seen, [&](int key, int pattern) {
-      const int k = ring.wait_full();
+      const int k = pipeline.wait_full();
       const auto done_with_scores = [&] {
-        turns(warp).pass();
-        ring.release(k);
+        ping_pong(warp).pass_turn();
+        pipeline.release(k);
         // The next Q arrives during the rest of this step and the output.
         if (!Traits::kQueriesInRegisters && key + kKeys >= seen.end) resident.release(0);
       };
-      turns(warp).take();
+      ping_pong(warp).wait_turn();
       if (!needed.meets(key, kKeys)) {
         done_with_scores();
-        ring.release(ring.wait_full());
+        pipeline.release(pipeline.wait_full());
         return;
       }
-      Sums<kWarpRows, kKeys> p{};
-      p.template add_product<T, kWidth>(q, ring[k].right_transposed());
+      Accumulator<kWarpRows, kKeys> p{};
+      p.template add_mma<T, kWidth>(q, pipeline[k].transposed_as_b());
       done_with_scores();
       if (!unmasked.covers(key, kKeys)) {
         apply_mask(p, work.mask, work.row + warp * kWarpRows, key);
@@ -123,12 +122,12 @@ struct ForwardBlock {
         apply_pattern(p, arguments.batch.lists.patterns[pattern], warp * kWarpRows, key % kBlock);
       }
       softmax.rebase(p, out);
-      // With no branch from here on, the exponentials run under the products.
-      const int v = ring.wait_full();
-      softmax.weigh(p);
-      out.template add_product<T, kKeys>([&](int i, int j) { return p.template operand<T>(i, j); },
-                                         ring[v].right());
-      ring.release(v);
+      // There is no branch from here on, so the exponentials can overlap with the MMAs.
+      const int v = pipeline.wait_full();
+      softmax.to_probs(p);
+      out.template add_mma<T, kKeys>([&](int i, int j) { return p.template fragment<T>(i, j); },
+                                     pipeline[v].as_b());
+      pipeline.release(v);
     });
     softmax.finish();
     write_lse(arguments, work, work.row + warp * kWarpRows, softmax);

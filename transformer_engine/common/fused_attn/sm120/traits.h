@@ -11,43 +11,44 @@ enum class Schedule {
   kPingPong,     // the two warpgroups take turns at Q K^T
 };
 
-template <int kWidth_, int kWarpRows_, int kKeys_, int kSlots_, bool kQueriesInRegisters_,
+template <int kWidth_, int kWarpRows_, int kKeys_, int kStages_, bool kQueriesInRegisters_,
           Schedule kSchedule_ = Schedule::kCooperative>
 struct ForwardTiles {
   static constexpr int kWidth = kWidth_;
   static constexpr int kWarpRows = kWarpRows_;  // queries of each of the eight consumer warps
   static constexpr int kKeys = kKeys_;          // of a tile of K or V
-  static constexpr int kSlots = kSlots_;        // how many such tiles the ring holds
+  static constexpr int kStages = kStages_;      // of the pipeline, each holding one such tile
   static constexpr bool kQueriesInRegisters = kQueriesInRegisters_;
   static constexpr Schedule kSchedule = kSchedule_;
   static constexpr bool kSparse = false;
 };
 
-template <int kWidth_, int kWarpKeys_, int kQueries_, int kSlots_, int kDqCols_,
+template <int kWidth_, int kWarpKeys_, int kQueries_, int kStages_, int kDqCols_,
           bool kKeysInRegisters_, bool kParksValues_ = false>
 struct BackwardTiles {
   static constexpr int kWidth = kWidth_;
   static constexpr int kWarpKeys = kWarpKeys_;  // keys of each of a warpgroup's four warps
   static constexpr int kQueries = kQueries_;    // of a tile of Q or dO
-  static constexpr int kSlots = kSlots_;        // how many such tiles the ring holds
+  static constexpr int kStages = kStages_;      // of the pipeline, each holding one such tile
   static constexpr int kDqCols = kDqCols_;      // of a warp's share of a tile of dQ
   static constexpr bool kKeysInRegisters = kKeysInRegisters_;
-  // The first kQueries columns of V stay in shared memory, for want of registers.
+  // Whether the first kQueries columns of V stay in shared memory, to save registers.
   static constexpr bool kParksValues = kParksValues_;
   static constexpr bool kSparse = false;
 };
 
-// Tiles that follow block lists. They are kernels of their own, so the dense ones pay no registers.
+// The traits of a block-sparse kernel. It is a separate kernel, so that the dense kernels spend no
+// registers on block lists.
 template <class Tiles>
 struct Sparse : Tiles {
   static constexpr bool kSparse = true;
 };
 
-// 32 rows a warp halve the reads of K and V, and were 6% faster than 16 at a head size of 128. At
-// 160 their sums would not fit the registers.
+// 32 rows per warp halve the reads of K and V, and were 6% faster than 16 at a head size of 128. At
+// 160 their accumulators would not fit the registers.
 //
-// A warp hides most exponentials under its own products. So ping-pong, which holds slots for
-// longer, was up to 6% slower at 128; at 64, with twice the exponentials, it was up to 10% faster.
+// A warp overlaps most exponentials with its own MMAs. So ping-pong, which holds stages for longer,
+// was up to 6% slower at 128. At 64, with twice the exponentials per MMA, it was up to 10% faster.
 template <int kWidth>
 struct Forward;
 template <>
@@ -59,8 +60,8 @@ struct Forward<128> : ForwardTiles<128, 32, 64, 2, false> {};
 template <>
 struct Forward<160> : ForwardTiles<160, 16, 64, 2, true> {};
 
-// A tile of queries is one block of the lists. Lists are short, so Q goes to the registers, and the
-// next one arrives meanwhile.
+// In sparse kernels a tile of queries is one block of the lists. Lists are short, so Q moves to
+// registers at once, and the next Q loads during the main loop.
 template <int kWidth>
 struct SparseForward;
 template <>

@@ -1,4 +1,4 @@
-// The backward kernel: one persistent block for each multiprocessor.
+// The backward kernel, with one persistent block per SM.
 //
 // A block keeps 128 keys while the producer warp streams the tiles of Q and dO that see them. Each
 // of the two consumer warpgroups owns 64 of the keys, and computes in a step
@@ -6,34 +6,37 @@
 //   P^T  = exp2(K Q^T scale - lse)           dV += P^T dO
 //   dS^T = P^T (V dO^T - rowsum(dO O))       dK += dS^T Q
 //
-// dQ = dS K needs the dS of both. Each computes half of it one step late, so that neither waits
-// for the other, and adds that to the sum of all blocks by FP32 atomics.
+// dQ = dS K needs the dS of both warpgroups, which they exchange through shared memory. Each
+// computes half of dQ, one step late so that neither waits for the other, and adds it to the
+// workspace with FP32 atomics.
 #pragma once
 
-#include "fused_attn/pipeline.cuh"
-#include "fused_attn/sm90/products.cuh"
+#include "fused_attn/producer.cuh"
 #include "fused_attn/softmax.cuh"
+#include "tile/wgmma.cuh"
 
 namespace te::attn::sm90 {
+
+using namespace tile::sm90;
 
 template <class T, class Traits>
 struct BackwardBlock {
   static constexpr int kWidth = Traits::kWidth, kKeys = kBlock, kQueries = Traits::kQueries;
-  static constexpr int kPart = Traits::kPart, kSlots = Traits::kSlots;
-  static constexpr int kKeySlots = Traits::kKeySlots, kValueSlots = Traits::kValueSlots;
+  static constexpr int kPart = Traits::kPart, kStages = Traits::kStages;
+  static constexpr int kKeyStages = Traits::kKeyStages, kValueStages = Traits::kValueStages;
   static constexpr int kConsumerWarps = kConsumers / 32;
 
-  using KeyTile = Tile<kKeys, kWidth>;
-  using QueryTile = Tile<kQueries, kWidth>;
-  using GradientTile = Tile<kKeys, kQueries>;
-  using Weights = Sums<kWarpRows, kPart>;
+  using KeyTile = SharedTile<T, kKeys, kWidth>;
+  using QueryTile = SharedTile<T, kQueries, kWidth>;
+  using GradientTile = SharedTile<T, kKeys, kQueries>;
+  using Scores = Accumulator<kWarpRows, kPart>;
 
-  // The warpgroups share out a tile of dQ in squares, which lie across it or down it. The last may
-  // overlap the one before.
-  static constexpr int kSide = kGroupRows, kAcross = (kWidth + kSide - 1) / kSide;
+  // The warpgroups split a tile of dQ into 64x64 squares, side by side or one above the other. The
+  // last square may overlap the one before it.
+  static constexpr int kSide = kWarpgroupRows, kAcross = (kWidth + kSide - 1) / kSide;
   static constexpr int kSquares = kQueries / kSide * kAcross;
   static_assert(kAcross == 1 || kQueries == kSide);
-  using Square = Sums<kWarpRows, kSide>;
+  using Square = Accumulator<kWarpRows, kSide>;
 
   struct alignas(16) Step {
     int query, pattern;
@@ -42,25 +45,25 @@ struct BackwardBlock {
   };
 
   struct Shared {
-    typename KeyTile::Storage k[kKeySlots], v[kValueSlots];
+    typename KeyTile::Storage k[kKeyStages], v[kValueStages];
     typename GradientTile::Storage ds[2];
-    typename QueryTile::Storage streamed[kSlots];
-    float terms[kSlots][kQueries];
-    Step steps[kSlots];  // beside each Q
-    Control<kSlots, kKeySlots, 4> control;
-    RingBarriers<kValueSlots> values;
-    RingBarriers<2> gradients;
-    int step_counts[kKeySlots];  // beside each K
+    typename QueryTile::Storage streamed[kStages];
+    float terms[kStages][kQueries];
+    Step steps[kStages];  // beside each Q
+    Control<kStages, kKeyStages, 4> control;
+    PipelineBarriers<kValueStages> values;
+    PipelineBarriers<2> gradients;
+    int step_counts[kKeyStages];  // beside each K
   };
   static_assert(sizeof(Shared) <= kSharedLimit, "the tiles do not fit SM90's shared memory");
 
   const BackwardArguments& arguments;
   Shared& shared = shared_memory<Shared>();
-  Ring<KeyTile, kKeySlots> keys{shared.k, shared.control.resident};
-  Ring<KeyTile, kValueSlots> values{shared.v, shared.values};
-  Ring<QueryTile, kSlots> ring{shared.streamed, shared.control.streamed};
-  Ring<GradientTile, 2> written{shared.ds, shared.gradients}, read{shared.ds, shared.gradients};
-  const int warp = uniform(threadIdx.x / 32) - kGroupThreads / 32;
+  Pipeline<KeyTile, kKeyStages> keys{shared.k, shared.control.resident};
+  Pipeline<KeyTile, kValueStages> values{shared.v, shared.values};
+  Pipeline<QueryTile, kStages> pipeline{shared.streamed, shared.control.streamed};
+  Pipeline<GradientTile, 2> written{shared.ds, shared.gradients}, read{shared.ds, shared.gradients};
+  const int warp = uniform(threadIdx.x / 32) - kWarpgroupThreads / 32;
 
   __device__ __forceinline__ void run() {
     if (threadIdx.x == 0) {
@@ -77,8 +80,9 @@ struct BackwardBlock {
     }
   }
 
-  // The tiles of one head's queries that see the keys, from the last: under a causal mask all
-  // keys see that one, so they can take their turns at dQ without delay.
+  // The query tiles of one head that see this block's keys. They are visited last to first. Under a
+  // causal mask every key tile sees the last query tile, so in deterministic mode all blocks can
+  // start adding to dQ without waiting long.
   struct Steps {
     static constexpr int kParts = kBlock / kQueries;
     const BlockLists& lists;
@@ -138,13 +142,13 @@ struct BackwardBlock {
       Step step = steps[i];
       step.tile = first_tile + static_cast<unsigned>(step.query) / kQueries;
       const auto load = [&](const TensorMap& map, int term) {
-        const int slot = ring.wait_empty();
-        if (term == 0 && lane_index() == 0) shared.steps[slot] = step;
+        const int stage = pipeline.wait_empty();
+        if (term == 0 && lane_index() == 0) shared.steps[stage] = step;
         const Source source{map, work.plane, head, work.queries.start,
                             Producer::length_to_clear(batch.queries, work.queries)};
         const float* terms = arguments.tiles.terms + (size_t{2} * step.tile + term) * kQueries;
-        producer.load(ring, slot, source, step.query,
-                      {ptx::shared_address(shared.terms[slot]), terms, 4 * kQueries});
+        producer.load(pipeline, stage, source, step.query,
+                      {ptx::shared_address(shared.terms[stage]), terms, 4 * kQueries});
       };
       load(arguments.q, 0);
       load(arguments.dout, 1);
@@ -156,18 +160,18 @@ struct BackwardBlock {
     const Work& work;
     Range unmasked;
     int steps;  // that are left
-    GroupRows<kWidth, Traits::kKeysInRegisters> k;
-    GroupRows<kWidth, Traits::kValuesInRegisters> v;
-    Sums<kWarpRows, kWidth> dk, dv;
-    Step late;  // whose dQ is still to come
+    WarpgroupRows<T, kWidth, Traits::kKeysInRegisters> k;
+    WarpgroupRows<T, kWidth, Traits::kValuesInRegisters> v;
+    Accumulator<kWarpRows, kWidth> dk, dv;
+    Step late;  // the previous step, whose dQ has not been computed yet
   };
 
   __device__ __forceinline__ void differentiate(const Work& work) {
     const int row = work.row + warp * kWarpRows;
     Keys own{work, uniform(work.mask.seen_by_all(row, kWarpRows)),
              uniform(shared.step_counts[keys.latest()])};
-    own.k.take(keys[keys.latest()], warp);
-    own.v.take(values[values.wait_full()], warp);
+    own.k.load(keys[keys.latest()], warp);
+    own.v.load(values[values.wait_full()], warp);
     if (Traits::kValuesInRegisters || own.steps == 0) values.release(values.latest());
     if (own.steps > 0) {
       take_step<false>(own);
@@ -185,78 +189,79 @@ struct BackwardBlock {
 
   template <bool kAfterAnother>
   __device__ __forceinline__ void take_step(Keys& own) {
-    // Where the registers hold only a part of the weights, they have no room for dQ beside it.
+    // If a step is split into parts for lack of registers, there is no room for dQ beside them
+    // either.
     constexpr bool kWithDq = kAfterAnother && kPart == kQueries && kSquares == 2;
     if (kAfterAnother && !kWithDq) add_dq_alone(own.late);
-    const int q = ring.wait_full(), dout = ring.wait_full();
+    const int q = pipeline.wait_full(), dout = pipeline.wait_full();
     --own.steps;
 #pragma unroll 1
     for (int part = 0; part < kQueries; part += kPart) take_part<kWithDq>(own, q, dout, part);
     own.late = shared.steps[q];
-    ring.release(q);
-    ring.release(dout);
+    pipeline.release(q);
+    pipeline.release(dout);
   }
 
-  // The term that came with a slot, for the lane's column j.
-  __device__ __forceinline__ float term(int slot, int part, int j) const {
+  // The term (see QueryTiles) that was loaded with a stage, for the lane's column j.
+  __device__ __forceinline__ float term(int stage, int part, int j) const {
     const float2 pair =
-        *reinterpret_cast<const float2*>(&shared.terms[slot][part + Weights::col(j & ~1)]);
+        *reinterpret_cast<const float2*>(&shared.terms[stage][part + Scores::col(j & ~1)]);
     return j % 2 ? pair.y : pair.x;
   }
 
   template <bool kWithDq>
   __device__ __forceinline__ void take_part(Keys& own, int q, int dout, int part) {
     const bool last_part = part + kPart == kQueries;
-    Weights weights, gradients;
-    before_products();
-    start_product<T, kWidth>(kFresh, weights, own.k.for_group(keys[keys.latest()], warp),
-                             along(ring[q], part));
-    start_product<T, kWidth>(kFresh, gradients, own.v.for_group(values[values.latest()], warp),
-                             along(ring[dout], part));
+    Scores probs, gradients;
+    fence_mma_registers();
+    start_mma<kWidth>(kOverwrite, probs, own.k.for_warpgroup(keys[keys.latest()], warp),
+                      k_major(pipeline[q], part));
+    start_mma<kWidth>(kOverwrite, gradients, own.v.for_warpgroup(values[values.latest()], warp),
+                      k_major(pipeline[dout], part));
     const int query = uniform(shared.steps[q].query) + part;
     const int pattern = uniform(shared.steps[q].pattern);
 
-    finish_products<1>(weights);
+    wait_for_mmas<1>(probs);
     if (!own.unmasked.covers(query, kPart)) {
-      apply_mask(weights, own.work.mask, own.work.row + warp * kWarpRows, query);
+      apply_mask(probs, own.work.mask, own.work.row + warp * kWarpRows, query);
     }
     if (pattern != Visit::kWhole) {
-      apply_pattern(weights, arguments.batch.lists.patterns[pattern], warp * kWarpRows,
+      apply_pattern(probs, arguments.batch.lists.patterns[pattern], warp * kWarpRows,
                     query & (kBlock - 1));
     }
-    weights.for_each([&](float& value, int, int j) {
+    probs.for_each([&](float& value, int, int j) {
       value = exp2_fast(fmaf(value, arguments.batch.scale_log2, term(q, part, j)));
     });
-    pin(weights);
+    pin(probs);
     if (part == 0) written.wait_empty();
 
-    finish_products<0>(gradients);
+    wait_for_mmas<0>(gradients);
     if (!Traits::kValuesInRegisters && last_part && own.steps == 0) values.release(values.latest());
     gradients.for_each(
-        [&](float& value, int i, int j) { value = weights(i, j) * (value + term(dout, part, j)); });
-    auto p = rounded<T>(weights), ds = rounded<T>(gradients);
+        [&](float& value, int i, int j) { value = probs(i, j) * (value + term(dout, part, j)); });
+    auto p = rounded<T>(probs), ds = rounded<T>(gradients);
     const GradientTile shared_ds = written[written.latest()].from(warp * kWarpRows, part);
     TE_UNROLL
     for (int col = 0; col < kPart; col += 16) shared_ds.store(0, col, ds(0, col));
 
     Square dq;
     if (kWithDq) read.wait_full();
-    before_products(p, ds, own.dk, own.dv);
+    fence_mma_registers(p, ds, own.dk, own.dv);
     if (kWithDq) start_square(dq, warp / 4);
-    start_product<T, kPart>(kAdding, own.dv, along(p), down(ring[dout], part));
-    start_product<T, kPart>(kAdding, own.dk, along(ds), down(ring[q], part));
+    start_mma<kPart>(kAccumulate, own.dv, k_major(p), mn_major(pipeline[dout], part));
+    start_mma<kPart>(kAccumulate, own.dk, k_major(ds), mn_major(pipeline[q], part));
     if (last_part) {
-      ptx::fence_before_copies();
+      ptx::fence_proxy_async();
       ptx::mbarrier_arrive(written.full(written.latest()));
     }
     if (kWithDq) {
       wait_for_turn(own.late);
-      finish_products<2>(dq);
+      wait_for_mmas<2>(dq);
       read.release(read.latest());
       add_square(dq, warp / 4, own.late);
       end_turn(own.late);
     }
-    finish_products<0>(p, ds, own.dk, own.dv);
+    wait_for_mmas<0>(p, ds, own.dk, own.dv);
   }
 
   __device__ __forceinline__ void add_dq_alone(const Step& step) {
@@ -265,9 +270,9 @@ struct BackwardBlock {
 #pragma unroll 1
     for (int square = warp / 4; square < kSquares; square += 2) {
       Square dq;
-      before_products();
+      fence_mma_registers();
       start_square(dq, square);
-      finish_products<0>(dq);
+      wait_for_mmas<0>(dq);
       add_square(dq, square, step);
     }
     read.release(read.latest());
@@ -278,8 +283,8 @@ struct BackwardBlock {
   __device__ static int col_of(int square) { return least(square * kSide, kWidth - kSide); }
 
   __device__ __forceinline__ void start_square(Square& dq, int square) {
-    start_product<T, kKeys>(kFresh, dq, down(read[read.latest()], 0, row_of(square)),
-                            down(keys[keys.latest()], 0, col_of(square)));
+    start_mma<kKeys>(kOverwrite, dq, mn_major(read[read.latest()], 0, row_of(square)),
+                     mn_major(keys[keys.latest()], 0, col_of(square)));
   }
 
   __device__ __forceinline__ void add_square(Square& dq, int square, const Step& step) {
@@ -294,8 +299,8 @@ struct BackwardBlock {
     }
   }
 
-  // In the deterministic mode tiles of keys add to a tile of dQ in their order. Blocks take the
-  // tiles in that order too, so whatever a warp waits for is running.
+  // In deterministic mode, key tiles add to a tile of dQ in a fixed order. Blocks also take the key
+  // tiles in that order, so the block that a warp waits for is already running and cannot deadlock.
   __device__ __forceinline__ void wait_for_turn(const Step& step) {
     if (!arguments.tiles.turns) return;
     const int* const warps_done = arguments.tiles.turns + step.tile;

@@ -1,5 +1,5 @@
-// The 16-bit forward kernel: one persistent block for each multiprocessor. The producer warp
-// streams tiles of Q, K and V, and the consumers take their steps as steps.cuh says.
+// The 16-bit forward kernel, with one persistent block per SM. The producer warp streams tiles of
+// Q, K and V, and the consumers run the main loop in steps.cuh.
 #pragma once
 
 #include "fused_attn/sm90/steps.cuh"
@@ -9,13 +9,13 @@ namespace te::attn::sm90 {
 template <class T, class Traits>
 struct ForwardBlock {
   static constexpr int kWidth = Traits::kWidth, kQueries = kBlock, kKeys = Traits::kKeys;
-  static constexpr int kSlots = Traits::kSlots, kQuerySlots = Traits::kQuerySlots;
+  static constexpr int kStages = Traits::kStages, kQueryStages = Traits::kQueryStages;
   static constexpr bool kQueriesInRegisters = Traits::kQueriesInRegisters;
   static_assert(kBlock % kKeys == 0);
 
-  using QueryTile = Tile<kQueries, kWidth>;
-  using KeyTile = Tile<kKeys, kWidth>;
-  using Scores = Sums<kWarpRows, kKeys>;
+  using QueryTile = SharedTile<T, kQueries, kWidth>;
+  using KeyTile = SharedTile<T, kKeys, kWidth>;
+  using Scores = Accumulator<kWarpRows, kKeys>;
   using Softmax = OnlineSoftmax<kWarpRows>;
 
   struct alignas(8) Step {
@@ -23,22 +23,22 @@ struct ForwardBlock {
   };
 
   struct Shared {
-    typename QueryTile::Storage q[kQuerySlots];
-    typename KeyTile::Storage k[kSlots], v[kSlots];
-    Control<kSlots, kQuerySlots, 4> control;
-    RingBarriers<kSlots> values;
-    Step steps[kSlots];            // beside each K
-    int step_counts[kQuerySlots];  // beside each Q
+    typename QueryTile::Storage q[kQueryStages];
+    typename KeyTile::Storage k[kStages], v[kStages];
+    Control<kStages, kQueryStages, 4> control;
+    PipelineBarriers<kStages> values;
+    Step steps[kStages];            // beside each K
+    int step_counts[kQueryStages];  // beside each Q
   };
   static_assert(sizeof(Shared) <= kSharedLimit, "the tiles do not fit SM90's shared memory");
 
   const ForwardArguments& arguments;
   Shared& shared = shared_memory<Shared>();
-  Ring<QueryTile, kQuerySlots> queries{shared.q, shared.control.resident};
-  Ring<KeyTile, kSlots> keys{shared.k, shared.control.streamed};
-  Ring<KeyTile, kSlots> values{shared.v, shared.values};
-  const int warp = uniform(threadIdx.x / 32) - kGroupThreads / 32;
-  const Turns<Traits::kTakesTurns> turns{warp / 4};
+  Pipeline<QueryTile, kQueryStages> queries{shared.q, shared.control.resident};
+  Pipeline<KeyTile, kStages> keys{shared.k, shared.control.streamed};
+  Pipeline<KeyTile, kStages> values{shared.v, shared.values};
+  const int warp = uniform(threadIdx.x / 32) - kWarpgroupThreads / 32;
+  const PingPong<Traits::kPingPong> ping_pong{warp / 4};
 
   __device__ __forceinline__ void produce() {
     const Batch& batch = arguments.batch;
@@ -50,7 +50,7 @@ struct ForwardBlock {
       const int count = lists.sparse() ? kParts * lists.counts[list]
                                        : (work.seen.end - work.seen.begin + kKeys - 1) / kKeys;
       const auto step_at = [&](int i) -> Step {
-        // Queries that see nothing take one step past the tensor's end, which reads no memory.
+        // Queries that see no key take one step past the tensor's end, where TMA reads no memory.
         if (count == 0) return {batch.keys.rows, Visit::kWhole};
         if (!lists.sparse()) return {work.seen.begin + i * kKeys, Visit::kWhole};
         const Visit visit = lists.visits[list * lists.width + i / kParts];
@@ -63,9 +63,9 @@ struct ForwardBlock {
 #pragma unroll 1
       for (int i = 0; i < most(count, 1); ++i) {
         const Step step = step_at(i);
-        const int slot = keys.wait_empty();
-        if (lane_index() == 0) shared.steps[slot] = step;
-        producer.load(keys, slot, sources.k, step.key);
+        const int stage = keys.wait_empty();
+        if (lane_index() == 0) shared.steps[stage] = step;
+        producer.load(keys, stage, sources.k, step.key);
         producer.load(values, values.wait_empty(), sources.v, step.key);
       }
     });
@@ -75,9 +75,9 @@ struct ForwardBlock {
   int description = 0, steps = 0;
   const Work* work = nullptr;
   Range unmasked{};
-  GroupRows<kWidth, kQueriesInRegisters> q{};
-  Operand<kWarpRows, kKeys> weights{};
-  Sums<kWarpRows, kWidth> out{};
+  WarpgroupRows<T, kWidth, kQueriesInRegisters> q{};
+  RegisterTile<T, kWarpRows, kKeys> probs{};
+  Accumulator<kWarpRows, kWidth> out{};
   Softmax softmax{arguments.batch.scale_log2};
 
   __device__ __forceinline__ bool take_queries() {
@@ -86,7 +86,7 @@ struct ForwardBlock {
     if (!work) return false;
     steps = uniform(shared.step_counts[queries.latest()]);
     unmasked = uniform(work->mask.seen_by_all(first_row(*work), kWarpRows));
-    q.take(queries[queries.latest()], warp);
+    q.load(queries[queries.latest()], warp);
     if (kQueriesInRegisters) queries.release(queries.latest());
     return true;
   }
@@ -94,15 +94,15 @@ struct ForwardBlock {
   __device__ int first_row(const Work& of) const { return of.row + warp * kWarpRows; }
 
   __device__ __forceinline__ void start_scores(Scores& scores, int k) {
-    start_product<T, kWidth>(kFresh, scores, q.for_group(queries[queries.latest()], warp),
-                             along(keys[k]));
+    start_mma<kWidth>(kOverwrite, scores, q.for_warpgroup(queries[queries.latest()], warp),
+                      k_major(keys[k]));
   }
 
   __device__ __forceinline__ void start_output(int v) {
-    start_product<T, kKeys>(kAdding, out, along(weights), down(values[v]));
+    start_mma<kKeys>(kAccumulate, out, k_major(probs), mn_major(values[v]));
   }
 
-  __device__ __forceinline__ void hide(Scores& scores, const Step& step) {
+  __device__ __forceinline__ void mask_scores(Scores& scores, const Step& step) {
     if (!unmasked.covers(step.key, kKeys)) {
       apply_mask(scores, work->mask, first_row(*work), step.key);
     }
@@ -117,49 +117,50 @@ struct ForwardBlock {
     return {uniform(step.key), uniform(step.pattern)};
   }
 
-  __device__ __forceinline__ void weigh_first(Scores& scores, int k) {
-    hide(scores, step_of(k));
+  __device__ __forceinline__ void softmax_first(Scores& scores, int k) {
+    mask_scores(scores, step_of(k));
     keys.release(k);
     softmax.restart(scores);
-    softmax.weigh(scores);
+    softmax.to_probs(scores);
     pin(scores);
   }
 
-  // Later tiles of keys keep the base of the first, and so need no maximum. Where that gives a
-  // weight that is too large, the warp computes its scores again and takes the careful way.
+  // Later tiles of keys reuse the first tile's softmax base, which saves finding their maxima. If a
+  // probability then comes out too large, the warp recomputes its scores with mma.sync and raises
+  // the base.
   __device__ __forceinline__ void continue_tile() {
     Scores scores;
     const int v = values.wait_full(), k = keys.wait_full();
     start_both(*this, scores, k, v);
     const Step step = step_of(k);
-    finish_products<1>(scores);
-    hide(scores, step);
+    wait_for_mmas<1>(scores);
+    mask_scores(scores, step);
     const Softmax before = softmax;
-    softmax.weigh(scores);
-    const bool outgrew = softmax.template outgrew<T>(before);
-    Sums<kWarpRows, 16> factors;  // stands in for `out`, which P V is still writing
-    if (__builtin_expect(outgrew, 0)) {
+    softmax.to_probs(scores);
+    const bool too_large = softmax.template may_overflow<T>(before);
+    Accumulator<kWarpRows, 16> factors;  // stands in for `out`, which P V is still writing
+    if (__builtin_expect(too_large, 0)) {
       softmax = before;
       scores = {};
-      scores.template add_product<T, kWidth>(q.for_warp(queries[queries.latest()], warp),
-                                             keys[k].right_transposed());
-      hide(scores, step);
+      scores.template add_mma<T, kWidth>(q.for_warp(queries[queries.latest()], warp),
+                                         keys[k].transposed_as_b());
+      mask_scores(scores, step);
       factors.for_each([](float& factor, int, int) { factor = 1; });
       softmax.rebase(scores, factors);
-      softmax.weigh(scores);
+      softmax.to_probs(scores);
     }
     keys.release(k);
-    finish_products<0>(weights, out);
+    wait_for_mmas<0>(probs, out);
     values.release(v);
-    if (__builtin_expect(outgrew, 0)) {
+    if (__builtin_expect(too_large, 0)) {
       out.for_each([&](float& value, int i, int) { value *= factors(i, 0); });
     }
     round(scores);
   }
 
-  __device__ __forceinline__ void round(const Scores& scores) { weights = rounded<T>(scores); }
+  __device__ __forceinline__ void round(const Scores& scores) { probs = rounded<T>(scores); }
 
-  // This has a branch, without which ptxas waits for P V before it takes the exponentials.
+  // write_lse contains a branch. Without one here, ptxas waits for P V before the exponentials.
   __device__ __forceinline__ void write_early(const Work& done, Softmax& finished) {
     finished.finish();
     write_lse(arguments, done, first_row(done), finished);

@@ -1,56 +1,62 @@
-// The order of a forward kernel's work, whatever the format of its tiles.
+// The main loop that the 16-bit and FP8 forward kernels share.
 //
-// Each of the two consumer warpgroups owns 64 queries. A step starts the scores of one tile of keys
-// together with the last tile's P V, and takes the exponentials under that second product. The
-// steps run on from one tile of queries into the next, so writing an output leaves no gap on the
-// tensor cores.
+// Each of the two consumer warpgroups owns 64 queries. A step issues two MMAs: Q K^T for one tile
+// of keys, and P V for the previous tile. The softmax then overlaps with P V. This overlap
+// continues from one tile of queries into the next, so the tensor cores stay busy while an output
+// is written.
 //
-// A Block has the rings `keys` and `values`, a warp's `weights`, `out` and `softmax`, and:
+// A Block has the pipelines `keys` and `values`, a warp's `probs`, `out` and `softmax`, and these
+// functions, where k and v are stages:
 //   take_queries()             sets `work` and its count of `steps`, or returns false
-//   start_scores(scores, k)    start_output(v)
-//   weigh_first(scores, k)     restarts the softmax, and releases k
-//   round(scores)              makes the weights
-//   continue_tile()            a whole step that is not the first of its work
-//   write_early(work, softmax) whatever needs no `out`; write(work, softmax) does the rest
+//   start_scores(scores, k)    starts Q K^T
+//   start_output(v)            starts out += P V
+//   softmax_first(scores, k)   restarts the softmax with these scores, and releases k
+//   round(scores)              makes `probs`, which is operand A of P V
+//   continue_tile()            runs a whole step, other than the first of a tile of queries
+//   write_early(work, softmax) writes the results that do not need `out`
+//   write(work, softmax)       writes the rest
 #pragma once
 
 #include "fused_attn/results.cuh"
-#include "fused_attn/sm90/products.cuh"
+#include "tile/wgmma.cuh"
 
 namespace te::attn::sm90 {
 
+using namespace tile::sm90;
+
 template <class Block, class Scores>
 __device__ __forceinline__ void start_both(Block& block, Scores& scores, int k, int v) {
-  block.turns.take();
-  before_products(block.weights, block.out);
+  block.ping_pong.wait_turn();
+  fence_mma_registers(block.probs, block.out);
   block.start_scores(scores, k);
   block.start_output(v);
-  block.turns.pass();
+  block.ping_pong.pass_turn();
 }
 
 template <class Block>
 __device__ __forceinline__ void start_first_tile(Block& block) {
   typename Block::Scores scores;
   const int k = block.keys.wait_full();
-  block.turns.take();
-  before_products();
+  block.ping_pong.wait_turn();
+  fence_mma_registers();
   block.start_scores(scores, k);
-  block.turns.pass();
-  finish_products<0>(scores);
-  block.weigh_first(scores, k);
+  block.ping_pong.pass_turn();
+  wait_for_mmas<0>(scores);
+  block.softmax_first(scores, k);
   block.round(scores);
 }
 
+// The step between two tiles of queries: the last P V of `done`, and the first Q K^T of the next.
 template <class Block>
 __device__ __forceinline__ void change_tile(Block& block, const Work& done) {
   typename Block::Scores scores;
   const int v = block.values.wait_full(), k = block.keys.wait_full();
   start_both(block, scores, k, v);
   auto finished = block.softmax;
-  finish_products<1>(scores);
-  block.weigh_first(scores, k);
+  wait_for_mmas<1>(scores);
+  block.softmax_first(scores, k);
   block.write_early(done, finished);
-  finish_products<0>(block.weights, block.out);
+  wait_for_mmas<0>(block.probs, block.out);
   block.values.release(v);
   block.round(scores);
   block.write(done, finished);
@@ -60,10 +66,10 @@ __device__ __forceinline__ void change_tile(Block& block, const Work& done) {
 template <class Block>
 __device__ __forceinline__ void finish_last_tile(Block& block, const Work& done) {
   const int v = block.values.wait_full();
-  before_products(block.weights, block.out);
+  fence_mma_registers(block.probs, block.out);
   block.start_output(v);
   block.write_early(done, block.softmax);
-  finish_products<0>(block.weights, block.out);
+  wait_for_mmas<0>(block.probs, block.out);
   block.write(done, block.softmax);
 }
 
@@ -89,9 +95,9 @@ __device__ __forceinline__ void run_forward(Block& block) {
     if (block.warp == -1) block.produce();
   } else {
     ptx::grow_registers<232>();
-    block.turns.open();
+    block.ping_pong.start();
     take_steps(block);
-    block.turns.close();
+    block.ping_pong.finish();
   }
 }
 

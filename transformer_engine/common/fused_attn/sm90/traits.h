@@ -4,25 +4,25 @@
 
 namespace te::attn::sm90 {
 
-template <int kWidth_, int kKeys_, int kSlots_, int kQuerySlots_, bool kQueriesInRegisters_,
-          bool kTakesTurns_ = true>
+template <int kWidth_, int kKeys_, int kStages_, int kQueryStages_, bool kQueriesInRegisters_,
+          bool kPingPong_ = true>
 struct ForwardTiles {
   static constexpr int kWidth = kWidth_;
-  static constexpr int kKeys = kKeys_;    // of a tile of K or V
-  static constexpr int kSlots = kSlots_;  // how many tiles of K there is room for, and of V
-  static constexpr int kQuerySlots = kQuerySlots_;
+  static constexpr int kKeys = kKeys_;      // of a tile of K or V
+  static constexpr int kStages = kStages_;  // of K's pipeline, and of V's
+  static constexpr int kQueryStages = kQueryStages_;
   static constexpr bool kQueriesInRegisters = kQueriesInRegisters_;
-  static constexpr bool kTakesTurns = kTakesTurns_;
+  static constexpr bool kPingPong = kPingPong_;
 };
 
-template <int kWidth_, int kQueries_, int kPart_, int kSlots_, int kKeySlots_, int kValueSlots_,
+template <int kWidth_, int kQueries_, int kPart_, int kStages_, int kKeyStages_, int kValueStages_,
           int kInRegisters_>
 struct BackwardTiles {
   static constexpr int kWidth = kWidth_;
   static constexpr int kQueries = kQueries_;  // of a tile of Q or dO
-  static constexpr int kPart = kPart_;        // how many of them have their weights in registers
-  static constexpr int kSlots = kSlots_;      // how many such tiles the ring holds
-  static constexpr int kKeySlots = kKeySlots_, kValueSlots = kValueSlots_;
+  static constexpr int kPart = kPart_;        // how many of those queries one MMA covers
+  static constexpr int kStages = kStages_;    // of the pipeline that Q and dO share
+  static constexpr int kKeyStages = kKeyStages_, kValueStages = kValueStages_;
   static constexpr bool kValuesInRegisters = kInRegisters_ >= 1;
   static constexpr bool kKeysInRegisters = kInRegisters_ >= 2;
 };

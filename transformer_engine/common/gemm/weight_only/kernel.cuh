@@ -107,7 +107,7 @@ struct Block {
     // The loop starts early, with steps that only fetch.
 #pragma unroll 1
     for (int step = 1 - kStages; step < steps; ++step, left -= kDepth) {
-      ptx::wait_for_copy_groups<kStages - 2>();
+      ptx::cp_async_wait_group<kStages - 2>();
       __syncthreads();
       if (left > 0) {
         const unsigned depth = min(left, kDepth);
@@ -116,7 +116,7 @@ struct Block {
         scale_source.fill(stage.scales, (depth + kBlock - 1) / kBlock);
         x_source.fill(stage.x, 2 * depth);
       }
-      ptx::close_copy_group();
+      ptx::cp_async_commit_group();
       next = next == kStages - 1 ? 0 : next + 1;
       if (step >= 0) add(shared.stages[next]);
     }

@@ -14,27 +14,27 @@ struct Kernel {
 
 // Of those that hold the tokens, the tall one if its blocks fill the card, or else the short one.
 template <class Elements, class... Shapes>
-const Kernel& choose_among(int64_t tokens, int64_t rows, int card_size) {
+const Kernel& choose_among(int64_t tokens, int64_t rows, int sm_count) {
   static constexpr Kernel kTable[] = {{Shapes::kTokens, Shapes::kRows,
                                        Block<Elements, Shapes>::kDepth,
                                        launch<Elements, Shapes>}...};
   const Kernel* const tall = std::find_if(
       kTable, std::end(kTable), [&](const Kernel& kernel) { return kernel.tokens >= tokens; });
   const bool has_short = tall + 1 < std::end(kTable) && tall[1].tokens == tall->tokens;
-  return tall[has_short && rows < 0.7 * card_size * tall->rows];
+  return tall[has_short && rows < 0.7 * sm_count * tall->rows];
 }
 
 // Tokens, warps across and down, tiles and stages, as tuned on an H100. There, rows of 256 bytes a
 // step read 10% faster than rows of 128, and seven tiles share each load of x.
 template <class T>
-const Kernel& choose(int64_t tokens, const Copy& w, int card_size) {
+const Kernel& choose(int64_t tokens, const Copy& w, int sm_count) {
   if (w.is_fp4()) {
     return choose_among<Nvfp4Elements<T>, Shape<8, 4, 1, 7, 2>, Shape<8, 8, 1, 2, 2>,
                         Shape<16, 4, 1, 7, 2>, Shape<16, 4, 1, 4, 2>, Shape<32, 2, 2, 4, 2>,
-                        Shape<64, 2, 2, 3, 2>>(tokens, w.lines, card_size);
+                        Shape<64, 2, 2, 3, 2>>(tokens, w.lines, sm_count);
   }
   return choose_among<Mxfp8Elements<T>, Shape<16, 4, 1, 7, 2>, Shape<16, 8, 1, 2, 3>,
-                      Shape<32, 4, 1, 7, 2>, Shape<64, 2, 2, 4, 3>>(tokens, w.lines, card_size);
+                      Shape<32, 4, 1, 7, 2>, Shape<64, 2, 2, 4, 3>>(tokens, w.lines, sm_count);
 }
 
 struct Plan {
@@ -46,12 +46,12 @@ struct Plan {
 Plan plan(int64_t tokens, const Copy& w, NVTEDType dtype, int device) {
   constexpr int kMostSplits = 16, kCostOfSum = 2;
   constexpr float kAlone = 1.15f;  // a block with no other beside it also waits for the memory
-  const int card_size = count_multiprocessors(device);
-  const Kernel& kernel = (dtype == kNVTEFloat16 ? choose<F16> : choose<BF16>)(tokens, w, card_size);
+  const int sm_count = count_multiprocessors(device);
+  const Kernel& kernel = (dtype == kNVTEFloat16 ? choose<F16> : choose<BF16>)(tokens, w, sm_count);
   const int64_t blocks = ceil_div(w.lines, kernel.rows), ends = ceil_div(kernel.tokens, 16);
   const int steps = std::max(int(ceil_div(w.length, kernel.depth)), 1);
   const auto cost = [&](int splits) {
-    const float waves = std::max<float>(ceil_div(blocks * splits, card_size), kAlone);
+    const float waves = std::max<float>(ceil_div(blocks * splits, sm_count), kAlone);
     return waves * (ceil_div(steps, splits) + ends) + (splits > 1) * kCostOfSum;
   };
   int best = 1;

@@ -40,7 +40,7 @@ struct Staged {
         TE_UNROLL
         for (int i = 0; i < kRows; i += kRowsAtOnce, row += stride) {
           const uint32_t address = ptx::shared_address(to + i * kPieces);
-          ptx::stream_16<kReuse>(address, row, size <= 0, i < rows_left);
+          ptx::cp_async_16<kReuse>(address, row, size <= 0, i < rows_left);
         }
         return;
       }
@@ -85,7 +85,7 @@ struct StagedScales {
       TE_UNROLL
       for (int i = 0; i < kCopies; ++i) {
         const uint32_t to = ptx::shared_address(&stage.codes[first + i * kRowsAtOnce][block]);
-        ptx::stream_4(to, from[i], size, i * kRowsAtOnce < rows_left);
+        ptx::cp_async_4(to, from[i], size, i * kRowsAtOnce < rows_left);
         from[i] += step;
       }
     }
