@@ -44,6 +44,16 @@ if(NVTE_CUDA_ARCHS)
     nvte_compile_for(test_core "${NVTE_ATTENTION_ARCHS}")
   endif()
 
+  if("90a" IN_LIST NVTE_CUDA_ARCHS)
+    # The core does not export the tile layer, so the test compiles its one source file too.
+    add_library(tile_tests OBJECT test_tile.cu ${core}/tile/tensor_map.cu)
+    nvte_compile_for(tile_tests 90a)
+    target_include_directories(tile_tests PRIVATE ${core} ${core}/include)
+    target_compile_definitions(tile_tests PRIVATE HAS_CUDA)
+    target_link_libraries(tile_tests PRIVATE GTest::gtest)
+    target_link_libraries(test_core PRIVATE tile_tests)
+  endif()
+
   # Needs CuTe's headers, from a checkout of CUTLASS or from NVIDIA's wheel nvidia-cutlass.
   find_path(cute_include cute/atom/mma_traits_sm120.hpp HINTS $ENV{CUTLASS_ROOT}/include)
   if(cute_include)
