@@ -31,6 +31,7 @@ __device__ __forceinline__ void tma_load_multicast(const Tile& tile, const Tenso
   if constexpr (kClusterSize == 1) {
     tma_load(tile, map, barrier, origin);
   } else {
+    static_assert(Tile::kIsWhole, "TMA copies whole tiles");
     static_assert(Tile::kRows % (8 * kClusterSize) == 0, "the swizzle repeats every eight rows");
     constexpr uint16_t kAllBlocks = (1 << kClusterSize) - 1;
     const int row = ptx::cluster_rank() * (Tile::kRows / kClusterSize);

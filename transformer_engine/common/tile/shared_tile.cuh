@@ -14,13 +14,15 @@ __device__ __forceinline__ Shared& shared_memory() {
   return *reinterpret_cast<Shared*>(memory);
 }
 
-// A view of kRows x kCols elements of T: FP8, FP16, BF16 or FP32. Coordinates count elements.
+// A handle to kRows x kCols elements of T: FP8, FP16, BF16 or FP32. Coordinates count elements.
 //
 // The columns are cut into panels of 128 or 64 bytes, each of which is one TMA box. Within a panel
 // the swizzle permutes the 16-byte chunks of a row, which spreads any eight rows over all banks.
-template <class T, int kRows_, int kCols_>
+template <class T, int kRows_, int kCols_, bool kIsWhole_ = true>
 struct SharedTile {
   using Element = T;
+  using Part = SharedTile<T, kRows_, kCols_, false>;
+  static constexpr bool kIsWhole = kIsWhole_;
   static constexpr int kRows = kRows_, kCols = kCols_, kElementBytes = sizeof(T);
   static constexpr int kPanelCols = box_for_tile(kElementBytes, kRows, kCols).cols;
   static constexpr int kPanels = kCols / kPanelCols;
@@ -47,19 +49,18 @@ struct SharedTile {
 
   uint32_t address;  // a multiple of 1024
   uint32_t first_row = 0, first_col = 0;
-  // Read again for each view. Otherwise the compiler keeps the lanes' addresses in registers across
-  // a main loop, and spills.
+  // Read again for each handle. Otherwise the compiler keeps the lanes' addresses in registers
+  // across a main loop, and spills.
   uint32_t lane = ptx::read_lane();
 
   __device__ explicit SharedTile(Storage& storage) : address(ptx::shared_address(&storage)) {}
+  __device__ SharedTile(uint32_t address, uint32_t first_row, uint32_t first_col, uint32_t lane)
+      : address(address), first_row(first_row), first_col(first_col), lane(lane) {}
 
-  // A view whose origin is at (row, col), for the functions below; TMA and wgmma take whole tiles.
-  // Here and below, a row is a multiple of 16 and a column a multiple of kFragmentCols<T>.
-  __device__ SharedTile from(int row, int col = 0) const {
-    SharedTile part = *this;
-    part.first_row += row;
-    part.first_col += col;
-    return part;
+  // The part of the tile from (row, col) on, for the functions below. TMA and wgmma take only whole
+  // tiles. Here and below, a row is a multiple of 16 and a column a multiple of kFragmentCols<T>.
+  __device__ Part from(int row, int col = 0) const {
+    return {address, first_row + row, first_col + col, lane};
   }
 
   // The tile or its transpose as an operand of Accumulator::add_mma, or as the source of a

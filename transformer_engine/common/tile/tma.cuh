@@ -18,6 +18,7 @@ struct Origin {
 template <class Tile>
 __device__ __forceinline__ void tma_load(const Tile& tile, const TensorMap& map, uint32_t barrier,
                                          const Origin& origin) {
+  static_assert(Tile::kIsWhole, "TMA copies whole tiles");
   static_assert(Tile::kRows <= 256, "a TMA box has at most 256 rows");
   TE_UNROLL
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
@@ -35,6 +36,7 @@ __device__ __forceinline__ void tma_load(const Tile& tile, const TensorMap& map,
 template <class Tile>
 __device__ __forceinline__ void tma_store(const Tile& tile, const TensorMap& map,
                                           const Origin& origin) {
+  static_assert(Tile::kIsWhole, "TMA copies whole tiles");
   static_assert(Tile::kRows <= 256, "a TMA box has at most 256 rows");
   TE_UNROLL
   for (int panel = 0; panel < Tile::kPanels; ++panel) {

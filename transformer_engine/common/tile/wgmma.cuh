@@ -24,6 +24,7 @@ template <class Tile, bool kMnMajor>
 class SharedOperand {
  public:
   using Element = typename Tile::Element;
+  static_assert(Tile::kIsWhole, "pass the row to k_major or mn_major, not to from()");
 
   __device__ __forceinline__ SharedOperand(const Tile& tile, uint32_t row, uint32_t col) {
     const uint32_t offset = row * Tile::kRowBytes + col / Tile::kPanelCols * Tile::kPanelBytes;

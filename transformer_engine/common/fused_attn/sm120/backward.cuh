@@ -40,6 +40,7 @@ struct BackwardBlock {
   using QueryTile = SharedTile<T, kQueries, kWidth>;
   // P^T, dS^T and the parked part of V lie one below the other, and so share address registers.
   using ProbTile = SharedTile<T, (kParkedCols ? 3 : 2) * kKeys, kQueries>;
+  using ProbPart = typename ProbTile::Part;
   using Scores = Accumulator<kWarpKeys, kQueries>;
   enum NamedBarrier { kProbsReady = 1, kDqAdded };
 
@@ -178,7 +179,7 @@ struct BackwardBlock {
 
   // Rounds P^T or dS^T to T, and also stores it in shared memory for the other warpgroup.
   __device__ __forceinline__ static RegisterTile<T, kWarpKeys, kQueries> share(const Scores& values,
-                                                                               ProbTile to) {
+                                                                               ProbPart to) {
     return RegisterTile<T, kWarpKeys, kQueries>([&](int row, int col) {
       const Matrices block = values.template fragment<T>(row, col);
       to.store(row, col, block);
@@ -222,7 +223,7 @@ struct BackwardBlock {
     store_rows<T>(dv, one, arguments.dv, work.plane, work.head, work.keys, work.row + own);
   }
 
-  __device__ ProbTile parked_values(int own) const {
+  __device__ ProbPart parked_values(int own) const {
     return ProbTile(shared.probs).from(2 * kKeys + own);
   }
 
@@ -238,7 +239,7 @@ struct BackwardBlock {
 #pragma unroll 1
     for (int i = mine + 1; i < kKeys / kQueries; ++i) pipeline.release(pipeline.wait_full());
 
-    const ProbTile parked = parked_values(own);
+    const ProbPart parked = parked_values(own);
     TE_UNROLL
     for (int col = 0; col < kParkedCols; col += 16) {
       TE_UNROLL
@@ -265,7 +266,7 @@ struct BackwardBlock {
 
       const int q = pipeline.wait_full();
       ptx::barrier_sync(kProbsReady, kConsumers);
-      const ProbTile p = ProbTile(shared.probs).from(own);
+      const ProbPart p = ProbTile(shared.probs).from(own);
       gradients.template multiply_by<T>(p.as_a());
       const auto ds = share(gradients, p.from(kKeys));
       ptx::mbarrier_arrive(dq_may_start);
@@ -280,7 +281,7 @@ struct BackwardBlock {
 
   __device__ __forceinline__ void add_dq(int warp, uint32_t tile) {
     const int row = warp / kDqAcross * kDqRows, col = warp % kDqAcross * kDqCols;
-    const ProbTile ds = ProbTile(shared.probs).from(kKeys, row);
+    const ProbPart ds = ProbTile(shared.probs).from(kKeys, row);
     Accumulator<kDqRows, kDqCols> dq{};
     dq.template add_mma<T, kKeys>(ds.transposed_as_a(), resident[0].from(0, col).as_b());
 

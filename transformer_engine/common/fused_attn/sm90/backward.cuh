@@ -240,7 +240,7 @@ struct BackwardBlock {
     gradients.for_each(
         [&](float& value, int i, int j) { value = probs(i, j) * (value + term(dout, part, j)); });
     auto p = rounded<T>(probs), ds = rounded<T>(gradients);
-    const GradientTile shared_ds = written[written.latest()].from(warp * kWarpRows, part);
+    const auto shared_ds = written[written.latest()].from(warp * kWarpRows, part);
     TE_UNROLL
     for (int col = 0; col < kPart; col += 16) shared_ds.store(0, col, ds(0, col));
 
