@@ -1,4 +1,4 @@
-// The activation functions and their slopes. Each lets a NaN through.
+// The activation functions and their derivatives. Each propagates NaN.
 //
 // A fused cast is bound by these instructions as much as by memory, so each case has its own loop.
 #pragma once
@@ -60,7 +60,7 @@ struct Activation : NVTEActivation {
     if (is_clamped()) replace_each(gate, [&](float x) { return x > limit ? limit : x; });
   }
 
-  // Makes `up` what multiplies f(gate).
+  // Clamps and offsets `up`, giving the factor that multiplies f(gate).
   template <int N>
   TE_HOST_DEVICE void clamp_up(float (&up)[N]) const {
     if (!is_clamped() && offset == 0.f) return;
@@ -69,7 +69,7 @@ struct Activation : NVTEActivation {
                  [&](float x) { return (fabsf(x) > bound ? copysignf(bound, x) : x) + offset; });
   }
 
-  // No gradient passes a clamp that cut its input.
+  // Zeroes dy where the forward pass clamped its input.
   template <int N>
   TE_HOST_DEVICE void stop_at_clamp(float (&dy)[N], const float (&input)[N], bool is_gate) const {
     if (!is_clamped()) return;

@@ -1,4 +1,5 @@
-// Writes a copy as element times block scale, in a type that ordinary tensor cores multiply.
+// Decodes a copy: writes element times block scale, in a type that tensor cores without block
+// scaling can multiply.
 #pragma once
 
 #include "cast/read.h"

@@ -1,4 +1,4 @@
-// nvte_dequantize and nvte_decode.
+// Implements nvte_dequantize and nvte_decode.
 #include <transformer_engine/cast.h>
 
 #include "cast/decode.h"

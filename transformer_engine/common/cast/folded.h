@@ -17,7 +17,7 @@ struct Folded : Mxfp8 {
 
   TE_HOST_DEVICE Folded(const CastJob& job, bool columnwise) : Mxfp8(job, columnwise) {}
 
-  // What the elements of a block with this stored scale are multiplied by.
+  // The factor that scales a block's values before they are encoded, given its stored scale.
   static TE_HOST_DEVICE float multiplier(uint8_t code) {
     return invert_e8m0(code < kE8M0Max ? code : kE8M0Max);
   }
@@ -29,15 +29,17 @@ constexpr bool kIsFolded = std::is_same_v<Format, Folded>;
 // A line's scale is the largest block scale that is at most 2^kFoldedRange times its anchor. A
 // Gaussian block that lies this far under the line's scale changes by about 0.1%.
 constexpr uint32_t kFoldedRange = 10;
-// The anchor is the lower quartile of the line's block scales, zero blocks aside. The smallest
-// scale would not do: gradients and ReLU-like activations fade into tails that carry no weight, and
-// nearly every other block would become an outlier.
+// The anchor is the lower quartile of the line's block scales, ignoring zero blocks. The minimum
+// would not do: gradients and ReLU-like activations have tails of negligible values, and nearly
+// every other block would become an outlier.
 constexpr uint32_t kAnchorQuantile = 4;
-// If a factor of 2^kAnchorGap parts a lower group of blocks from the rest, the anchor is the top of
-// that group: most tokens may be massive padding. The lowest 64th of the blocks is no such group.
+// If a gap of 2^kAnchorGap separates a lower group of blocks from the rest, the anchor is the top
+// of that group, since most of the tokens may be padding with massive values. A group within the
+// lowest 64th of the blocks is too small to count.
 constexpr uint32_t kAnchorGap = 8, kStrayQuantile = 64;
 
-// The anchor of the quad's `which`th line. Walks up its distinct scales from the lowest.
+// Returns the anchor of the quad's `which`th line, by walking up its distinct scales from the
+// lowest.
 TE_HOST_DEVICE uint32_t find_anchor(const LineQuad& quad, int which, uint32_t lowest) {
   uint32_t blocks = 0;
   quad.for_each_code(which, [&](uint32_t code, uint32_t) { blocks += code != 0; });

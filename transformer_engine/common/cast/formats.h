@@ -8,8 +8,8 @@
 
 namespace te {
 
-// Sets a copy's tensor amax to zero, from where the first pass raises it. The body of a for_each
-// over (2 copies, 1).
+// Zeroes a copy's amax before the first pass raises it. This is the body of a for_each over (2
+// copies, 1).
 struct ResetMaxima {
   TE_HOST_DEVICE explicit ResetMaxima(const CastJob& job)
       : row(job.amax && !job.scale ? job.amax : job.row.amax), col(job.col.amax), skip(job.skip) {}

@@ -17,8 +17,9 @@ struct FloatScaled : Fp8Elements {
     return rule.power_of_two ? float_of(bits_of(scale) & kInfinityBits) : scale;
   }
 
-  // A delayed scale is fixed before the values are seen, so it cannot tell of an infinity among
-  // them. The element does: infinity times zero is NaN, and any other sum is unchanged.
+  // A delayed scale is fixed before the values are seen, so it cannot report an infinity among
+  // them. The element becomes NaN instead: adding value * 0 turns an infinity into NaN and changes
+  // nothing else.
   TE_HOST_DEVICE void scale(Strip& strip, float multiplier) const {
     if (!keep_nonfinite) return scale_strip(strip, multiplier);
     TE_UNROLL
@@ -57,7 +58,8 @@ struct Fp8Blocks : FloatScaled {
       if (line < copy.scale_lines) *to = line < copy.lines ? 1.f / scale : 0.f;
       return;
     }
-    // A square's first line writes its scale. After the last square, the next lines pad.
+    // The first line of a 128x128 block writes its scale. In the last block, the next lines write
+    // the padding.
     const uint32_t step = line % kTile;
     if (step == 0) *to = 1.f / scale;
     const bool last = (block + 1) * int64_t{kTile} >= copy.length;

@@ -3,13 +3,13 @@
 // Both cut the input into 128x128 tiles and each line of a tile into strips of 16 values. A format
 // (mxfp8.h, nvfp4.h, folded.h, fp8.h) is a struct built once per copy, with:
 //   kBlock                     elements per scale, or kPerTensor
-//   kReduce                    what a first pass over the input must find
+//   kReduce                    what the first pass over the input must find
 //   block_scale(amax)          if its scales are bytes
 //   scale(strip, multiplier)
 //   encode(strip, line, index) the codes of a strip that is already scaled
 #pragma once
 
-#include "cast/producers.h"
+#include "cast/prologue.h"
 #include "formats/fp8.h"
 
 namespace te {
@@ -25,8 +25,8 @@ constexpr int kPerTensor = -1;
 template <class Format>
 constexpr bool kHasByteScales = Format::kBlock == 16 || Format::kBlock == 32;
 
-// NVFP4's copies each have an amax, since one may be transformed. Per-tensor FP8's share a plain
-// one.
+// What a first pass finds. Each NVFP4 copy has its own amax, since the columnwise copy may be
+// Hadamard-transformed. Per-tensor FP8's copies share the amax of the input.
 enum class Reduce { kNothing, kCopyAmax, kPlainAmax, kBlockScales };
 
 // How an amax becomes an FP32 scale.
@@ -43,7 +43,7 @@ struct BlockScale {
 
 struct CastJob {
   Matrix input;  // has the output's shape
-  Producer producer;
+  Prologue prologue;
   Copy row, col;
   bool square_blocks, floor_scales, keep_nonfinite;
   const uint64_t* seed;
@@ -72,8 +72,8 @@ TE_HOST_DEVICE float sum_of(const Strip& strip) {
   return sum;
 }
 
-// What the FP8 formats share. The element type is a run-time choice, which costs one uniform
-// branch a strip and halves the kernels to build.
+// The element encoding that the FP8 formats share. E4M3 or E5M2 is a run-time choice, which costs
+// one uniform branch per strip and halves the number of kernels.
 struct Fp8Elements {
   TE_HOST_DEVICE explicit Fp8Elements(const CastJob& job)
       : e5m2(job.row.dtype == kNVTEFloat8E5M2) {}
@@ -89,7 +89,7 @@ struct Fp8Elements {
   bool e5m2;
 };
 
-// Writes the `index`th run of codes of a stored row, or the part of it that the copy has.
+// Writes the `index`th run of codes of a stored row, clipped to the copy's size.
 template <int kWords>
 TE_HOST_DEVICE void store_codes(const Copy& copy, uint32_t row, uint32_t index,
                                 const Pack<uint32_t, kWords>& codes) {

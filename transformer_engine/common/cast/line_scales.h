@@ -9,7 +9,7 @@ namespace te {
 
 TE_HOST_DEVICE uint32_t byte_of(uint32_t word, int index) { return word >> 8 * index & 0xFF; }
 
-// Of each 16-bit half.
+// The minimum of each 16-bit half.
 TE_HOST_DEVICE uint32_t smaller_halves(uint32_t a, uint32_t b) {
 #ifdef __CUDA_ARCH__
   return __vminu2(a, b);
@@ -26,15 +26,17 @@ TE_HOST_DEVICE uint32_t larger_halves(uint32_t a, uint32_t b) {
 #endif
 }
 
-// One thread's view of a quad: the four lines whose scales share 16 bytes of each scale tile.
-// Neighbouring lanes of a warp share out a quad's tiles, and must make the same calls.
+// One thread's view of a quad, which here is the four lines whose scales share 16 bytes of each
+// scale tile. Neighbouring lanes of a warp divide a quad's tiles among them, and must all make the
+// same calls.
 class LineQuad {
  public:
   static constexpr int kLines = 4;
   static constexpr uint32_t kNoCode = 0xFFFF, kTilesPerLane = 4;
   using Words = Pack<uint32_t, kLines>;  // each line's four scales in one tile
 
-  // Each has a byte per line. Zero blocks are left out; a line with no other has 0 in both.
+  // The lowest and highest scale codes, with one byte per line. Zero blocks are ignored, and a line
+  // of only zero blocks gets 0 for both.
   struct Ranges {
     uint32_t lowest, highest;
   };
@@ -84,8 +86,9 @@ class LineQuad {
     });
   }
 
-  // Every cast and GEMM waits for this scan, so it keeps several loads in flight, and takes two
-  // codes at a time as the halves of a word. One less than a zero code is the largest half.
+  // Every cast and GEMM waits for this scan, so it keeps several loads in flight and compares two
+  // codes at a time, as the halves of a word. Subtracting 1 wraps a zero code to the largest half,
+  // which the minimum ignores.
   TE_HOST_DEVICE Ranges find_ranges() const {
     constexpr uint32_t kEvenBytes = 0x00FF00FF, kOnes = 0x00010001;
     uint32_t below[kLines] = {kEvenBytes, kEvenBytes, kEvenBytes, kEvenBytes}, highest[kLines] = {};

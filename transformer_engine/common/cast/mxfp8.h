@@ -28,7 +28,8 @@ struct Mxfp8 : Fp8Elements {
 
   TE_HOST_DEVICE BlockScale block_scale(float amax) const {
     const uint8_t code = floor ? scale_floor(amax) : scale_up(amax);
-    // A NaN element stays NaN by itself, but an infinity saturates. Only it reaches the top scale.
+    // A NaN element stays NaN, but an infinity would saturate. Only a block with an infinity
+    // reaches the largest scale, so that scale becomes NaN.
     return {keep_nonfinite && code == kE8M0Max ? kE8M0Nan : code, invert_e8m0(code)};
   }
 

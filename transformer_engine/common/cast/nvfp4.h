@@ -12,7 +12,8 @@ namespace te {
 
 constexpr float kNvfp4Max = E4M3::kMax * kE2M1Max;
 
-// The bits of a strip's share of its copy's amax. Bits order as magnitudes do, with NaN on top.
+// Returns a strip's amax as float bits. As integers, these order like the magnitudes, with NaN
+// highest.
 TE_HOST_DEVICE uint32_t nvfp4_strip_amax(Strip& strip, bool transform, bool keep_nonfinite) {
   if (transform) hadamard_unrounded(strip);
   const float amax = keep_nonfinite ? amax_of<true>(strip) : amax_of(strip);
@@ -44,7 +45,7 @@ struct Nvfp4 {
     scale_strip(strip, multiplier);
   }
 
-  // The random bytes depend on the strip's place alone, so every device draws the same ones.
+  // The random bytes depend only on the strip's position, so every device draws the same bytes.
   TE_HOST_DEVICE Pack<uint32_t, 2> encode(const Strip& strip, uint32_t line, uint32_t index) const {
     if constexpr (kStochastic) {
       const Pack<uint32_t, 4> random = philox(seed, {{index, line, columnwise, 0}});

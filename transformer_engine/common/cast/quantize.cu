@@ -62,22 +62,22 @@ void add_activation(CastJob& job, const NVTEFusion& fusion, const NVTETensor& in
   require(given.limit >= 0.f, "activation.limit is ", given.limit, "; it must not be negative");
   require(!given.gated || input.cols % 2 == 0, "input has ", input.cols,
           " columns, which a gated activation cannot halve");
-  Producer& producer = job.producer;
-  producer.kind = fusion.gradient ? Producer::kGradient : Producer::kActivation;
-  producer.activation = {given};
-  producer.whole = job.input;
-  producer.half = static_cast<int>(given.gated ? input.cols / 2 : input.cols);
-  producer.vectorized = job.input.vectorized && producer.half % 8 == 0;
+  Prologue& prologue = job.prologue;
+  prologue.kind = fusion.gradient ? Prologue::kGradient : Prologue::kActivation;
+  prologue.activation = {given};
+  prologue.whole = job.input;
+  prologue.half = static_cast<int>(given.gated ? input.cols / 2 : input.cols);
+  prologue.vectorized = job.input.vectorized && prologue.half % 8 == 0;
   if (!fusion.gradient) {
-    job.input.cols = producer.half;
+    job.input.cols = prologue.half;
     return;
   }
-  producer.gradient = view_matrix(fusion.gradient, "gradient");
-  require_shape(*fusion.gradient, "gradient", input.rows, producer.half);
+  prologue.gradient = view_matrix(fusion.gradient, "gradient");
+  require_shape(*fusion.gradient, "gradient", input.rows, prologue.half);
   require_same_device(*fusion.gradient, "gradient", input, "input");
   require(fusion.gradient->dtype == input.dtype, "gradient is ", name_of(fusion.gradient->dtype),
           " but input is ", name_of(input.dtype));
-  producer.vectorized = producer.vectorized && producer.gradient.vectorized;
+  prologue.vectorized = prologue.vectorized && prologue.gradient.vectorized;
 }
 
 void add_fusion(CastJob& job, const NVTEFusion& fusion, const NVTETensor& input) {
@@ -85,9 +85,9 @@ void add_fusion(CastJob& job, const NVTEFusion& fusion, const NVTETensor& input)
   require(!fusion.gradient || fusion.activation, "fusion has a gradient but no activation");
   if (fusion.activation) add_activation(job, fusion, input);
   if (fusion.norm) {
-    job.producer.kind = Producer::kNorm;
-    job.producer.norm = view_norm(fusion.norm, job.input);
-    job.producer.vectorized = job.producer.norm.vectorized() && input.cols % 8 == 0;
+    job.prologue.kind = Prologue::kNorm;
+    job.prologue.norm = view_norm(fusion.norm, job.input);
+    job.prologue.vectorized = job.prologue.norm.vectorized() && input.cols % 8 == 0;
   }
   if (!fusion.column_sums.data) return;
   require((fusion.scratch || input.rows == 0) && is_aligned(fusion.scratch, 4),

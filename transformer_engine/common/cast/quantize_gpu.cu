@@ -20,14 +20,14 @@ void launch(CastJob job, const Queue& queue) {
 
   if constexpr (Format::kReduce != Reduce::kNothing) {
     if (!job.scale && job.first_pass) {
-      // A small cast costs what its launches cost, so it takes one in place of three.
+      // Launch overhead dominates a small cast, so one cooperative launch replaces three.
       bool cooperative = true;
       void* arguments[] = {&job, &cooperative};
       if (job.second_pass && tiles <= card(queue.device).cooperative_blocks) {
         const cudaError_t status =
             cudaLaunchCooperativeKernel(cast, tiles, kTileThreads, arguments, kBytes, stream);
         if (status != cudaErrorCooperativeLaunchTooLarge) return check_launch("quantize_kernel");
-        cudaGetLastError();  // this process has only a share of the card
+        cudaGetLastError();  // this process has only a share of the GPU
       }
       if (!kIsFolded<Format>) reset_maxima(job, queue);
       const auto reduce = allow_tile(reduce_kernel<Format, T>);

@@ -18,23 +18,23 @@ struct Lines {
   float& at(int line, int i) { return strips[line][i / kStrip][i % kStrip]; }
 };
 
-// The tile at (row0, col0) of what is cast: a part of the input, or what a producer makes of it in
-// `buffer`.
+// Returns the tile at (row0, col0) to quantize: a view of the input, or the prologue's output,
+// which is written to `buffer`.
 template <class T>
 Matrix tile_at(const CastJob& job, int row0, int col0, T (&buffer)[kTile][kTile]) {
   Matrix tile = job.input;
   tile.data = job.input.at<T>(row0, col0);
   tile.rows = std::min<int64_t>(kTile, job.input.rows - row0);
   tile.cols = std::min<int64_t>(kTile, job.input.cols - col0);
-  with_producer<T>(job.producer, [&](auto tag) {
-    using Produce = typename decltype(tag)::type;
+  with_prologue<T>(job.prologue, [&](auto tag) {
+    using Apply = typename decltype(tag)::type;
     for (int row = 0; row < tile.rows; ++row) {
       for (int col = 0; col < tile.cols; ++col) buffer[row][col] = *tile.at<T>(row, col);
     }
-    for (int col = 0; col < tile.cols; col += Produce::kRun) {
-      const Produce produce{job.producer, col0 + col};
+    for (int col = 0; col < tile.cols; col += Apply::kRun) {
+      const Apply apply{job.prologue, col0 + col};
       for (int row = 0; row < tile.rows; ++row) {
-        produce_run(produce, produce.fetch(row0 + row), &buffer[row][col]);
+        apply_to_run(apply, apply.fetch(row0 + row), &buffer[row][col]);
       }
     }
     tile = {buffer, tile.dtype, tile.rows, tile.cols, kTile, 1, true};
@@ -209,7 +209,7 @@ void scale_lines(const Format& format, Lines& lines, const Multiplier& multiplie
   }
 }
 
-void apply_wide_block_scales(const Fp8Blocks& format, const Copy& copy, bool square, Lines& lines) {
+void apply_fp8_block_scales(const Fp8Blocks& format, const Copy& copy, bool square, Lines& lines) {
   float amax[kTile];
   find_line_amax(lines, amax);
   if (square) std::fill_n(amax, kTile, *std::max_element(amax, amax + kTile));
@@ -237,7 +237,7 @@ TE_VECTORIZED void quantize_lines(const CastJob& job, bool columnwise, Lines& li
   } else if constexpr (kHasByteScales<Format>) {
     apply_block_scales(format, copy, job.square_blocks, lines);
   } else if constexpr (Format::kBlock == kTile) {
-    apply_wide_block_scales(format, copy, job.square_blocks, lines);
+    apply_fp8_block_scales(format, copy, job.square_blocks, lines);
   } else {
     if (lines.first_line == 0 && lines.first_strip == 0) format.store_scale(copy);
     scale_lines(format, lines, [&](int) { return format.multiplier; });

@@ -1,4 +1,5 @@
-// Casts one 128x128 tile per block, rows and columns from one read, in any format and layout.
+// Casts one 128x128 tile per block, in any format and layout. One read of the input yields both the
+// rowwise and the columnwise copy.
 //
 // Codes go from registers to global memory. Block scales are gathered in shared memory and leave as
 // whole words; a tile covers whole 128x4 scale tiles, so their padding is written too.
@@ -18,12 +19,13 @@ struct TileScales {
 
 static_assert(Tile<float>::kBytes + sizeof(TileScales) <= 99 * 1024, "SM89 and SM120 offer 99 KB");
 
-// A line of the tile for this thread. A warp's words of scales are then contiguous when swizzled.
+// Assigns each thread a line of the tile, such that a warp's words of swizzled scales are
+// contiguous.
 __device__ __forceinline__ uint32_t line_in_swizzled_order() {
   return threadIdx.x % 4 * 32 + threadIdx.x % kTile / 4;
 }
 
-// One copy of one tile.
+// Quantizes one tile into the rowwise or the columnwise copy.
 template <class Format, class T, bool kColumnwise>
 struct CopyCaster {
   const Tile<T>& tile;
@@ -189,8 +191,8 @@ __device__ __forceinline__ void reduce_together(const CastJob& job, const Tile<T
   }
 }
 
-// The first pass. Tiles go last to first: the input's producer left its end in L2, and this pass
-// leaves its beginning there for the cast.
+// The first pass. Tiles go last to first: the kernel that wrote the input left its end in L2, and
+// this pass leaves its beginning there for the second pass.
 template <class Format, class T>
 __global__ void __launch_bounds__(kTileThreads, kResidentBlocks<T>)
     reduce_kernel(const __grid_constant__ CastJob job) {

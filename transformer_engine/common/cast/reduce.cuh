@@ -1,5 +1,5 @@
-// One tile's share of the maxima that some formats need before they can cast, and of column sums.
-// Maxima merge by atomics, in an order that cannot matter.
+// Reductions over one tile: the amaxes that some formats need before they can cast, and column
+// sums. Amaxes merge across tiles with atomicMax, whose result does not depend on the order.
 #pragma once
 
 #include "cast/formats.h"
@@ -11,7 +11,8 @@ __device__ __forceinline__ void raise_to(float* maximum, uint32_t bits) {
   atomicMax(reinterpret_cast<unsigned*>(maximum), bits);
 }
 
-// The largest of the values that the block's threads bring. Each use needs a kSlot of its own.
+// Returns the maximum over the block's threads. Each call in a kernel needs its own kSlot, which
+// selects its shared memory.
 template <int kSlot>
 __device__ __forceinline__ uint32_t largest_in_block(uint32_t bits) {
   constexpr int kWarps = kTileThreads / 32;

@@ -25,7 +25,7 @@ struct SwizzleScales {
   }
 };
 
-// One word: the four MXFP8 scales that a 128-wide block's stands for.
+// Writes one word: the four MXFP8 scales that replace the scale of one block of 128.
 struct SpreadScales {
   Copy source, target;
 
@@ -39,7 +39,7 @@ struct SpreadScales {
   }
 };
 
-// A warp follows the source's contiguous axis, which for data stored across is the line.
+// Swaps the grid's axes, so that a warp reads contiguous bytes from a copy that is stored across.
 template <class Run>
 struct ByLine {
   Run run;

@@ -18,7 +18,8 @@ constexpr unsigned kWholeWarp = 0xFFFFFFFFu;
 __device__ __forceinline__ uint32_t own_strip() { return threadIdx.x % kStripsPerLine; }
 __device__ __forceinline__ uint32_t own_first_line() { return threadIdx.x / 32 * kLinesPerWarp; }
 
-// Four blocks leave 64 registers a thread, which spills before SM90. Four FP32 tiles do not fit.
+// Blocks per SM. Four leave 64 registers per thread, which spills before SM90, and four FP32 tiles
+// do not fit shared memory.
 template <class T>
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
 constexpr int kResidentBlocks = 3;
@@ -41,7 +42,7 @@ class Tile {
   // Elements beyond the matrix read as zero.
   __device__ __forceinline__ void start_loading(const CastJob& job) const {
     const Matrix& input = job.input;
-    if (job.producer.kind >= Producer::kActivation) prefetch(job);
+    if (job.prologue.kind >= Prologue::kActivation) prefetch(job);
     const int rows = static_cast<int>(input.rows) - row0,
               cols = static_cast<int>(input.cols) - col0;
     if (input.vectorized) return load_chunks(input, rows, cols);
@@ -58,8 +59,9 @@ class Tile {
   __device__ __forceinline__ void finish_loading(const CastJob& job) const {
     ptx::wait_for_async_copies();
     __syncthreads();
-    if (job.producer.kind == Producer::kNothing) return;
-    with_producer<T>(job.producer, [&](auto tag) { produce<typename decltype(tag)::type>(job); });
+    if (job.prologue.kind == Prologue::kNothing) return;
+    with_prologue<T>(job.prologue,
+                     [&](auto tag) { apply_prologue<typename decltype(tag)::type>(job); });
     __syncthreads();
   }
 
@@ -105,7 +107,7 @@ class Tile {
     const T* from = static_cast<const T*>(input.data) + (row0 + first) * input.row_stride +
                     (col0 + index * kPerChunk);
     const int64_t step = kRowsPerPass * input.row_stride;
-    // Bounds cost as many instructions as a tenth of a cast, so whole tiles go without.
+    // Bounds checks add a tenth to a cast's instructions, so whole tiles skip them.
     if (rows >= kTile && cols >= kTile) {
 #pragma unroll
       for (int row = 0; row < kTile; row += kRowsPerPass, from += step) {
@@ -123,33 +125,34 @@ class Tile {
 
   // An activation's other inputs are read a run at a time, and should be in L2 by then.
   __device__ __forceinline__ void prefetch(const CastJob& job) const {
-    const Producer& producer = job.producer;
+    const Prologue& prologue = job.prologue;
     const int row = row0 + threadIdx.x / 2, col = col0 + threadIdx.x % 2 * (kTile / 2);
     if (row >= job.input.rows || col >= job.input.cols) return;
-    if (producer.activation.gated) {
-      ptx::prefetch_to_l2(producer.whole.at<T>(row, producer.partner_of(col)));
+    if (prologue.activation.gated) {
+      ptx::prefetch_to_l2(prologue.whole.at<T>(row, prologue.partner_of(col)));
     }
-    if (producer.kind == Producer::kGradient) {
-      ptx::prefetch_to_l2(producer.gradient.at<T>(row, producer.output_of(col)));
+    if (prologue.kind == Prologue::kGradient) {
+      ptx::prefetch_to_l2(prologue.gradient.at<T>(row, prologue.output_of(col)));
     }
   }
 
-  // Each thread rewrites one column of chunks. What lies beyond the matrix stays zero.
-  template <class Produce>
-  __device__ __forceinline__ void produce(const CastJob& job) const {
+  // Applies the prologue in place, with one column of chunks per thread. Elements beyond the matrix
+  // stay zero.
+  template <class Apply>
+  __device__ __forceinline__ void apply_prologue(const CastJob& job) const {
     const int index = threadIdx.x % kChunksPerRow, first = col0 + index * kPerChunk;
     const int rows = min(kTile, static_cast<int>(job.input.rows) - row0);
     const int top = threadIdx.x / kChunksPerRow;
     const int cols = top < rows ? min(kPerChunk, static_cast<int>(job.input.cols) - first) : 0;
 #pragma unroll 1
-    for (int col = 0; col < cols; col += Produce::kRun) {
-      const Produce produce(job.producer, first + col);
-      auto next = produce.fetch(row0 + top);
+    for (int col = 0; col < cols; col += Apply::kRun) {
+      const Apply apply(job.prologue, first + col);
+      auto next = apply.fetch(row0 + top);
 #pragma unroll 1
       for (int row = top; row < rows; row += kRowsPerPass) {
         const auto fetched = next;
-        if (row + kRowsPerPass < rows) next = produce.fetch(row0 + row + kRowsPerPass);
-        produce_run(produce, fetched, reinterpret_cast<T*>(chunk(row, index)) + col);
+        if (row + kRowsPerPass < rows) next = apply.fetch(row0 + row + kRowsPerPass);
+        apply_to_run(apply, fetched, reinterpret_cast<T*>(chunk(row, index)) + col);
       }
     }
   }

@@ -33,7 +33,7 @@ TE_HOST_DEVICE To bit_cast(const From& from) {
 TE_HOST_DEVICE uint32_t bits_of(float value) { return bit_cast<uint32_t>(value); }
 TE_HOST_DEVICE float float_of(uint32_t bits) { return bit_cast<float>(bits); }
 
-// A product that is never fused with a later sum. The host is built with contraction off.
+// A multiplication that is never contracted into an FMA. The host is built with contraction off.
 TE_HOST_DEVICE float multiply(float a, float b) {
 #ifdef __CUDA_ARCH__
   return __fmul_rn(a, b);

@@ -24,7 +24,7 @@ TE_HOST_DEVICE float saturate(float value) {
 #endif
 }
 
-// Left to itself, nvcc makes two sums of this.
+// Computes 2 * value + addend as one FMA. From plain C++, nvcc makes two additions.
 TE_HOST_DEVICE float twice_plus(float value, float addend) {
 #ifdef __CUDA_ARCH__
   return __fmaf_rn(value, 2.f, addend);
@@ -37,7 +37,8 @@ TE_HOST_DEVICE float twice_plus(float value, float addend) {
 TE_HOST_DEVICE uint32_t e2m1_signs(const float* values) {
   uint32_t signs = 0;
 #ifdef __CUDA_ARCH__
-  // The values are products, and a GPU's NaN results are positive.
+  // A NaN has no sign to strip here: the values come from multiplications, whose NaNs are positive
+  // on a GPU.
   TE_UNROLL
   for (int i = 7; i >= 0; --i) signs = __funnelshift_l(bits_of(values[i]), signs, 4);
 #else

@@ -1,4 +1,4 @@
-// E8M0: byte e stands for 2^(e - 127), and 255 for NaN.
+// E8M0, the scale format of MXFP8: byte e stands for 2^(e - 127), and 255 for NaN.
 #pragma once
 
 #include "formats/bits.h"

@@ -1,4 +1,5 @@
-// FP32, FP16 and BF16. Narrowing rounds to nearest-even and overflows to infinity.
+// The high-precision types: FP32, FP16 and BF16. `widen` converts to FP32. `narrow` converts from
+// it, rounding to nearest-even and overflowing to infinity.
 #pragma once
 
 #include <type_traits>
@@ -34,7 +35,7 @@ template <int kMantissaBits, int kBias>
 TE_HOST_DEVICE uint32_t round_magnitude(float magnitude) {
   constexpr int kDropped = 23 - kMantissaBits;
   constexpr uint32_t kMinNormal = (128 - kBias) << 23;
-  // Beside this number, FP32's last place is the format's subnormal step.
+  // Adding this number rounds to the format's subnormal step, which is FP32's last place there.
   constexpr uint32_t kAnchor = kMinNormal + (kDropped << 23);
   const uint32_t bits = bits_of(magnitude);
   const uint32_t nudge = (1u << (kDropped - 1)) - 1 + (bits >> kDropped & 1);
@@ -48,20 +49,21 @@ TE_HOST_DEVICE T narrow(float value) {
   if constexpr (std::is_same_v<T, float>) {
     return value;
   } else {
-    constexpr bool kBrain = std::is_same_v<T, BF16>;
+    constexpr bool kIsBf16 = std::is_same_v<T, BF16>;
 #ifdef __CUDA_ARCH__
-    return {static_cast<uint16_t>(kBrain ? ptx::to_bf16x2(value, 0.f) : ptx::to_f16x2(value, 0.f))};
+    return {
+        static_cast<uint16_t>(kIsBf16 ? ptx::to_bf16x2(value, 0.f) : ptx::to_f16x2(value, 0.f))};
 #else
     const uint32_t bits = bits_of(value);
     const uint32_t code =
-        kBrain ? (bits + 0x7FFFu + (bits >> 16 & 1)) >> 16
-               : round_magnitude<10, 15>(at_most(fabsf(value), 65536.f)) | (bits >> 16 & 0x8000u);
+        kIsBf16 ? (bits + 0x7FFFu + (bits >> 16 & 1)) >> 16
+                : round_magnitude<10, 15>(at_most(fabsf(value), 65536.f)) | (bits >> 16 & 0x8000u);
     return {static_cast<uint16_t>(value != value ? 0x7FFFu : code)};
 #endif
   }
 }
 
-// The values of T in a run of words.
+// Unpacks words of T into FP32 values.
 template <class T, int kWords>
 TE_HOST_DEVICE void widen_words(const Pack<uint32_t, kWords>& words, float* values) {
   TE_EACH_LANE
@@ -79,7 +81,7 @@ TE_HOST_DEVICE void widen_words(const Pack<uint32_t, kWords>& words, float* valu
   }
 }
 
-// N values as a run of T.
+// Rounds N values to T, and packs them into words.
 template <class T, int N>
 TE_HOST_DEVICE Pack<uint32_t, N * sizeof(T) / 4> narrow_words(const float (&values)[N]) {
   using Words = Pack<uint32_t, N * sizeof(T) / 4>;
@@ -102,7 +104,8 @@ TE_HOST_DEVICE Pack<uint32_t, N * sizeof(T) / 4> narrow_words(const float (&valu
   }
 }
 
-// A run of more than one value is one access, which must be aligned.
+// Loads N consecutive values of T as FP32. For N > 1 this is one vector access, which must be
+// aligned.
 template <class T, int N>
 TE_HOST_DEVICE void load_run(const T* from, float (&values)[N]) {
   if constexpr (N == 1) {

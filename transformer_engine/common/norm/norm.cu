@@ -24,8 +24,8 @@ struct Statistics {
   float *mean, *rstd;
   float epsilon;
 
-  // Sums of differences from one of the row's values give its variance in one pass, however far
-  // from zero its mean is.
+  // The row's values are shifted by one of them before summing. That gives an accurate variance in
+  // one pass, however far the mean is from zero.
   TE_HOST_DEVICE float origin(uint32_t row) const {
     return mean && x.cols > 0 ? widen(*x.at<T>(row, 0)) : 0.f;
   }
@@ -81,7 +81,7 @@ struct FindMeans {
   }
 };
 
-// One run of columns down one band of rows.
+// Writes dx, and the partial dgamma and dbeta, for one run of columns in one band of rows.
 template <class T, int N>
 struct WriteGradients {
   Backward job;
@@ -110,7 +110,7 @@ struct WriteGradients {
   }
 };
 
-// About 256 bands fill a GPU, and leave few parts to add up.
+// The rows in a band. About 256 bands fill a GPU, and leave few partial sums to add up.
 int64_t band_of(int64_t rows) { return std::clamp<int64_t>(rows / 256, 4, 64); }
 
 Matrix view_like(const NVTETensor* tensor, const char* name, const NVTETensor& x, bool output) {

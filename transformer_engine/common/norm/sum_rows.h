@@ -1,4 +1,4 @@
-// Two sums along each row, on the host's threads or with one warp to a row. A body has:
+// Computes two sums along each row, on the host's threads or with one warp per row. A body has:
 //   kRun                   the columns that one call takes
 //   kUnroll                the calls whose loads a GPU thread has in flight
 //   add(row, col, sums)    adds those columns' terms

@@ -8,7 +8,8 @@ namespace {
 
 constexpr int kRun = 8;  // values in one access, where everything is aligned
 
-// An item is two runs of N features of one head, which hold whole pairs.
+// The body of a for_each over tokens and items. An item is two runs of N features of one head,
+// chosen so that they hold both features of each rotated pair.
 template <class T, int N>
 struct Rotate {
   NVTERotation job;
@@ -19,14 +20,14 @@ struct Rotate {
     const uint32_t in_head = uint32_t(job.head_dim) / (2 * N), width = uint32_t(job.width);
     const uint32_t head = item / in_head, piece = item % in_head;
     const uint32_t index[4] = {token / inner, token % inner, head / in_group, head % in_group};
-    const bool turns = piece * 2 * N < width, halves = turns && !job.interleaved;
+    const bool rotated = piece * 2 * N < width, halves = rotated && !job.interleaved;
     const uint32_t starts[2] = {halves ? piece * N : piece * 2 * N,
                                 halves ? piece * N + width / 2 : piece * 2 * N + N};
 
     float x[2][N];
     TE_UNROLL
     for (int run = 0; run < 2; ++run) load_run(head_at(input, index) + starts[run], x[run]);
-    if (turns) {
+    if (rotated) {
       const int64_t row = index[0] * job.table_strides[0] + index[1] * job.table_strides[1];
       float cos[2][N], sin[2][N];
       TE_UNROLL
@@ -35,9 +36,9 @@ struct Rotate {
         load_run(job.sin + row + starts[run], sin[run]);
       }
       if (halves) {
-        turn<N>(x, cos, sin);
+        rotate_pairs<N>(x, cos, sin);
       } else {
-        turn<1>(x, cos, sin);
+        rotate_pairs<1>(x, cos, sin);
       }
     }
     TE_UNROLL
@@ -51,10 +52,11 @@ struct Rotate {
     return head;
   }
 
-  // Counted through both runs, a pair's second feature is kApart after its first.
+  // Rotates the pairs. Counting through both runs, a pair's second feature is kApart after its
+  // first.
   template <int kApart>
-  TE_HOST_DEVICE void turn(float (&x)[2][N], const float (&cos)[2][N],
-                           const float (&sin)[2][N]) const {
+  TE_HOST_DEVICE void rotate_pairs(float (&x)[2][N], const float (&cos)[2][N],
+                                   const float (&sin)[2][N]) const {
     const auto at = [](auto& runs, int i) -> auto& { return runs[i / N][i % N]; };
     TE_UNROLL
     for (int pair = 0; pair < N; ++pair) {
@@ -68,7 +70,7 @@ struct Rotate {
   }
 };
 
-// The product of some sizes, which must be within the limit.
+// Multiplies the sizes, and fails if the result exceeds the limit on an extent.
 int64_t extent(std::initializer_list<int64_t> sizes, const char* what) {
   int64_t product = 1;
   for (const int64_t size : sizes) {

@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kItemsPerBlock* kRowsPerBlock, kResidentBlocks
 
 }  // namespace for_each_detail
 
-// A body may let this many neighbouring items work together: a warp, or on the host one alone.
+// How many neighbouring items a body may have work together: a warp's 32, or 1 on the host.
 inline int lanes_of(const Queue& queue) {
   return queue.on_host() ? 1 : for_each_detail::kItemsPerBlock;
 }
@@ -55,8 +55,8 @@ TE_HOST_DEVICE float largest_in_warp(float magnitude) {
 #endif
 }
 
-// A body that needs many registers names the blocks that share a multiprocessor. Left to itself,
-// ptxas spills a register or two to fit one more.
+// For a body that needs many registers, set kResidentBlocks to the blocks per SM. Otherwise ptxas
+// spills a register or two to fit one more block.
 template <int kResidentBlocks = 0, class Body>
 void for_each(const Queue& queue, int64_t rows, int64_t items, const Body& body) {
   using namespace for_each_detail;

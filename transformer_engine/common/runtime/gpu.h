@@ -6,7 +6,7 @@
 
 namespace te {
 
-// Where work runs.
+// Where work runs: a GPU and one of its streams, or the host.
 struct Queue {
   int device;
   NVTEStream stream;
@@ -16,7 +16,7 @@ struct Queue {
 struct Card {
   int compute_capability;
   bool has_kernels;
-  int cooperative_blocks;  // one per multiprocessor, or 0 without cooperative launches
+  int cooperative_blocks;  // one per SM, or 0 without cooperative launches
 };
 
 // Fails, naming the reason, if there is no such GPU.

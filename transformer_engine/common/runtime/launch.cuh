@@ -1,5 +1,5 @@
-// Launches for kernels that take microseconds, where the host's time and the gap between two
-// kernels count.
+// A launcher for kernels that take microseconds, where host overhead and the gap between two
+// kernels matter.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -14,8 +14,8 @@ inline int count_multiprocessors(int device) {
   return count;
 }
 
-// From SM90 on, a kernel can be started while the one before it still runs. The earlier one allows
-// that, and the later one waits before it touches memory.
+// Programmatic dependent launch (SM90 and later): a kernel may start while the previous kernel
+// still runs. The earlier kernel allows that, and the later kernel waits before it touches memory.
 
 __device__ __forceinline__ void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900

@@ -1,4 +1,4 @@
-// Refusals of requests that are valid, but that this build or card cannot serve.
+// Refusals of requests that are valid, but that this build or GPU cannot serve.
 #pragma once
 
 #include "runtime/error.h"

@@ -21,7 +21,7 @@ void check_extents(const NVTETensor& tensor, const char* name) {
           " and their product at most 2^40");
 }
 
-void check_wide_format(const NVTETensor& tensor, const char* name) {
+void check_high_precision_format(const NVTETensor& tensor, const char* name) {
   require(tensor.scaling == kNVTEHighPrecision, name, " must be a high-precision tensor, not ",
           name_of(tensor.scaling));
   require_wide_dtype(tensor.dtype, name);
@@ -88,7 +88,7 @@ const char* name_of(NVTEScalingMode scaling) {
 
 Matrix view_matrix(const NVTETensor* pointer, const char* name) {
   const NVTETensor& tensor = deref(pointer, name);
-  check_wide_format(tensor, name);
+  check_high_precision_format(tensor, name);
   check_extents(tensor, name);
   require(tensor.row_stride >= 0 && tensor.col_stride >= 0, name, " has a negative stride");
   void* data = tensor.rowwise.data;
@@ -194,7 +194,8 @@ NVTEStatus nvte_create_tensor(NVTEScalingMode scaling, NVTEDType dtype, int64_t 
     NVTETensor*& result = deref(tensor, "tensor");
     const NVTETensor made{device, dtype, scaling, kNVTELayoutPlain, 0, rows, cols, cols, 1,
                           {},     {},    0};
-    (scaling == kNVTEHighPrecision ? check_wide_format : check_quantized_format)(made, "tensor");
+    (scaling == kNVTEHighPrecision ? check_high_precision_format : check_quantized_format)(
+        made, "tensor");
     check_extents(made, "tensor");
     result = new NVTETensor(made);
   });

@@ -1,5 +1,5 @@
-// Checked views of the C API's tensors. A "line" is a row of the row copy or a column of the column
-// copy: the axis along which blocks run, and along which a product sums.
+// Checked views of the C API's tensors. A "line" is a row of the rowwise copy or a column of the
+// columnwise copy. Scaling blocks run along it, and so does a GEMM's reduction.
 #pragma once
 
 #include <transformer_engine/transformer_engine.h>
@@ -76,13 +76,13 @@ inline bool is_quantized(NVTEScalingMode scaling) {
 }
 inline int64_t size_of(NVTEDType wide) { return wide == kNVTEFloat32 ? 4 : 2; }
 
-// These check the tensor, and name it as `name` if it is wrong.
+// These check the tensor. Their error messages call it `name`.
 Matrix view_matrix(const NVTETensor* tensor, const char* name);
 Matrix view_output(const NVTETensor* tensor, const char* name);  // its elements must not overlap
 Copy view_copy(const NVTETensor* tensor, bool columnwise, const char* name);
 Copy describe_copy(const NVTETensor* tensor, bool columnwise, const char* name);  // no pointers
 
-// A copy of the same lines in the GEMM or folded layout, with no pointers.
+// Describes a copy with the same lines in the GEMM or folded layout. Its pointers are null.
 Copy padded_like(const Copy& source, NVTELayout layout);
 
 void require_wide_dtype(NVTEDType dtype, const char* name);

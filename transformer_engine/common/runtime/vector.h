@@ -31,7 +31,7 @@ struct Vector {
 // Checks the vector, unless its data is null.
 Vector view_vector(const NVTEVector& vector, const char* name);
 
-// Adds up the rows of `parts`, which is [count, cols], in a fixed order.
+// Adds up the rows of `parts`, a [count, cols] matrix of partial sums, in a fixed order.
 void sum_parts(const float* parts, int64_t count, int64_t cols, const Vector& sums,
                const Queue& queue);
 

@@ -1,8 +1,8 @@
-// Turns 16 bytes of a weight's row into pairs of FP16 or BF16, with their block scales applied.
+// Dequantizes 16 bytes of a weight's row to pairs of FP16 or BF16, with their block scales applied.
 //
-// No conversion instruction is needed. A code whose sign is moved to the top of a 16-bit float, and
-// whose other bits straddle the end of its exponent, is the element times a power of two,
-// subnormals included. The product with the block scale takes that power out again.
+// No conversion instruction is needed. Move a code's sign to the top of a 16-bit float, and its
+// other bits across the boundary of exponent and mantissa: the result is the element times a power
+// of two, subnormals included. Multiplying by the block scale also removes that power.
 #pragma once
 
 #include "cast/nvfp4.h"
@@ -14,11 +14,11 @@ namespace te::weight_only {
 using Words = Pack<uint32_t, 4>;
 
 template <class T>
-constexpr bool kIsBrain = std::is_same_v<T, BF16>;
+constexpr bool kIsBf16 = std::is_same_v<T, BF16>;
 
 template <class T>
 __device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
-  return kIsBrain<T> ? ptx::multiply_bf16x2(a, b) : ptx::multiply_f16x2(a, b);
+  return kIsBf16<T> ? ptx::multiply_bf16x2(a, b) : ptx::multiply_f16x2(a, b);
 }
 
 // Each format holds a lane's 16 bytes of one row, and `run(i)` gives eight of their values.
@@ -27,12 +27,13 @@ template <class T>
 struct Nvfp4Elements {
   using Type = T;
   static constexpr int kValues = 32, kBlock = 16;
-  // The largest that keeps a scale of 448 finite. Every product is then exact.
-  static constexpr float kBoost = kIsBrain<T> ? 0x1p118f : 0x1p7f;
+  // The largest power of two by which a block scale of 448 can be multiplied and stay finite.
+  // Element times scale is then always exact.
+  static constexpr float kBoost = kIsBf16<T> ? 0x1p118f : 0x1p7f;
 
-  // What the sums must be multiplied by.
+  // The factor to apply to the accumulators.
   __device__ static float tensor_scale(const Copy& w) {
-    return *w.amax * ((kIsBrain<T> ? 0x1p126f : 0x1p14f) / kBoost / kNvfp4Max);
+    return *w.amax * ((kIsBf16<T> ? 0x1p126f : 0x1p14f) / kBoost / kNvfp4Max);
   }
 
   // Pair j of a run is its values j and j + 4.
@@ -53,12 +54,13 @@ struct Nvfp4Elements {
     scales = narrow_words<T>({widen(first) * kBoost, widen(second) * kBoost}).at[0];
   }
 
-  // Logic operations run at half rate and set the pace, while left shifts can run as products. One
-  // blend therefore parts sign from magnitude for two pairs, whose bits do not meet.
+  // Logic instructions run at half rate and are the bottleneck, while left shifts can run as
+  // multiplications. So one blend separates sign from magnitude for two pairs, whose bits do not
+  // overlap.
   __device__ Words run(int i) const {
     const uint32_t word = codes.at[i], scale = ptx::repeat_half(scales, i / 2);
     Words pairs;
-    if constexpr (kIsBrain<T>) {
+    if constexpr (kIsBf16<T>) {
       const uint32_t low = ptx::blend(0x88008800u, word << 8, word << 2);
       const uint32_t high = ptx::blend(0x88008800u, word, word >> 6);
       pairs = {{low << 4, low, high << 4, high}};
@@ -69,7 +71,7 @@ struct Nvfp4Elements {
     }
     TE_UNROLL
     for (uint32_t& pair : pairs.at) {
-      pair = multiply_pairs<T>(pair & (kIsBrain<T> ? 0x81C081C0u : 0x8E008E00u), scale);
+      pair = multiply_pairs<T>(pair & (kIsBf16<T> ? 0x81C081C0u : 0x8E008E00u), scale);
     }
     return pairs;
   }
@@ -89,12 +91,13 @@ struct Mxfp8Elements {
 
   __device__ void load(const Words& from, const uint8_t* block_scale) {
     codes = from;
-    // Moving its bits would make a NaN finite, so it goes into the scale.
+    // Moving the bits of a NaN element would make it finite, so the block's scale becomes NaN
+    // instead.
     uint32_t carries = 0;
     TE_UNROLL
     for (int i = 0; i < 4; ++i) carries |= (codes.at[i] & 0x7F7F7F7Fu) + 0x01010101u;
     const uint8_t code = carries & 0x80808080u ? kE8M0Nan : *block_scale;
-    const float boosted = decode_e8m0(code) * (kIsBrain<T> ? 1.f : 0x1p8f);
+    const float boosted = decode_e8m0(code) * (kIsBf16<T> ? 1.f : 0x1p8f);
     scale = narrow_words<T>({boosted, boosted}).at[0];
   }
 
@@ -104,8 +107,8 @@ struct Mxfp8Elements {
     TE_UNROLL
     for (int j = 0; j < 4; ++j) {
       const uint32_t two = ptx::pick_bytes(codes.at[2 * i + j / 2], 0, 0x9180 + 0x2222 * (j % 2));
-      const uint32_t moved = kIsBrain<T> ? multiply_pairs<T>(two << 4 & 0x87F087F0u, kTwoTo120)
-                                         : two << 7 & 0xBF80BF80u;
+      const uint32_t moved = kIsBf16<T> ? multiply_pairs<T>(two << 4 & 0x87F087F0u, kTwoTo120)
+                                        : two << 7 & 0xBF80BF80u;
       pairs.at[j] = multiply_pairs<T>(moved, scale);
     }
     return pairs;

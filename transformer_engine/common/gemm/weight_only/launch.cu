@@ -1,4 +1,4 @@
-// Chooses the weight-only kernel for a product, and how many ways to split K.
+// Chooses the weight-only kernel for a GEMM's shape, and how many ways to split K.
 #include <algorithm>
 
 #include "gemm/weight_only/kernel.cuh"
@@ -12,7 +12,8 @@ struct Kernel {
   void (*launch)(const Arguments&, const Queue&);
 };
 
-// Of those that hold the tokens, the tall one if its blocks fill the card, or else the short one.
+// Takes the first kernel that holds the tokens. If its blocks would not fill the GPU, takes the
+// next kernel for as many tokens, which has fewer rows per block.
 template <class Elements, class... Shapes>
 const Kernel& choose_among(int64_t tokens, int64_t rows, int sm_count) {
   static constexpr Kernel kTable[] = {{Shapes::kTokens, Shapes::kRows,
@@ -42,10 +43,10 @@ struct Plan {
   int splits, steps;
 };
 
-// Takes the splits that leave the busiest multiprocessor the least work, counted in steps.
+// Chooses the split of K that leaves the busiest SM the least work, counted in steps.
 Plan plan(int64_t tokens, const Copy& w, NVTEDType dtype, int device) {
   constexpr int kMostSplits = 16, kCostOfSum = 2;
-  constexpr float kAlone = 1.15f;  // a block with no other beside it also waits for the memory
+  constexpr float kAlone = 1.15f;  // a block alone on its SM cannot hide memory latency
   const int sm_count = count_multiprocessors(device);
   const Kernel& kernel = (dtype == kNVTEFloat16 ? choose<F16> : choose<BF16>)(tokens, w, sm_count);
   const int64_t blocks = ceil_div(w.lines, kernel.rows), ends = ceil_div(kernel.tokens, 16);

@@ -1,4 +1,4 @@
-// What one step of the weight-only product keeps in shared memory, and the copies that bring it.
+// The parts of one pipeline stage of the weight-only GEMM, and the cp.async copies that fill them.
 #pragma once
 
 #include "gemm/weight_only/elements.cuh"
@@ -7,39 +7,40 @@
 
 namespace te::weight_only {
 
-// Rows of 16-byte pieces. Eight lanes read together, from two rows, and Place spreads what they
-// read over all the banks.
-template <int kRows, int kPieces, class Place>
+// A shared-memory tile whose rows are 16-byte chunks. Eight lanes read together, from two rows, and
+// the swizzle in Place spreads their chunks over all banks.
+template <int kRows, int kChunks, class Place>
 struct Staged {
-  Words pieces[kRows][kPieces];
+  Words chunks[kRows][kChunks];
 
-  __device__ const Words& at(int row, int piece) const {
-    return pieces[row][Place::of(row, piece)];
+  __device__ const Words& at(int row, int chunk) const {
+    return chunks[row][Place::of(row, chunk)];
   }
 
-  // This thread's share of the copies from a matrix of `rows` rows. Any further rows of a stage
-  // stay as they are, and reach no result that is kept. `aligned` rows are made of whole pieces.
+  // This thread's share of the copies from a matrix of `rows` rows. Further rows of the stage keep
+  // stale data, which reaches only results that are dropped. `aligned` means that the matrix's rows
+  // are whole, aligned chunks.
   template <int kThreads, ptx::Reuse kReuse>
   struct Source {
-    static constexpr int kRowsAtOnce = kThreads / kPieces;
-    static_assert(kThreads % kPieces == 0 && kRowsAtOnce % 2 == 0);
+    static constexpr int kRowsAtOnce = kThreads / kChunks;
+    static_assert(kThreads % kChunks == 0 && kRowsAtOnce % 2 == 0);
 
     __device__ Source(const void* data, int64_t pitch, int rows, int64_t offset, bool aligned)
-        : from(static_cast<const uint8_t*>(data) + first * pitch + offset + 16 * piece),
+        : from(static_cast<const uint8_t*>(data) + first * pitch + offset + 16 * chunk),
           stride(kRowsAtOnce * pitch),
           rows_left(rows - first),
           aligned(aligned) {}
 
-    // Copies the next kPieces pieces of each row, with zeros after `bytes`.
+    // Copies the next kChunks chunks of each row, with zeros after `bytes`.
     __device__ __forceinline__ void fill(Staged& stage, int bytes) {
-      const int size = bytes - 16 * piece;
-      Words* const to = &stage.pieces[first][Place::of(first, piece)];
+      const int size = bytes - 16 * chunk;
+      Words* const to = &stage.chunks[first][Place::of(first, chunk)];
       const uint8_t* row = from;
-      from += 16 * kPieces;
+      from += 16 * kChunks;
       if (aligned) {
         TE_UNROLL
         for (int i = 0; i < kRows; i += kRowsAtOnce, row += stride) {
-          const uint32_t address = ptx::shared_address(to + i * kPieces);
+          const uint32_t address = ptx::shared_address(to + i * kChunks);
           ptx::cp_async_16<kReuse>(address, row, size <= 0, i < rows_left);
         }
         return;
@@ -49,11 +50,11 @@ struct Staged {
         Pack<uint8_t, 16> gathered;
         TE_UNROLL
         for (int byte = 0; byte < 16; ++byte) gathered.at[byte] = byte < size ? row[byte] : 0;
-        gathered.store(to + i * kPieces);
+        gathered.store(to + i * kChunks);
       }
     }
 
-    const int first = threadIdx.x / kPieces, piece = threadIdx.x % kPieces;
+    const int first = threadIdx.x / kChunks, chunk = threadIdx.x % kChunks;
     const uint8_t* from;
     int64_t stride;
     int rows_left;

@@ -1,4 +1,4 @@
-// The C API of the weight-only product.
+// The C API of the weight-only GEMM.
 #include "gemm/weight_only/request.h"
 #include "runtime/limits.h"
 #include "runtime/workspace.h"
@@ -10,12 +10,12 @@ namespace {
 
 void check_problem(int64_t rows, const NVTETensor& w) {
   require(rows >= 0, "x has ", rows, " rows");
-  support(rows <= kNVTEMaxWeightOnlyRows, "x has ", rows, " rows, above the weight-only product's ",
+  support(rows <= kNVTEMaxWeightOnlyRows, "x has ", rows, " rows, above the weight-only GEMM's ",
           int{kNVTEMaxWeightOnlyRows});
   support(w.scaling == kNVTENVFP4 || (w.scaling == kNVTEMXFP8 && w.dtype == kNVTEFloat8E4M3),
           "w is ", name_of(w.scaling), " with ", name_of(w.dtype),
           " elements; expected NVFP4, or MXFP8 with E4M3");
-  support(w.device != kNVTEHost, "the weight-only product does not run on the host");
+  support(w.device != kNVTEHost, "the weight-only GEMM does not run on the host");
 }
 
 }  // namespace
@@ -40,7 +40,7 @@ NVTEStatus nvte_weight_only_gemm(const NVTETensor* x, const NVTETensor* w, const
     require(x->dtype == y->dtype, "x is ", name_of(x->dtype), " but y is ", name_of(y->dtype));
     require(is_aligned(bias, 2), "bias is not aligned to its element size");
     require(request.w.present || w->rows * w->cols == 0, "w has no rowwise copy");
-    support(x->dtype != kNVTEFloat32, "x is FP32; the weight-only product takes FP16 and BF16");
+    support(x->dtype != kNVTEFloat32, "x is FP32; the weight-only GEMM takes FP16 and BF16");
     check_problem(x->rows, *w);
     void* const memory = check_workspace(workspace, workspace_size(x->rows, request.w, w->device));
     if (y->rows * y->cols > 0) multiply(request, memory, {w->device, stream});

@@ -1,4 +1,4 @@
-/* Makes a mistake in attention's integer arrays show, without a wait for the GPU. */
+/* Turns malformed attention indices into NaN results, without synchronising with the GPU. */
 #ifndef TRANSFORMER_ENGINE_ATTN_INDICES_H_
 #define TRANSFORMER_ENGINE_ATTN_INDICES_H_
 

@@ -1,4 +1,4 @@
-/* Casts to and from the narrow formats. The host and every GPU give the same bytes. */
+/* Casts to and from the quantized formats. The host and every GPU give the same bytes. */
 #ifndef TRANSFORMER_ENGINE_CAST_H_
 #define TRANSFORMER_ENGINE_CAST_H_
 
@@ -8,9 +8,9 @@
 extern "C" {
 #endif
 
-/* Some casts first find maxima: NVFP4's amaxes, and config.amax under current scaling. Whoever
- * casts one part of a matrix runs the passes apart, and in between raises the maxima to those of
- * the whole. The folded layout's first pass writes its block scales, which parts need not share. */
+/* Some casts make a first pass to find amaxes: NVFP4's, and config.amax under current scaling. To
+ * cast one shard of a matrix, run the passes separately, and between them reduce the amaxes over
+ * all shards. The folded layout's first pass writes block scales, which shards need not share. */
 typedef enum {
   kNVTEBothPasses = 0,
   kNVTEFirstPass = 1, /* writes only the maxima */
@@ -24,8 +24,8 @@ typedef struct {
   NVTEDType scale_dtype;
   int32_t square_blocks; /* one scale per 32x32 or 16x16 tile */
   int32_t floor_scales;  /* MXFP8: the OCP rule, which clips, in place of rounding scales up */
-  int32_t
-      keep_nonfinite; /* a NaN or infinity in the input makes every product with it non-finite */
+  /* A NaN or infinity in the input makes the result of every GEMM that reads it non-finite. */
+  int32_t keep_nonfinite;
   /* NVFP4: round stochastically with this seed, which lives on the tensors' device. */
   const uint64_t* rng_seed;
   float amax_epsilon; /* FP32 scales are those of an amax of at least this */

@@ -1,4 +1,4 @@
-/* What a device can do, and which path a product takes on it. */
+/* What a device can do, and which path a GEMM takes on it. */
 #ifndef TRANSFORMER_ENGINE_DEVICE_H_
 #define TRANSFORMER_ENGINE_DEVICE_H_
 
@@ -38,7 +38,7 @@ typedef enum {
   kNVTEPathFolded = 2,  /* MXFP8 on FP8 tensor cores with a scale per row, plus its outliers */
   kNVTEPathRounded = 3, /* decoded NVFP4 rounded to E4M3, on FP8 tensor cores */
   /* Block FP8 as MXFP8, with each scale repeated: exact. Scales that are not powers of two cannot
-   * be, and take the decoded product in FP32. Also per-tensor FP8 under config.fp8_as_mxfp8. */
+   * be, and take the decoded path in FP32. Also per-tensor FP8 under config.fp8_as_mxfp8. */
   kNVTEPathSpread = 4
 } NVTEGemmPath;
 

@@ -68,7 +68,7 @@ typedef struct {
 /* A row that sees no key gets an output of 0 and a log-sum-exp of -infinity. So do rows outside
  * every sequence, whose inputs may hold anything and whose gradients are 0.
  *
- * The values of the integer arrays are clamped. nvte_attn_check_indices makes a wrong one show. */
+ * The values of the integer arrays are clamped. nvte_attn_check_indices detects wrong values. */
 typedef struct {
   NVTEAttnTensor q, k, v, out;
   float* lse; /* the log-sum-exp: [batch, heads, rows_q], or [heads, rows_q] if packed */

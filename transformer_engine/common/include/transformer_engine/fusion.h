@@ -1,4 +1,4 @@
-/* Normalization, and casts that compute what they quantize, so that it never reaches memory. */
+/* Normalization, and casts fused with a norm or an activation, whose output is never stored. */
 #ifndef TRANSFORMER_ENGINE_FUSION_H_
 #define TRANSFORMER_ENGINE_FUSION_H_
 
@@ -51,8 +51,8 @@ typedef struct {
 } NVTEActivation;
 
 typedef struct {
-  /* At most one of these two says what becomes of the input before the cast. The result is rounded
-   * to the input's type, as if it had been stored. */
+  /* At most one of these two is applied to the input before the cast. The result is rounded to the
+   * input's type, as if it had been stored. */
   const NVTENorm* norm;
   const NVTEActivation* activation;
   /* With an activation: the gradient of its output. The gradient of its input is then cast. */

@@ -1,4 +1,4 @@
-/* Matrix products through cuBLASLt. */
+/* GEMMs through cuBLASLt. */
 #ifndef TRANSFORMER_ENGINE_GEMM_H_
 #define TRANSFORMER_ENGINE_GEMM_H_
 
@@ -12,7 +12,7 @@ typedef struct {
   NVTEMatmulPrecision precision;
   const void* bias;          /* NULL, or one value of D's type per column of D */
   int32_t scalars_on_device; /* alpha and beta point to the tensors' device */
-  /* Where MXFP8 is native, per-tensor FP8 runs as MXFP8 with block scales of 1. GeForce cards run
+  /* Where MXFP8 is native, per-tensor FP8 runs as MXFP8 with block scales of 1. GeForce GPUs run
    * that instruction at twice the rate of the plain FP8 one. */
   int32_t fp8_as_mxfp8;
 } NVTEMatmulConfig;

@@ -1,4 +1,4 @@
-/* The forward pass of attention with its products in FP8 or NVFP4. The tensors are 16-bit ones, as
+/* The forward pass of attention with its GEMMs in FP8 or NVFP4. The tensors are 16-bit ones, as
  * in fused_attn.h: each call quantizes them into its workspace. docs/low-precision-attention.md
  * defines the rounding.
  *
@@ -14,11 +14,11 @@ extern "C" {
 #endif
 
 /* The NVFP4 kernels are for SM120. If the problem names kNVTEAttnSm120 they also run on SM90,
- * slowly, with software in the place of their matrix instruction. */
+ * slowly, with their block-scaled MMA emulated in software. */
 typedef enum {
-  kNVTEAttnFp8 = 0,      /* both products, on SM90 */
+  kNVTEAttnFp8 = 0,      /* Q K^T and P V, on SM90 */
   kNVTEAttnNvfp4Qk = 1,  /* Q K^T; P V stays in 16 bits */
-  kNVTEAttnNvfp4QkPv = 2 /* both products */
+  kNVTEAttnNvfp4QkPv = 2 /* Q K^T and P V */
 } NVTEAttnQuantization;
 
 /* As their namesakes in fused_attn.h. Head sizes go up to 128, and there are no block lists. */
@@ -35,7 +35,7 @@ NVTE_API NVTEStatus nvte_quantized_attn_fwd(const NVTEAttnProblem* problem,
                                             const NVTEAttnTensors* tensors, NVTEWorkspace workspace,
                                             NVTEStream stream);
 
-/* What NVFP4 attention makes of its inputs; docs/low-precision-attention.md says what each is. The
+/* NVFP4 attention's quantized operands, which docs/low-precision-attention.md defines. The
  * width is 64, or 128 if a head size is above that, and rows are padded to tiles of 64.
  *
  * q, k and v are [batch, heads, tiles] tiles. A tile is width / 64 panels, then an FP32 factor and

@@ -1,4 +1,4 @@
-/* Delayed scaling: the step from the amaxes that casts found to the scales of the next ones. */
+/* Delayed scaling: updates each tensor's scale from the amaxes that earlier casts recorded. */
 #ifndef TRANSFORMER_ENGINE_RECIPE_H_
 #define TRANSFORMER_ENGINE_RECIPE_H_
 
@@ -11,7 +11,7 @@ extern "C" {
 /* The state of `tensors` tensors, all on one device. */
 typedef struct {
   float* scale; /* [tensors] */
-  float* amax;  /* [tensors]: what casts raised since the last update */
+  float* amax;  /* [tensors]: the largest magnitude cast since the last update */
   float*
       past; /* [tensors, steps]: step 0 is zero between updates, the others run from old to new */
   int32_t tensors;

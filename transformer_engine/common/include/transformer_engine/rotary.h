@@ -16,13 +16,13 @@ typedef struct {
 } NVTEHeads;
 
 /* Feature i becomes x[i] cos[i] - x[j] sin[i] if it is the first of its pair (i, j), and
- * x[i] cos[i] + x[j] sin[i] if it is the second: two FP32 products and a sum, then narrowed. */
+ * x[i] cos[i] + x[j] sin[i] if it is the second: computed in FP32 without FMA, then rounded. */
 typedef struct {
   int32_t device;      /* a CUDA device index, or kNVTEHost */
   NVTEDType dtype;     /* FP32, FP16 or BF16 */
   int64_t sizes[4];    /* the tokens, and one token's features, are each at most NVTE_MAX_EXTENT */
   int64_t head_dim;    /* even */
-  int64_t width;       /* even: so many of each head's features are turned, and the others copied */
+  int64_t width;       /* even: how many of each head's features are rotated; the rest are copied */
   int32_t interleaved; /* pairs are neighbours, and not i and i + width / 2 */
   int32_t transposed;  /* applies the transpose, which gives the gradient */
   const float *cos, *sin;   /* `width` adjacent values for each token */

@@ -1,4 +1,4 @@
-/* A seam for tests. Nothing in the library calls it, and no environment variable reaches it. */
+/* A hook for tests. Nothing in the library calls it, and no environment variable reaches it. */
 #ifndef TRANSFORMER_ENGINE_TESTING_H_
 #define TRANSFORMER_ENGINE_TESTING_H_
 
@@ -8,8 +8,8 @@
 extern "C" {
 #endif
 
-/* Lets the host stand in for a GPU of this compute capability: products on host memory then run
- * the GPU's calling code against the cuBLASLt-like library at `path`. A NULL path ends that.
+/* Lets the host stand in for a GPU of this compute capability: GEMMs on host memory then run
+ * the GPU's calling code against the cuBLASLt mock at `path`. A NULL path ends that.
  * No other thread may be inside the library meanwhile. */
 NVTE_API NVTEStatus nvte_testing_emulate_gpu(const char* path, int compute_capability);
 

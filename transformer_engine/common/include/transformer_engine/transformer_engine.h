@@ -25,7 +25,7 @@ extern "C" {
 typedef enum {
   kNVTESuccess = 0,
   kNVTEInvalidArgument = 1,
-  kNVTENotSupported = 2, /* a valid request that this build, card or library cannot serve */
+  kNVTENotSupported = 2, /* a valid request that this build, GPU or library cannot serve */
   kNVTERuntimeError = 3  /* CUDA, cuBLASLt or the operating system failed */
 } NVTEStatus;
 
@@ -91,7 +91,7 @@ typedef struct {
   int64_t row_stride, col_stride; /* in elements; high precision only */
   NVTECopy rowwise;               /* blocks run along each row */
   NVTECopy columnwise;            /* blocks run along each column */
-  int32_t power_of_two_scales;    /* FP32 scales: a cast rounds them down, a product relies on it */
+  int32_t power_of_two_scales;    /* FP32 scales: a cast rounds them down, a GEMM relies on it */
 } NVTETensor;
 
 typedef struct {

@@ -1,4 +1,4 @@
-/* A few 16-bit rows times a quantized weight, which is read as it is stored (SM80 and later). */
+/* The weight-only GEMM: a few 16-bit rows times a quantized weight (SM80 and later). */
 #ifndef TRANSFORMER_ENGINE_WEIGHT_ONLY_H_
 #define TRANSFORMER_ENGINE_WEIGHT_ONLY_H_
 
@@ -10,7 +10,7 @@ extern "C" {
 
 enum { kNVTEMaxWeightOnlyRows = 64 };
 
-/* y = x w^T + bias on a GPU, summed in FP32 and with the same bits every time.
+/* y = x w^T + bias on a GPU, accumulated in FP32 and with the same bits every time.
  *
  * x [M, K] and y [M, N] are both FP16 or both BF16, have contiguous rows and do not overlap. M is
  * at most kNVTEMaxWeightOnlyRows. `bias` is NULL or N values of that type. w [N, K] is NVFP4, or

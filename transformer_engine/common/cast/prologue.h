@@ -1,8 +1,9 @@
-// What a fused cast makes of its input: a norm, an activation, or an activation's gradient.
+// The prologue of a fused cast: a norm, an activation or an activation's gradient, applied to the
+// input before it is quantized.
 //
-// The cast loads a tile of the input as always, and a producer then rewrites it in place, a run of
-// N values at a time. Each is built for one run of columns. For each row, `fetch` loads what else
-// it needs, early enough to hide the latency, and the call takes that along with the run.
+// The cast loads a tile of the input as usual, and the prologue rewrites it in place, a run of N
+// values at a time. A prologue object serves one run of columns. For each row, `fetch` loads the
+// other inputs, early enough to hide their latency, and operator() applies them to the run.
 #pragma once
 
 #include "cast/activation.h"
@@ -15,7 +16,7 @@ struct TypeTag {
   using type = T;
 };
 
-struct Producer {
+struct Prologue {
   enum Kind { kNothing, kNorm, kActivation, kGradient } kind;
   bool vectorized;  // runs of 16 bytes are whole and aligned in everything below
   Norm norm;
@@ -24,7 +25,7 @@ struct Producer {
   Matrix gradient;  // of its output
   int half;         // the columns of its output
 
-  // The column of `whole` that goes with this one in a gated product.
+  // In a gated activation, the `up` column for a gate column, and the reverse.
   TE_HOST_DEVICE int partner_of(int col) const { return col < half ? col + half : col - half; }
   TE_HOST_DEVICE int output_of(int col) const { return col < half ? col : col - half; }
 };
@@ -35,7 +36,8 @@ TE_HOST_DEVICE void multiply_by(float (&values)[N], const float (&factors)[N]) {
   for (int i = 0; i < N; ++i) values[i] *= factors[i];
 }
 
-// One run of columns of a matrix. It is loaded packed, which halves the registers that wait for it.
+// Reads one run of columns of a matrix. A run stays packed while its load is in flight, which
+// halves the registers that it takes.
 template <class T, int N>
 struct Runs {
   using Run = Pack<uint32_t, (N * sizeof(T) + 3) / 4>;
@@ -59,10 +61,10 @@ struct Runs {
 };
 
 template <class T, int N>
-struct ProduceNorm {
+struct NormPrologue {
   static constexpr int kRun = N;
 
-  TE_HOST_DEVICE ProduceNorm(const Producer& producer, int col) : norm(producer.norm) {
+  TE_HOST_DEVICE NormPrologue(const Prologue& prologue, int col) : norm(prologue.norm) {
     norm.load_gains(col, gains);
     if (norm.beta.data) norm.beta.load(col, biases);
   }
@@ -80,12 +82,12 @@ struct ProduceNorm {
 };
 
 template <class T, int N>
-struct ProduceActivation {
+struct ActivationPrologue {
   static constexpr int kRun = N;
   using Run = typename Runs<T, N>::Run;
 
-  TE_HOST_DEVICE ProduceActivation(const Producer& producer, int col)
-      : activation(producer.activation), ups(producer.whole, producer.partner_of(col)) {}
+  TE_HOST_DEVICE ActivationPrologue(const Prologue& prologue, int col)
+      : activation(prologue.activation), ups(prologue.whole, prologue.partner_of(col)) {}
 
   TE_HOST_DEVICE Run fetch(int row) const { return activation.gated ? ups.at(row) : Run{}; }
 
@@ -104,18 +106,18 @@ struct ProduceActivation {
 };
 
 template <class T, int N>
-struct ProduceGradient {
+struct GradientPrologue {
   static constexpr int kRun = N;
   using Run = typename Runs<T, N>::Run;
   struct Fetched {
     Run dy, partner;
   };
 
-  TE_HOST_DEVICE ProduceGradient(const Producer& producer, int col)
-      : activation(producer.activation),
-        gradients(producer.gradient, producer.output_of(col)),
-        partners(producer.whole, producer.partner_of(col)),
-        is_gate(col < producer.half) {}
+  TE_HOST_DEVICE GradientPrologue(const Prologue& prologue, int col)
+      : activation(prologue.activation),
+        gradients(prologue.gradient, prologue.output_of(col)),
+        partners(prologue.whole, prologue.partner_of(col)),
+        is_gate(col < prologue.half) {}
 
   TE_HOST_DEVICE Fetched fetch(int row) const {
     return {gradients.at(row), activation.gated ? partners.at(row) : Run{}};
@@ -148,24 +150,24 @@ struct ProduceGradient {
 };
 
 template <class T, int N, class Body>
-TE_HOST_DEVICE void with_run_length(const Producer& producer, const Body& body) {
-  if (producer.kind == Producer::kNorm) body(TypeTag<ProduceNorm<T, N>>{});
-  if (producer.kind == Producer::kActivation) body(TypeTag<ProduceActivation<T, N>>{});
-  if (producer.kind == Producer::kGradient) body(TypeTag<ProduceGradient<T, N>>{});
+TE_HOST_DEVICE void with_run_length(const Prologue& prologue, const Body& body) {
+  if (prologue.kind == Prologue::kNorm) body(TypeTag<NormPrologue<T, N>>{});
+  if (prologue.kind == Prologue::kActivation) body(TypeTag<ActivationPrologue<T, N>>{});
+  if (prologue.kind == Prologue::kGradient) body(TypeTag<GradientPrologue<T, N>>{});
 }
 
-// Calls body(TypeTag<Produce>{}), unless there is nothing to produce.
+// Calls body(TypeTag<P>{}), where P is the prologue's type. Does nothing if there is no prologue.
 template <class T, class Body>
-TE_HOST_DEVICE void with_producer(const Producer& producer, const Body& body) {
-  if (producer.vectorized) return with_run_length<T, 16 / sizeof(T)>(producer, body);
-  with_run_length<T, 1>(producer, body);
+TE_HOST_DEVICE void with_prologue(const Prologue& prologue, const Body& body) {
+  if (prologue.vectorized) return with_run_length<T, 16 / sizeof(T)>(prologue, body);
+  with_run_length<T, 1>(prologue, body);
 }
 
-template <class Produce, class Fetched, class T>
-TE_HOST_DEVICE void produce_run(const Produce& produce, const Fetched& fetched, T* run) {
-  float values[Produce::kRun];
+template <class Apply, class Fetched, class T>
+TE_HOST_DEVICE void apply_to_run(const Apply& apply, const Fetched& fetched, T* run) {
+  float values[Apply::kRun];
   load_run(run, values);
-  produce(fetched, values);
+  apply(fetched, values);
   store_run(run, values);
 }
 
