@@ -11,7 +11,7 @@
 #include <random>
 #include <vector>
 
-#include "formats/wide.h"
+#include "formats/high_precision.h"
 
 #ifdef HAS_CUDA
 #include <cuda_runtime.h>

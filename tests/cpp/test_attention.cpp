@@ -3,7 +3,7 @@
 #include <transformer_engine/select_blocks.h>
 
 #include "attention_support.h"
-#include "formats/wide.h"
+#include "formats/high_precision.h"
 #include "fused_attn/schedule.h"
 #include "tensors.h"
 

@@ -53,7 +53,7 @@ NVTEStatus nvte_dequantize(const NVTETensor* input, const NVTETensor* output, NV
     require(source.present, "input has neither rowwise.data nor columnwise.data");
 
     const DeviceScope scope(input->device);
-    with_wide_type(target.dtype, [&](auto zero) {
+    with_high_precision_type(target.dtype, [&](auto zero) {
       for_each({input->device, stream}, source.lines, ceil_div(source.length, kStrip),
                Dequantize<decltype(zero)>{source, columnwise ? transposed(target) : target});
     });
@@ -73,7 +73,7 @@ NVTEStatus nvte_decode(const NVTETensor* input, int columnwise, const NVTETensor
             "output must be contiguous and 16-byte aligned");
 
     const DeviceScope scope(input->device);
-    with_wide_type(target.dtype, [&](auto zero) {
+    with_high_precision_type(target.dtype, [&](auto zero) {
       using Out = decltype(zero);
       const Decode<Out> decode{source, static_cast<Out*>(target.data), target.cols, 1.f};
       for_each({input->device, stream}, source.lines, decode.runs(), decode);

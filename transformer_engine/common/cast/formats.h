@@ -30,7 +30,7 @@ void with_format(const CastJob& job, const Body& body) {
     return job.seed ? body(TypeTag<Nvfp4<true>>{}) : body(TypeTag<Nvfp4<false>>{});
   }
   if (job.row.scaling == kNVTEFP8) return body(TypeTag<Fp8PerTensor>{});
-  if (job.row.has_wide_blocks()) return body(TypeTag<Fp8Blocks>{});
+  if (job.row.is_block_fp8()) return body(TypeTag<Fp8Blocks>{});
   return job.row.layout == kNVTELayoutFolded ? body(TypeTag<Folded>{}) : body(TypeTag<Mxfp8>{});
 }
 

@@ -39,7 +39,7 @@ NVTEStatus nvte_hadamard_transform(const NVTETensor* input, const NVTETensor* ou
     require(to.vectorized, "output's rows must start on 16-byte boundaries");
 
     const DeviceScope scope(input->device);
-    with_wide_type(from.dtype, [&](auto zero) {
+    with_high_precision_type(from.dtype, [&](auto zero) {
       for_each({input->device, stream}, to.cols / kStrip, from.cols,
                Transform<decltype(zero)>{from, to});
     });

@@ -19,7 +19,7 @@ constexpr int kStrip = 16;
 constexpr int kStripsPerLine = kTile / kStrip;
 using Strip = float[kStrip];
 
-static_assert(kTile == kWideBlock);
+static_assert(kTile == kFp8Block);
 
 constexpr int kPerTensor = -1;
 template <class Format>

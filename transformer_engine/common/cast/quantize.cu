@@ -16,7 +16,7 @@ void check_block_format(const NVTEQuantizationConfig& config, NVTEScalingMode ou
   if (is(32, kNVTEFloat8E8M0)) named = kNVTEMXFP8;
   if (is(16, kNVTEFloat8E4M3)) named = kNVTENVFP4;
   if (is(0, kNVTEFloat32)) named = kNVTEFP8;
-  if (is(kWideBlock, kNVTEFloat32)) named = output == kNVTEFP8Block2D ? output : kNVTEFP8Block1D;
+  if (is(kFp8Block, kNVTEFloat32)) named = output == kNVTEFP8Block2D ? output : kNVTEFP8Block1D;
   require(is_quantized(named), "no format has block_length ", config.block_length,
           " with scale_dtype ", name_of(config.scale_dtype),
           "; MXFP8 is (32, E8M0) and NVFP4 is (16, E4M3), and FP8 is (0 or 128, FP32)");
@@ -50,8 +50,8 @@ void check_options(const NVTEQuantizationConfig& config, const NVTETensor& outpu
 
 ScaleRule scale_rule(const NVTEQuantizationConfig& config, const Copy& copy, NVTEDType input) {
   float cap = kFloatMax;
-  if (copy.has_wide_blocks() && input == kNVTEFloat16) cap = widen(F16{0x7BFF});
-  if (copy.has_wide_blocks() && input == kNVTEBFloat16) cap = widen(BF16{0x7F7F});
+  if (copy.is_block_fp8() && input == kNVTEFloat16) cap = widen(F16{0x7BFF});
+  if (copy.is_block_fp8() && input == kNVTEBFloat16) cap = widen(BF16{0x7F7F});
   return {config.amax_epsilon, cap, copy.power_of_two};
 }
 

@@ -23,7 +23,7 @@ void launch(CastJob job, const Queue& queue) {
       // Launch overhead dominates a small cast, so one cooperative launch replaces three.
       bool cooperative = true;
       void* arguments[] = {&job, &cooperative};
-      if (job.second_pass && tiles <= card(queue.device).cooperative_blocks) {
+      if (job.second_pass && tiles <= gpu_info(queue.device).cooperative_blocks) {
         const cudaError_t status =
             cudaLaunchCooperativeKernel(cast, tiles, kTileThreads, arguments, kBytes, stream);
         if (status != cudaErrorCooperativeLaunchTooLarge) return check_launch("quantize_kernel");
@@ -46,7 +46,8 @@ void launch(CastJob job, const Queue& queue) {
 void quantize_on_gpu(const CastJob& job, const Queue& queue) {
   with_format(job, [&](auto tag) {
     using Format = typename decltype(tag)::type;
-    with_wide_type(job.input.dtype, [&](auto zero) { launch<Format, decltype(zero)>(job, queue); });
+    with_high_precision_type(job.input.dtype,
+                             [&](auto zero) { launch<Format, decltype(zero)>(job, queue); });
   });
 }
 

@@ -87,7 +87,7 @@ void for_each_tile(const CastJob& job, bool rowwise, bool columnwise, float* col
   parallel_for(job.tiles_down() * across, job.input.rows * job.input.cols, [&](int64_t index) {
     const auto row0 = static_cast<int>(index / across * kTile);
     const auto col0 = static_cast<int>(index % across * kTile);
-    with_wide_type(job.input.dtype, [&](auto zero) {
+    with_high_precision_type(job.input.dtype, [&](auto zero) {
       using T = decltype(zero);
       T buffer[kTile][kTile];
       const Matrix tile = tile_at(job, row0, col0, buffer);

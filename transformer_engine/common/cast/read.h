@@ -42,8 +42,8 @@ TE_HOST_DEVICE float read_scale(const Copy& copy, uint32_t line, uint32_t first)
   if (block_start >= static_cast<uint32_t>(copy.length)) return 0.f;
   if (copy.is_fp4()) return widen(E4M3{copy.scales[copy.scale_offset(line, first / 16)]});
   if (copy.scaling == kNVTEFP8) return 1.f;
-  if (copy.has_wide_blocks()) {
-    return copy.float_scales()[copy.float_scale_offset(line, first / kWideBlock)];
+  if (copy.is_block_fp8()) {
+    return copy.float_scales()[copy.float_scale_offset(line, first / kFp8Block)];
   }
   return decode_e8m0(copy.scales[copy.scale_offset(line, first / 32)]);
 }

@@ -31,7 +31,7 @@ struct SpreadScales {
 
   TE_HOST_DEVICE void operator()(uint32_t line, uint32_t word) const {
     const auto code =
-        static_cast<uint8_t>(bits_of(read_scale(source, line, word * kWideBlock)) >> 23);
+        static_cast<uint8_t>(bits_of(read_scale(source, line, word * kFp8Block)) >> 23);
     Pack<uint8_t, 4> codes{};
     TE_UNROLL
     for (uint32_t i = 0; i < 4; ++i) codes.at[i] = (4 * word + i) * 32 < source.length ? code : 0;

@@ -9,7 +9,7 @@
 
 #include <algorithm>
 
-#include "formats/wide.h"
+#include "formats/high_precision.h"
 
 namespace te {
 

@@ -1,7 +1,7 @@
 // E4M3 and E5M2. Encoding rounds to nearest-even, saturates, and turns any NaN into 0x7F.
 #pragma once
 
-#include "formats/wide.h"
+#include "formats/high_precision.h"
 
 namespace te {
 

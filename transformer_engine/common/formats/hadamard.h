@@ -2,7 +2,7 @@
 // Sums follow one fixed butterfly, so that every device rounds them alike.
 #pragma once
 
-#include "formats/wide.h"
+#include "formats/high_precision.h"
 
 namespace te {
 namespace hadamard_detail {

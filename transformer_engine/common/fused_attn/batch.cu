@@ -47,7 +47,7 @@ __global__ void prepare_kernel(const Batch batch, const NVTEAttnTensors tensors)
 }  // namespace
 
 void require_target(int device) {
-  const int capability = card(device).compute_capability;
+  const int capability = gpu_info(device).compute_capability;
   const DeviceScope scope(device);
   cudaFuncAttributes attributes;
   const cudaError_t status = cudaFuncGetAttributes(&attributes, prepare_kernel);

@@ -27,7 +27,7 @@ inline TensorMap map_rows(int device, const Rows& rows, const Sequences& sequenc
                             {sequences.rows, strided.row_stride},
                             {heads, strided.head_stride},
                             {sequences.planes(), strided.batch_stride}};
-  return make_tensor_map(card(device).compute_capability, tensor,
+  return make_tensor_map(gpu_info(device).compute_capability, tensor,
                          box_for_tile(2, tile_rows, tile_cols));
 }
 

@@ -18,7 +18,7 @@ struct Built {
 };
 
 NVTEAttnKernels choose_family(const NVTEAttnProblem& problem) {
-  const int capability = card(problem.device).compute_capability;
+  const int capability = gpu_info(problem.device).compute_capability;
   if (problem.kernels == kNVTEAttnSm90 && capability != 90) {
     fail(kNVTENotSupported, "the SM90 attention kernels do not run on SM", capability);
   }

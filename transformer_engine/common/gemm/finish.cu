@@ -47,7 +47,7 @@ struct CopyRows {
 }  // namespace
 
 void finish(const Finish& job, const Queue& queue) {
-  with_wide_type(job.d.dtype, [&](auto zero) {
+  with_high_precision_type(job.d.dtype, [&](auto zero) {
     for_each(queue, ceil_div(job.d.rows, kRowsPerItem), job.d.cols,
              FinishColumn<decltype(zero)>{job});
   });

@@ -68,7 +68,7 @@ std::unique_ptr<EmulatedGpu> emulated;
 
 NVTEDeviceFacts facts_of(int device) {
   if (device == kNVTEHost) return emulated ? emulated->facts : NVTEDeviceFacts{0, 0, 0, true, 0};
-  const Card& gpu = card(device);
+  const GpuInfo& gpu = gpu_info(device);
   // Read once: operands are cast for a path, which must not change under them.
   static const bool disabled = native_disabled();
   static const int driver = nvte_cuda_driver_version();

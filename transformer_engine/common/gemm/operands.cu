@@ -51,7 +51,7 @@ Copy reserve_relaid(const Copy& source, NVTEScalingMode scaling, NVTELayout layo
 
 // The narrowest type that holds element times block scale exactly, and can write the output.
 NVTEDType decoded_type(const Copy& a, const Copy& b, NVTEDType output) {
-  if (a.has_wide_blocks() && !(a.power_of_two && b.power_of_two)) return kNVTEFloat32;
+  if (a.is_block_fp8() && !(a.power_of_two && b.power_of_two)) return kNVTEFloat32;
   // cuBLASLt writes FP16 only from FP16.
   const bool fits_f16 = a.scaling == kNVTENVFP4 || a.scaling == kNVTEFP8;
   return fits_f16 && output == kNVTEFloat16 ? kNVTEFloat16 : kNVTEBFloat16;
@@ -144,7 +144,7 @@ Operands::Operands(const Copy& a, const Copy& b, NVTEGemmPath path, NVTEDType ou
 void Operands::describe(Matmul& matmul) const {
   const Copy &a = targets_[0], &b = targets_[1];
   // With 128-wide scales, m and n are also the strides of the scales.
-  const bool wide_blocks = path_ == kNVTEPathNative && a.has_wide_blocks();
+  const bool wide_blocks = path_ == kNVTEPathNative && a.is_block_fp8();
   matmul.m = wide_blocks ? round_up(a.lines, 4) : a.stored_rows;
   matmul.n = wide_blocks ? round_up(b.lines, 4) : b.lines;
   matmul.k = round_up(a.length, kGemmPadding);
@@ -171,8 +171,8 @@ void Operands::decode(const DeviceScalars& scalars, const Queue& queue) const {
 void Operands::prepare(DeviceScalars scalars, const Queue& queue) const {
   if (path_ == kNVTEPathRounded) return decode<E4M3>(scalars, queue);
   if (path_ == kNVTEPathDecoded) {
-    return with_wide_type(targets_[0].dtype,
-                          [&](auto zero) { decode<decltype(zero)>(scalars, queue); });
+    return with_high_precision_type(targets_[0].dtype,
+                                    [&](auto zero) { decode<decltype(zero)>(scalars, queue); });
   }
   for (const int i : {0, 1}) {
     const Copy &source = sources_[i], &target = targets_[i];

@@ -82,7 +82,7 @@ void Outliers::find(const Queue& queue) const {
 
 void Outliers::add_to(const Matrix& d, float alpha, const float* device_alpha,
                       const Queue& queue) const {
-  with_wide_type(d.dtype, [&](auto zero) {
+  with_high_precision_type(d.dtype, [&](auto zero) {
     using T = decltype(zero);
     if (queue.on_host()) return add_on_host<T>(*this, d, device_alpha ? *device_alpha : alpha);
 #ifdef __CUDACC__

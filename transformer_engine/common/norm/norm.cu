@@ -10,7 +10,7 @@ namespace {
 // Calls body(T{}, run length), with whole 16-byte runs where they are allowed.
 template <class Body>
 void with_runs(const Matrix& x, bool vectorized, const Body& body) {
-  with_wide_type(x.dtype, [&](auto zero) {
+  with_high_precision_type(x.dtype, [&](auto zero) {
     constexpr int kRun = 16 / sizeof(zero);
     if (vectorized && x.cols % kRun == 0) return body(zero, std::integral_constant<int, kRun>{});
     body(zero, std::integral_constant<int, 1>{});

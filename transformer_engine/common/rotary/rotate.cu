@@ -93,7 +93,7 @@ bool holds_runs(const void* data, const int64_t (&strides)[kAxes]) {
 
 void rotate(const NVTERotation& job, const NVTEHeads& input, const NVTEHeads& output,
             NVTEStream stream) {
-  require_wide_dtype(job.dtype, "rotation");
+  require_high_precision(job.dtype, "rotation");
   require(
       job.head_dim % 2 == 0 && job.width % 2 == 0 && 0 <= job.width && job.width <= job.head_dim,
       "rotation.width is ", job.width, " and rotation.head_dim is ", job.head_dim,
@@ -114,7 +114,7 @@ void rotate(const NVTERotation& job, const NVTEHeads& input, const NVTEHeads& ou
                        holds_runs(job.cos, job.table_strides) && is_aligned(job.sin, 16);
   const DeviceScope scope(job.device);
   const Queue queue{job.device, stream};
-  with_wide_type(job.dtype, [&](auto zero) {
+  with_high_precision_type(job.dtype, [&](auto zero) {
     using T = decltype(zero);
     if (in_runs) {
       for_each<4>(queue, tokens, features / (2 * kRun), Rotate<T, kRun>{job, input, output});

@@ -24,7 +24,7 @@ void require_device(int device) {
           " GPU(s), and host memory is device -1");
 }
 
-Card inspect(int device) {
+GpuInfo inspect(int device) {
   const DeviceScope scope(device);
   const SetupScope setup(device);
   const auto query = [&](cudaDeviceAttr attribute) {
@@ -46,16 +46,16 @@ Card inspect(int device) {
 
 }  // namespace
 
-const Card& card(int device) {
+const GpuInfo& gpu_info(int device) {
   struct Slot {
     std::once_flag once;
-    Card card;
+    GpuInfo info;
   };
   require_device(device);
   static const auto slots = std::make_unique<Slot[]>(nvte_device_count());
   Slot& slot = slots[device];
-  std::call_once(slot.once, [&] { slot.card = inspect(device); });
-  return slot.card;
+  std::call_once(slot.once, [&] { slot.info = inspect(device); });
+  return slot.info;
 }
 
 DeviceScope::DeviceScope(int device) {

@@ -13,14 +13,14 @@ struct Queue {
   bool on_host() const { return device == kNVTEHost; }
 };
 
-struct Card {
+struct GpuInfo {
   int compute_capability;
   bool has_kernels;
   int cooperative_blocks;  // one per SM, or 0 without cooperative launches
 };
 
 // Fails, naming the reason, if there is no such GPU.
-const Card& card(int device);
+const GpuInfo& gpu_info(int device);
 
 // Makes a GPU current for a scope. Does nothing for the host.
 class DeviceScope {

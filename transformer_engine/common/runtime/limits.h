@@ -12,7 +12,7 @@ void support(bool condition, const Parts&... parts) {
 }
 
 inline void require_kernels_for(int device) {
-  const Card& gpu = card(device);
+  const GpuInfo& gpu = gpu_info(device);
   support(gpu.has_kernels, "this build has no kernels for SM", gpu.compute_capability,
           "; add it to NVTE_CUDA_ARCHS");
 }

@@ -4,13 +4,13 @@
 
 namespace te {
 
-const Card& card(int device) {
+const GpuInfo& gpu_info(int device) {
   fail(kNVTENotSupported, "device ", device,
        " was asked for, but this build is host-only; rebuild with nvcc on the PATH");
 }
 
 DeviceScope::DeviceScope(int device) {
-  if (device != kNVTEHost) card(device);
+  if (device != kNVTEHost) gpu_info(device);
 }
 DeviceScope::~DeviceScope() = default;
 

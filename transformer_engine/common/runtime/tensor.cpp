@@ -24,7 +24,7 @@ void check_extents(const NVTETensor& tensor, const char* name) {
 void check_high_precision_format(const NVTETensor& tensor, const char* name) {
   require(tensor.scaling == kNVTEHighPrecision, name, " must be a high-precision tensor, not ",
           name_of(tensor.scaling));
-  require_wide_dtype(tensor.dtype, name);
+  require_high_precision(tensor.dtype, name);
 }
 
 void check_quantized_format(const NVTETensor& tensor, const char* name) {
@@ -49,7 +49,7 @@ std::pair<int64_t, int64_t> scale_extents(const Copy& copy) {
     case kNVTEFP8Block1D:
       return {round_up(copy.lines, 4), blocks};
     case kNVTEFP8Block2D:
-      return {ceil_div(copy.lines, kWideBlock), round_up(blocks, 4)};
+      return {ceil_div(copy.lines, kFp8Block), round_up(blocks, 4)};
     default:
       return {round_up(copy.lines, kScaleTileLines), round_up(blocks, kScaleTileBlocks)};
   }
@@ -156,7 +156,7 @@ Copy padded_like(const Copy& source, NVTELayout layout) {
   return copy;
 }
 
-void require_wide_dtype(NVTEDType dtype, const char* name) {
+void require_high_precision(NVTEDType dtype, const char* name) {
   require(dtype == kNVTEFloat32 || dtype == kNVTEFloat16 || dtype == kNVTEBFloat16, name,
           " has dtype ", name_of(dtype), "; expected FP32, FP16 or BF16");
 }

@@ -4,14 +4,14 @@
 
 #include <transformer_engine/transformer_engine.h>
 
-#include "formats/wide.h"
+#include "formats/high_precision.h"
 #include "runtime/error.h"
 
 namespace te {
 
 constexpr int kGemmPadding = 32;  // whole MXFP8 blocks, and 16 bytes of FP4
 constexpr int kScaleTileLines = 128, kScaleTileBlocks = 4;
-constexpr int kWideBlock = 128;  // of block FP8
+constexpr int kFp8Block = 128;  // of block FP8
 
 // A strided high-precision matrix.
 struct Matrix {
@@ -45,16 +45,16 @@ struct Copy {
 
   TE_HOST_DEVICE bool is_fp4() const { return dtype == kNVTEFloat4E2M1; }
   TE_HOST_DEVICE bool has_float_scales() const { return scaling >= kNVTEFP8; }
-  TE_HOST_DEVICE bool has_wide_blocks() const { return scaling >= kNVTEFP8Block1D; }
+  TE_HOST_DEVICE bool is_block_fp8() const { return scaling >= kNVTEFP8Block1D; }
   TE_HOST_DEVICE int block_length() const {
-    return has_wide_blocks() ? kWideBlock : scaling == kNVTENVFP4 ? 16 : 32;
+    return is_block_fp8() ? kFp8Block : scaling == kNVTENVFP4 ? 16 : 32;
   }
   TE_HOST_DEVICE float* float_scales() const { return reinterpret_cast<float*>(scales); }
 
   // The layouts that cuBLASLt reads on Hopper.
   TE_HOST_DEVICE int64_t float_scale_offset(uint32_t line, uint32_t block) const {
     if (scaling == kNVTEFP8Block1D) return block * scale_lines + line;
-    return line / kWideBlock * scale_blocks + block;
+    return line / kFp8Block * scale_blocks + block;
   }
 
   TE_HOST_DEVICE int64_t scale_offset(uint32_t line, uint32_t block) const {
@@ -74,7 +74,7 @@ const char* name_of(NVTEScalingMode scaling);
 inline bool is_quantized(NVTEScalingMode scaling) {
   return scaling >= kNVTEMXFP8 && scaling <= kNVTEFP8Block2D;
 }
-inline int64_t size_of(NVTEDType wide) { return wide == kNVTEFloat32 ? 4 : 2; }
+inline int64_t size_of(NVTEDType high_precision) { return high_precision == kNVTEFloat32 ? 4 : 2; }
 
 // These check the tensor. Their error messages call it `name`.
 Matrix view_matrix(const NVTETensor* tensor, const char* name);
@@ -85,14 +85,14 @@ Copy describe_copy(const NVTETensor* tensor, bool columnwise, const char* name);
 // Describes a copy with the same lines in the GEMM or folded layout. Its pointers are null.
 Copy padded_like(const Copy& source, NVTELayout layout);
 
-void require_wide_dtype(NVTEDType dtype, const char* name);
+void require_high_precision(NVTEDType dtype, const char* name);
 void require_same_device(const NVTETensor& tensor, const char* name, const NVTETensor& other,
                          const char* other_name);
 void require_shape(const NVTETensor& tensor, const char* name, int64_t rows, int64_t cols);
 
 // Calls body(T{}) with the C++ type of a checked high-precision dtype.
 template <class Body>
-void with_wide_type(NVTEDType dtype, const Body& body) {
+void with_high_precision_type(NVTEDType dtype, const Body& body) {
   if (dtype == kNVTEFloat32) return body(float{});
   if (dtype == kNVTEFloat16) return body(F16{});
   body(BF16{});

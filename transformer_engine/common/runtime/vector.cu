@@ -31,7 +31,7 @@ struct SumParts {
 
 Vector view_vector(const NVTEVector& vector, const char* name) {
   if (vector.data == nullptr) return {};
-  require_wide_dtype(vector.dtype, name);
+  require_high_precision(vector.dtype, name);
   require(is_aligned(vector.data, size_of(vector.dtype)), name,
           " is not aligned to its element size");
   return {vector.data, vector.dtype};

@@ -4,10 +4,10 @@
 
 namespace te::attn::decode {
 
-size_t workspace_size(const NVTEAttnProblem& problem) { return card(problem.device), 0; }
+size_t workspace_size(const NVTEAttnProblem& problem) { return gpu_info(problem.device), 0; }
 void attend(const NVTEAttnProblem& problem, const NVTEAttnTensors&, const NVTEDecodeCache&, void*,
             NVTEStream) {
-  card(problem.device);
+  gpu_info(problem.device);
 }
 
 }  // namespace te::attn::decode

@@ -49,7 +49,7 @@ void run_pre_pass(const Kernels& kernels, const Arguments& arguments, cudaStream
 }  // namespace
 
 void require_kernels(const NVTEAttnProblem& problem) {
-  if (card(problem.device).compute_capability != 90 || problem.kernels == kNVTEAttnSm120) {
+  if (gpu_info(problem.device).compute_capability != 90 || problem.kernels == kNVTEAttnSm120) {
     fail(kNVTENotSupported, "FP8 attention has only SM90 kernels");
   }
 }

@@ -59,7 +59,7 @@ void run_pre_pass(const Kernels& kernels, const Arguments& arguments, cudaStream
 }  // namespace
 
 void require_kernels(const NVTEAttnProblem& problem) {
-  const int capability = card(problem.device).compute_capability;
+  const int capability = gpu_info(problem.device).compute_capability;
   const bool as_twin = capability == 90 && problem.kernels == kNVTEAttnSm120;
   if (!as_twin && (capability / 10 != 12 || problem.kernels == kNVTEAttnSm90)) {
     fail(kNVTENotSupported,
