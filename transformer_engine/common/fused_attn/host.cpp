@@ -169,9 +169,9 @@ class Passes {
           total[i] *= shrink;
           largest[i] = score;
         }
-        const float weight = std::exp(score - largest[i]);
-        total[i] += weight;
-        add_scaled(sums[i], weight, value, width_v_);
+        const float probability = std::exp(score - largest[i]);
+        total[i] += probability;
+        add_scaled(sums[i], probability, value, width_v_);
       }
     }
 
@@ -183,13 +183,14 @@ class Passes {
   }
 
   struct Pair {
-    float weight, score_gradient;
+    float probability, score_gradient;
   };
 
   Pair differentiate(int64_t index, const Row& query, const Row& key, const Row& dout,
                      const Row& value) const {
-    const float weight = std::exp(problem_.scale * dot(query, key, width_) - tensors_.lse[index]);
-    return {weight, weight * (dot(dout, value, width_v_) - deltas_[index])};
+    const float probability =
+        std::exp(problem_.scale * dot(query, key, width_) - tensors_.lse[index]);
+    return {probability, probability * (dot(dout, value, width_v_) - deltas_[index])};
   }
 
   // dq, and each query's delta, which is dout . out - dlse.
@@ -240,7 +241,7 @@ class Passes {
           if (!task.sees(j, i)) continue;
           const Pair pair = differentiate(index_of(task, head, i), query, keys[j], dout, values[j]);
           add_scaled(dk[j], pair.score_gradient, query, width_);
-          add_scaled(dv[j], pair.weight, dout, width_v_);
+          add_scaled(dv[j], pair.probability, dout, width_v_);
         }
       }
     }

@@ -74,7 +74,7 @@ __device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(va
 
 // Selects the instruction by the types A and B. Only the 16-bit forms have the operands that
 // transpose, so `transposes` is appended to those alone.
-#define TE_IF_TYPES(TypeA, TypeB) if constexpr (std::is_same_v<A, TypeA> && std::is_same_v<B, TypeB>)
+#define TE_IF_TYPES(OfA, OfB) if constexpr (std::is_same_v<A, OfA> && std::is_same_v<B, OfB>)
 #define TE_ANY_TYPES(n, add, operands, transposes, ...)                                  \
   TE_IF_TYPES(BF16, BF16) {                                                              \
     TE_INSTRUCTION(n, "k16.f32.bf16.bf16", add, operands transposes, __VA_ARGS__);       \

@@ -4,7 +4,7 @@
 // an operand: 16x16 elements in FP16 or BF16, and 16x32 in FP8.
 #pragma once
 
-#include "formats/high_precision.h"
+#include "formats/fp8.h"
 #include "ptx/mma.cuh"
 #include "tile/warp.cuh"
 
