@@ -1,5 +1,5 @@
 // What the FP8 and NVFP4 pre-passes share as they quantize Q, K and V. The order of the sums is
-// part of the formats, and matches the PyTorch reference.
+// part of the formats, and matches pytorch/attention/backends/reference/quantized.
 #pragma once
 
 #include "cast/job.h"

@@ -1,5 +1,5 @@
 // The FP8 pre-pass. One kernel estimates the mean of K, and another quantizes Q, K and V in a
-// single read. They round as the PyTorch reference of FP8 attention does.
+// single read. They round as pytorch/attention/backends/reference/quantized/fp8.py does.
 #pragma once
 
 #include "formats/e8m0.h"

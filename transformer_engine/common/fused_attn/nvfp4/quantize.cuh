@@ -1,5 +1,5 @@
 // The second kernel of the pre-pass quantizes Q, K and V in a single read, one tile per block. It
-// rounds as the PyTorch reference of NVFP4 attention does.
+// rounds as pytorch/attention/backends/reference/quantized/nvfp4_operands.py does.
 #pragma once
 
 #include "cast/nvfp4.h"

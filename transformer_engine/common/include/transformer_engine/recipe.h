@@ -24,7 +24,7 @@ typedef struct {
 } NVTEScaleUpdate;
 
 /* Moves each amax into its history and sets the scale. A tensor whose amax is zero is left as it
- * is, and so is a scale whose amax is infinite. */
+ * is. An infinite amax keeps the scale in its own update, and later updates skip it. */
 NVTE_API NVTEStatus nvte_update_delayed_scales(const NVTEAmaxHistory* histories, int64_t count,
                                                const NVTEScaleUpdate* update, int device,
                                                NVTEStream stream);
