@@ -2,6 +2,7 @@
 
 Each linear layer's three GEMMs run on both devices at the default precision, and every row of every
 result must agree within 1%. Trained models have massive values, which random data lacks.
+The output head, which te.convert leaves unquantized, counts only with --head.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from transformer_engine.common.recipe import MXFP8BlockScaling
 LIMIT = 0.01
 
 
-def record_layers(name: str, ids: Tensor) -> dict[str, list[Tensor]]:
+def record_layers(name: str, ids: Tensor, head: bool) -> dict[str, list[Tensor]]:
     """x, w and dy of each linear layer in a step of training, in BF16."""
     models = importlib.import_module("transformers").AutoModelForCausalLM
     model = models.from_pretrained(name, dtype=torch.bfloat16).to(ids.device)
@@ -32,7 +33,7 @@ def record_layers(name: str, ids: Tensor) -> dict[str, list[Tensor]]:
         y.register_hook(tensors.append)
 
     for layer in names:
-        if isinstance(layer, torch.nn.Linear):
+        if isinstance(layer, torch.nn.Linear) and (head or layer is not model.lm_head):
             layer.register_forward_hook(record)
     model(ids, labels=ids, use_cache=False).loss.backward()
     return recorded
@@ -61,13 +62,14 @@ def main() -> int:
     parser.add_argument("--model", default=MODEL, help="a name on the model hub, or a folder")
     parser.add_argument("--sequences", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=2048, help="of each sequence")
+    parser.add_argument("--head", action="store_true")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this check needs a GPU")
     gpu, cpu = torch.device("cuda"), torch.device("cpu")
     ids = passages(options.sequences, options.tokens, options.model).to(gpu)
     errors = {}
-    for name, (x, w, dy) in record_layers(options.model, ids).items():
+    for name, (x, w, dy) in record_layers(options.model, ids, options.head).items():
         results = run_layer(x, w, dy, gpu), run_layer(x, w, dy, cpu)
         for what, got, expected in zip(("y", "dx", "dw"), *results, strict=True):
             errors[f"{what} of {name}"] = worst_row(got, expected)

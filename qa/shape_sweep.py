@@ -169,18 +169,22 @@ def main() -> int:
     parser.add_argument("--shapes", type=int, default=5000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--processes", type=int, default=min(os.cpu_count() or 1, 8))
+    both = ["pytorch", "jax"]
+    parser.add_argument("--front-ends", nargs="+", choices=both, default=both)
     options = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the processes share one GPU
     cases, failed = draw_cases(options.shapes, options.seed), 0
-    for is_jax in (False, True):  # in processes of their own, since JAX never frees its memory
-        chosen = [case for case in cases if (case.kind == "jax") == is_jax]
+    tried = 0
+    for front_end in options.front_ends:  # each in new processes, since JAX never frees its memory
+        chosen = [case for case in cases if (case.kind == "jax") == (front_end == "jax")]
+        tried += len(chosen)
         with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn")) as pool:
             for problems in pool.map(check, chosen):
                 failed += bool(problems)
                 for problem in problems:
                     print(problem, flush=True)
-        print(f"{'JAX' if is_jax else 'PyTorch'}: {len(chosen)} shapes done", flush=True)
-    print(f"{options.shapes - failed} passed, {failed} failed")
+        print(f"{front_end}: {len(chosen)} shapes done", flush=True)
+    print(f"{tried - failed} passed, {failed} failed")
     return int(failed > 0)
 
 

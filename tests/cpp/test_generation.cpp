@@ -144,7 +144,8 @@ TEST_F(DecodingKernels, TheGpuGivesNanForExactlyTheMalformedLengthsAndPages) {
       expect_means(problem, {1, 0, 1}, {77, 0, 700}, {}, true);
       expect_means(problem, {1, NAN, NAN}, {77, -5, 1 << 30});
       expect_means(problem, {1, 1, 1}, {600, 100, 699}, table);
-      expect_means(problem, {NAN, NAN, NAN}, {601, 101, 701}, table);
+      // Even the first query sees a key on a missing page.
+      expect_means(problem, {NAN, NAN, NAN}, {600 + queries, 100 + queries, 701}, table);
       problem.window_left = 20;
       expect_means(problem, {NAN, 1, 1}, {700, 13, 301}, table);
       expect_means(problem, {NAN, NAN, 0}, {-1, 701, 0});

@@ -4,7 +4,7 @@
 // A kernel then adds what is missing: for each pair of blocks with an outlier among them,
 //   (block scale a * block scale b - line scale a * line scale b) * dot(elements a, elements b).
 // It is always launched, and returns at once if there is no outlier. What cuBLASLt has summed for
-// such a pair is smaller than the true term, so the two sums cannot cancel.
+// such a pair is a fraction of the true term, so no large error has to be taken out again.
 #pragma once
 
 #include "runtime/gpu.h"
