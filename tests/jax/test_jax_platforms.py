@@ -1,4 +1,4 @@
-"""The way into the core: XLA's interface, emulated cards, probes, and other platforms."""
+"""The way into the core: XLA's interface, emulated GPUs, probes, and other platforms."""
 
 import os
 import shutil
@@ -23,7 +23,7 @@ from jax_helpers import (
 import transformer_engine.jax as te
 from transformer_engine.common.library import HOST, NotSupportedError
 from transformer_engine.jax.backends.native import call as calls
-from transformer_engine.jax.backends.native import products
+from transformer_engine.jax.backends.native import gemms
 from transformer_engine.jax.backends.native.call import Call
 from transformer_engine.jax.quantize import (
     ScalingMode,
@@ -101,11 +101,11 @@ def test_an_emulated_card_multiplies_with_cublaslt(emulate, capability, name):
 
 
 def test_a_card_that_is_wrong_is_refused_before_it_is_used(emulate, monkeypatch):
-    def doubled(call, operand, reads=products.reads_operand):
+    def doubled(call, operand, reads=gemms.reads_operand):
         return reads(call, operand._replace(scale=operand.scale + (operand.scale > 0)))
 
-    monkeypatch.setattr(products, "reads_operand", doubled)
-    with emulate(120), pytest.raises(RuntimeError, match=r"mxfp8 product.*disagrees"):
+    monkeypatch.setattr(gemms, "reads_operand", doubled)
+    with emulate(120), pytest.raises(RuntimeError, match=r"mxfp8 GEMM.*disagrees"):
         jax.eval_shape(layer_of(RECIPES["mxfp8"]), *layer_arrays(8, 8, 8)[:3])
 
 

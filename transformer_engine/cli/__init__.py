@@ -57,7 +57,7 @@ def _add_report_arguments(report: argparse.ArgumentParser) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m transformer_engine")
     commands = parser.add_subparsers(dest="command", required=True)
-    info = commands.add_parser("info", help="show cards, versions and the path of each recipe")
+    info = commands.add_parser("info", help="show GPUs, versions and the path of each recipe")
     info.add_argument("--json", action="store_true", help="print JSON, for a bug report")
     selftest = commands.add_parser("selftest", help="check every path against the reference")
     selftest.add_argument("--device", help="only this device (default: the CPU and every GPU)")

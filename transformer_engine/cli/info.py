@@ -1,4 +1,4 @@
-"""Cards, versions, probes, and the path that each recipe takes. Nothing is sent anywhere."""
+"""GPUs, versions, probes, and the path that each recipe takes. Nothing is sent anywhere."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _cublas_version(number: int) -> str | None:
 
 
 def _answer(question: Callable[[int], object], device: torch.device) -> object:
-    """A broken set-up is what this command is for, so errors become part of the report."""
+    """Returns the answer, or the error as text: this command must work on a broken set-up."""
     try:
         return native.why_not(device) or question(index_of(device))
     except (RuntimeError, ValueError) as error:

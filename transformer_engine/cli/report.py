@@ -22,7 +22,7 @@ from transformer_engine.pytorch.quantization import default_device
 from transformer_engine.pytorch.serving.files import MODELOPT_CONFIG
 from transformer_engine.pytorch.serving.huggingface import model_class, readable
 
-_CHARACTERS_PER_TOKEN = 64  # more than text has, so that no more of a large file is read
+_CHARACTERS_PER_TOKEN = 64  # a generous bound, which limits how much of a large file is read
 # The classes whose loss takes the input's own tokens as labels.
 _LANGUAGE_MODELS = ("CausalLM", "LMHeadModel", "MaskedLM", "ConditionalGeneration")
 
@@ -30,7 +30,7 @@ _LANGUAGE_MODELS = ("CausalLM", "LMHeadModel", "MaskedLM", "ConditionalGeneratio
 def _check_output(flag: str, file: Path | None) -> None:
     if file is None:
         return
-    # A file is written beside its place and renamed, so its folder must be writable too.
+    # The output is written to a temporary file and renamed, so its folder must be writable too.
     is_stream = file.exists() and not file.is_file()
     needed = [file] * file.exists() + [file.resolve().parent] * (not is_stream)
     if file.is_dir() or not all(os.access(path, os.W_OK) for path in needed):
@@ -52,7 +52,7 @@ def _text(file: Path | None, tokens: int) -> str:
 
 def _model(name: str, source: str, device: torch.device) -> Any:
     transformers = import_module("transformers")
-    dtype = "auto" if device.type == "cuda" else torch.float32  # which a CPU multiplies faster
+    dtype = "auto" if device.type == "cuda" else torch.float32  # FP32 is faster on a CPU
     try:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         if getattr(config, "quantization_config", None) or Path(name, MODELOPT_CONFIG).exists():
@@ -70,7 +70,7 @@ def _model(name: str, source: str, device: torch.device) -> Any:
 
 
 def _tokens(model: Any, source: str, text: str, options: argparse.Namespace) -> Tensor:
-    """[1, at most --tokens]."""
+    """Returns the text's token ids, as [1, at most --tokens]."""
     limit = getattr(model.config, "max_position_embeddings", None) or options.tokens
     count, tokenizer = min(options.tokens, limit), None
     try:

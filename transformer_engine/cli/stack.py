@@ -22,7 +22,7 @@ Forward = Callable[[Tensor], Tensor]
 
 
 class Sizes(NamedTuple):
-    """By default those of Llama 3 8B."""
+    """The stack's dimensions, by default those of Llama 3 8B."""
 
     layers: int = 4
     sequences: int = 4
@@ -38,7 +38,7 @@ class Sizes(NamedTuple):
 
 
 class PlainLayer(nn.Module):
-    """With joint projections, as te.TransformerLayer has them, and its parameters in that order."""
+    """A Llama layer with te.TransformerLayer's fused projections and order of parameters."""
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
@@ -90,7 +90,7 @@ class Stack:
         return layers
 
     def in_pytorch(self, layers: nn.ModuleList) -> Forward:
-        """Layers are compiled one by one, so that the compiler's work is shared among them."""
+        """Returns the plain forward pass. Layers compile one by one, so they share one graph."""
         cos, sin = self.angles[:, 0].cos(), self.angles[:, 0].sin()
         calls = [torch.compile(layer, fullgraph=True) for layer in layers]
         order = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]

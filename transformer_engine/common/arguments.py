@@ -19,7 +19,7 @@ def refuse(owner: str, **arguments: tuple[object, object]) -> None:
 
 
 def either(name: str, value: Any, old_name: str, old_value: Any, default: Any = None) -> Any:
-    """An argument that has an older name too. None means that it was not given."""
+    """Returns the argument given under either of its two names. None means not given."""
     if value is not None and old_value is not None:
         raise TypeError(f"give {name} or {old_name}, not both")
     given = old_value if value is None else value
@@ -27,7 +27,7 @@ def either(name: str, value: Any, old_name: str, old_value: Any, default: Any = 
 
 
 def first_of(names: Sequence[str]) -> str:
-    """For a message about what may be very many."""
+    """Shortens a list of names for a message: the first name, and how many more there are."""
     return names[0] if len(names) == 1 else f"{names[0]} (and {len(names) - 1} more)"
 
 
@@ -62,7 +62,7 @@ def check_number(name: str, value: Any, low: float = -math.inf, high: float = ma
 
 
 def check_callable(name: str, value: object) -> None:
-    """None passes."""
+    """Raises unless `value` is callable or None."""
     if value is not None and not callable(value):
         raise TypeError(f"{name} must be callable, not {value!r}")
 

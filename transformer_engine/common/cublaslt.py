@@ -34,7 +34,7 @@ else:
 
 
 def find_in_wheels(driver_version: int) -> Path | None:
-    """The newest that the driver runs. Its version is 12080 for CUDA 12.8, and 0 if unknown."""
+    """Returns the newest cuBLASLt that the driver runs. 12080 is CUDA 12.8, and 0 is unknown."""
     wheels = find_spec("nvidia")
     roots = (wheels.submodule_search_locations or []) if wheels else []
     files = (
@@ -48,7 +48,7 @@ def find_in_wheels(driver_version: int) -> Path | None:
 
 
 def load_from_wheel(driver_version: int) -> None:
-    """Does nothing if the user has named a file, or the framework has loaded one."""
+    """Loads a wheel's cuBLASLt, unless the user has named a file or the framework loaded one."""
     names = [_FILE_NAME.format(release) for release in _CUDA_RELEASES]
     if os.environ.get("NVTE_CUBLASLT_LIBRARY") or any(map(_is_loaded, names)):
         return

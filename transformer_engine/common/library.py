@@ -24,7 +24,7 @@ __all__ = ["HOST", "DType", "DeviceFacts", "NotSupportedError", "choose_path", "
 NotSupportedError = core.NotSupportedError
 HOST = -1
 WORKSPACE_ALIGNMENT = 256
-RUN_BY_US = (0, 90)  # compute capabilities: the host and Hopper. Others check themselves first.
+RUN_BY_US = (0, 90)  # compute capabilities that we tested; others get a check on first use
 _LOG = logging.getLogger("transformer_engine")
 _REBUILD = (
     "run `pip install .` in the source folder on this machine. Without a CUDA toolkit it fetches "
@@ -33,7 +33,7 @@ _REBUILD = (
 
 
 class DType(enum.IntEnum):
-    """NVTEDType."""
+    """Mirrors the C API's NVTEDType."""
 
     kByte = 0
     kInt16 = 1
@@ -62,7 +62,7 @@ PATHS = ("decoded", "native", "folded", "rounded", "spread")
 
 
 class DeviceFacts(NamedTuple):
-    """NVTEDeviceFacts."""
+    """Mirrors the C API's NVTEDeviceFacts."""
 
     compute_capability: int
     driver_version: int
@@ -78,12 +78,12 @@ def log(message: str) -> None:
 
 @functools.cache
 def _offer_cublaslt() -> None:
-    """Not at import, since the framework's own copy, which comes first, may be loaded later."""
+    """Loads a wheel's cuBLASLt. At import, the framework may not have loaded its own copy yet."""
     load_from_wheel(core.cuda_driver_version())
 
 
 def cublaslt_version() -> int:
-    """0 if there is none."""
+    """Returns cuBLASLt's version, or 0 if the library is not found."""
     _offer_cublaslt()
     return core.cublaslt_version()
 
@@ -95,13 +95,13 @@ def facts_of(device: int) -> DeviceFacts:
 
 
 def choose_path(facts: DeviceFacts, format: str, precision: str) -> tuple[str, str]:
-    """The path that a product takes and why. Raises NotSupportedError, with the fix, if none."""
+    """Returns a GEMM's path and the reason. Raises NotSupportedError, with the fix, if none."""
     path, reason = core.choose_gemm_path(facts, SCALING_MODES[format], PRECISIONS.index(precision))
     return PATHS[path], reason
 
 
 def layout_for(path: str) -> str:
-    """The layout that the path multiplies with the least work."""
+    """Returns the layout that the path's GEMM reads with the least preparation."""
     return "folded" if path == "folded" else "gemm"
 
 

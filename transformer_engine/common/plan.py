@@ -22,7 +22,7 @@ ATTENTION_QUANTIZATIONS = ("fp8", "nvfp4_qk", "nvfp4_qk_pv")  # and of NVTEAttnQ
 
 
 class LinearPlan(NamedTuple):
-    """The casts of y = x w^T and of its gradient dy, and how their products run."""
+    """The casts of y = x w^T and of its gradient dy, and how their GEMMs run."""
 
     x: CastSpec
     w: CastSpec
@@ -87,7 +87,7 @@ def _nvfp4_plan(no_hadamard: bool, no_stochastic: bool, no_square: bool) -> Line
 
 
 def _tabulate(make: Callable[..., LinearPlan], switches: int) -> dict[tuple[bool, ...], LinearPlan]:
-    """Every plan of a recipe, since making one takes longer than a small layer's kernels."""
+    """Precomputes a recipe's plans. Making a plan takes longer than a small layer's kernels."""
     # Loss scalers and loss checks must see a NaN or an infinity, which a cast would hide.
     return {
         setting: LinearPlan(*(spec._replace(keep_nonfinite=True) for spec in make(*setting)[:3]))  # type: ignore[arg-type]
@@ -136,7 +136,7 @@ def attention_quantization_for(recipe: Recipe) -> str:
 
 
 def scale_update_for(recipe: Recipe) -> ScaleUpdate | None:
-    """None unless the recipe's scales are delayed."""
+    """Returns the recipe's rule for updating scales; None unless it is DelayedScaling."""
     if not isinstance(recipe, DelayedScaling):
         return None
     return ScaleUpdate(

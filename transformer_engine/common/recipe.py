@@ -1,4 +1,4 @@
-"""Recipes: how the operands of a layer's products are quantized."""
+"""Recipes: how the operands of a layer's GEMMs are quantized."""
 
 from __future__ import annotations
 
@@ -219,7 +219,7 @@ class Float8BlockScaling(Recipe):
 
 @dataclass
 class MXFP8BlockScaling(Recipe):
-    """FP8 elements with one power-of-two scale per 32 along the summed axis."""
+    """FP8 elements with one power-of-two scale per 32 along the reduction dimension."""
 
     margin: int = 0
     fp8_format: Format = Format.E4M3
@@ -240,7 +240,7 @@ class NVFP4BlockScaling(Recipe):
     Weights are scaled in 16x16 tiles, gradients round stochastically, and both operands of the
     weight gradient pass through a random Hadamard transform. Each of the three can be disabled.
 
-    `nvfp4_attention` names the products of attention that `fp8_dpa` quantizes: "qk" or "qk_pv".
+    `nvfp4_attention` names the GEMMs of attention that `fp8_dpa` quantizes: "qk" or "qk_pv".
     """
 
     disable_rht: bool = field(default_factory=lambda: env_flag("NVTE_NVFP4_DISABLE_RHT"))

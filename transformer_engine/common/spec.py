@@ -36,9 +36,9 @@ class CastSpec(NamedTuple):
     hadamard: bool = False  # NVFP4: transform the column copy
     stochastic: bool = False  # NVFP4
     floor: bool = False  # MXFP8: the OCP scale rule
-    keep_nonfinite: bool = False  # NaN and infinity reach every product with this tensor
+    keep_nonfinite: bool = False  # NaN and infinity reach the output of each GEMM that reads it
     power_of_two: bool = False  # FP32 scales are rounded down to one
-    # FP32 scales are those of an amax of at least this. The compiler would make 0.0 a symbol.
+    # A floor on the amax behind FP32 scales. torch.compile would make 0.0, unlike 0, a symbol.
     epsilon: float = 0
 
     @property

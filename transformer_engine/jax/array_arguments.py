@@ -41,7 +41,7 @@ def check_floats(name: str, x: object) -> Array:
 
 
 def check_key(name: str, key: object) -> None:
-    """None passes."""
+    """Raises unless `key` is a PRNG key or None."""
     if key is None:
         return
     array = check_array(name, key)

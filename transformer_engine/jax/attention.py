@@ -44,9 +44,9 @@ def _broadcastable(name: str, x: Array, shape: tuple[int, ...]) -> Array:
 
 
 def _lengths_under(hidden: Array, batch: int, queries: int, keys: int) -> SequenceDescriptor:
-    """Up to the last query and key that a padding mask leaves, where the diagonal then ends."""
+    """Returns the lengths up to the last query and key that a padding mask leaves visible."""
     of_queries, of_keys = ~hidden.all((1, 3)), ~hidden.all((1, 2))
-    if hidden.shape[2] == 1 and queries == keys:  # self-attention's mask of keys is for both
+    if hidden.shape[2] == 1 and queries == keys:  # in self-attention it masks the queries too
         of_queries = of_keys
     ends = [
         jnp.where(real, jnp.arange(1, count + 1)[None], 0).max(1, initial=0)
@@ -100,7 +100,7 @@ def dot_product_attention(
         max_segments_per_seq: with segment ids, 1 allows any number of runs in a row. A larger
             value is a promise that spares a loop on the GPU; runs beyond it give NaN.
         softmax_offset: [heads]; its exponential is added to each softmax's denominator.
-        dropout: is applied to the weights.
+        dropout: is applied to the probabilities.
         checkpoint_name: names what the fused pass keeps for the gradients, for a remat policy.
     """
     q, k, v = check_floats("query", query), check_floats("key", key), check_floats("value", value)
@@ -148,7 +148,7 @@ def dot_product_attention(
             out = reference.forward(problem, extras)[0]
         if unserved is None:
             return out
-        # A factor, so that the gradients are NaN too.
+        # Multiplying by NaN, unlike selecting it, makes the gradients NaN too.
         return out * jnp.where(unserved, jnp.nan, 1).astype(out.dtype)[..., None, None]
 
     extras = reference.Extras(bias, hidden, softmax_offset)

@@ -1,4 +1,4 @@
-"""dense: a product with a kernel, quantized or not."""
+"""dense: the GEMM of an input and a Flax kernel, quantized or not."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from jax import Array
 
 from transformer_engine.common.arguments import refuse
 from transformer_engine.jax.array_arguments import check_axes, check_dtype, check_floats
-from transformer_engine.jax.functional.first_use import check_products
-from transformer_engine.jax.functional.product import Product, product
-from transformer_engine.jax.kernels import place, shape_of
+from transformer_engine.jax.functional.first_use import check_gemms
+from transformer_engine.jax.functional.linear import LinearArgs, linear
+from transformer_engine.jax.kernels import shape_of, with_device_layout
 from transformer_engine.jax.quantize import QuantizerSet, noop_quantizer_set
 from transformer_engine.jax.sharding import LogicalAxes, constrain, partitioned
 
@@ -28,14 +28,14 @@ def _multiply(
 
     for name, array in (("x", x), ("kernel", w)):
         check_dtype(f"the dtype of a quantized {name}", array.dtype)
-    plan = place(plan)
-    check_products(plan)
-    of = Product.of_shapes(plan, rows, w.shape[:summed], cols)
-    y = product(
-        of._replace(checkpoint_name=quantizers.checkpoint_name),
-        x.reshape(shape_of(of.m + of.k)),
-        w.reshape(shape_of(of.k + of.n)),
-        None if bias is None else bias.reshape(shape_of(of.n)),
+    plan = with_device_layout(plan)
+    check_gemms(plan)
+    args = LinearArgs.of_shapes(plan, rows, w.shape[:summed], cols)
+    y = linear(
+        args._replace(checkpoint_name=quantizers.checkpoint_name),
+        x.reshape(shape_of(args.m + args.k)),
+        w.reshape(shape_of(args.k + args.n)),
+        None if bias is None else bias.reshape(shape_of(args.n)),
         tuple(quantizer.seed() for quantizer in quantizers.quantizers()),
     )
     return y.reshape(rows + cols)
@@ -58,7 +58,7 @@ def dense(
     Args:
         bias: has the shape of the kernel's other axes.
         contracting_dims: the axes of x and of kernel to sum over.
-        transpose_batch_sequence: changes nothing, since all rows are alike to a product.
+        transpose_batch_sequence: changes nothing, since a GEMM treats all rows alike.
         input_axes, kernel_axes, output_axes: logical axes by which to shard the three.
         quantizer_set: from `QuantizerFactory.create_set`. An autocast alone does not quantize.
     """

@@ -34,7 +34,7 @@ Rules = Sequence[tuple[str, Any]]
 class MeshResource:
     """The name of the mesh axis for each kind of parallelism, or None.
 
-    `tpsp_resource` is tensor parallelism that also splits the sequence between the products.
+    `tpsp_resource` is tensor parallelism that also splits the sequence between the GEMMs.
     Pipelines, contexts and experts are the caller's to place, so no layer reads their axes.
     """
 

@@ -1,4 +1,4 @@
-"""general_gemm: one product of quantized or plain tensors, outside autograd."""
+"""general_gemm: one GEMM of quantized or plain tensors, outside autograd."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from transformer_engine.pytorch.tensor.values import StandIn
 
 
 class _Side(NamedTuple):
-    """A factor of the product, as lines that run along the summed axis."""
+    """An operand of the GEMM, as lines that run along the reduction dimension."""
 
     lines: Operand | Tensor
     extent: int

@@ -18,7 +18,7 @@ WIDE_DTYPES = (jnp.dtype(jnp.float32), *HALF_DTYPES)
 class Operand(NamedTuple):
     """One copy of a quantized [rows, cols] matrix, in the shapes of `copy_shapes`.
 
-    Its lines are the rows, or the columns if `columnwise`. A product sums along them.
+    Its lines are the rows, or the columns if `columnwise`. A GEMM sums along them.
     """
 
     spec: CastSpec
@@ -41,7 +41,7 @@ class Operand(NamedTuple):
         return [self.data, self.scale] + ([] if self.amax is None else [self.amax])
 
 
-# For a cast of one part of a matrix. share(maxima) gives the FP32 magnitudes of the whole.
+# For a cast of one shard: share(maxima) turns the shard's FP32 amaxes into the whole matrix's.
 Share = Callable[[Array], Array]
 
 
@@ -83,7 +83,7 @@ class Attention(NamedTuple):
 
 
 class Backend(NamedTuple):
-    """backends/reference has these functions with their arguments named."""
+    """A back end's functions. See backends/reference for the names of their arguments."""
 
     quantize: Callable[
         [Array, CastSpec, tuple[bool, ...], Array | None, bool, Share | None],

@@ -1,4 +1,4 @@
-"""Flax Linen modules, which quantize their products under `autocast`."""
+"""Flax Linen modules, which quantize their GEMMs under `autocast`."""
 
 from transformer_engine.jax.flax.dense import DenseGeneral, LayerNormDenseGeneral
 from transformer_engine.jax.flax.dot_product_attention import DotProductAttention

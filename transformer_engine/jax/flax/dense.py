@@ -28,7 +28,7 @@ def check_inputs(module: Any, inputs: Array) -> tuple[Array, tuple[int, ...]]:
 
 
 def normalize_inputs(module: Any, x: Array) -> tuple[Array, Array | None]:
-    """What the first product takes, and the norm's output if the module returns that."""
+    """What the first GEMM takes, and the norm's output if the module returns that."""
     if not module.enable_layernorm:
         return x, None
     x = constrain("layernorm_input_axes", x, module.layernorm_input_axes)

@@ -52,15 +52,15 @@ def _functions(
 
 
 class LayerNormMLP(CheckedModule):
-    """LayerNorm, a product with `wi_kernel`, the activations, and a product with `wo_kernel`.
+    """LayerNorm, a GEMM with `wi_kernel`, the activations, and a GEMM with `wo_kernel`.
 
     Returns the output, and the norm's if asked for or else None.
 
     Attributes:
-        activations: names or functions. Each takes its own slice of the first product, and their
+        activations: names or functions. Each takes its own slice of the first GEMM, and their
             results are multiplied: ("silu", "linear") is SwiGLU.
         activation_params: `limit`, `alpha` and `glu_linear_offset` of the clamped ones.
-        ffn1_ckpt_name, ffn2_ckpt_name: name the two products' outputs, for a remat policy.
+        ffn1_ckpt_name, ffn2_ckpt_name: name the two GEMMs' outputs, for a remat policy.
     """
 
     intermediate_dim: int = 2048

@@ -22,9 +22,9 @@ from transformer_engine.jax.flax.parameters import DEFAULT_KERNEL_INIT, side_by_
 from transformer_engine.jax.flax.positions import rotate
 
 
-def token_axes(module: Any, features: str, between_products: bool = False) -> tuple[str, ...]:
+def token_axes(module: Any, features: str, between_gemms: bool = False) -> tuple[str, ...]:
     """The logical axes of a layer's activations."""
-    split = between_products and module.enable_sequence_parallel
+    split = between_gemms and module.enable_sequence_parallel
     leading = axes.BATCH_AXES, axes.SEQLEN_TP_AXES if split else axes.SEQLEN_AXES
     return (*(leading[::-1] if module.transpose_batch_sequence else leading), features)
 
@@ -36,7 +36,7 @@ def check_tokens(name: str, given: object) -> Array:
 
 
 class MultiHeadAttention(CheckedModule):
-    """A norm, the projections to queries, keys and values, their attention, and one more product.
+    """A norm, the projections to queries, keys and values, their attention, and one more GEMM.
 
     Returns the output, and the norm's if asked for or else None. It is self-attention if
     `inputs_kv` is None or equals `inputs_q`; other keys and values do not pass through the norm.
@@ -90,7 +90,7 @@ class MultiHeadAttention(CheckedModule):
         inits: Sequence[Initializer],
         normalized: bool = False,
     ) -> tuple[list[Array], Array]:
-        """A [b, s, h, d] array for each initializer, from one product; and that product's input."""
+        """A [b, s, h, d] array for each initializer, from one GEMM; and that GEMM's input."""
         joined = (axes.W_JOINED_AXES,) if len(inits) > 1 else ()
         width = heads * self.head_dim
         y, norm = LayerNormDenseGeneral(
@@ -108,7 +108,7 @@ class MultiHeadAttention(CheckedModule):
             bias_axes=(*joined, axes.W_TP_AXES),
             return_layernorm_output=True,
             dtype=self.dtype,
-            layernorm_input_axes=token_axes(self, axes.HIDDEN_AXES, between_products=True),
+            layernorm_input_axes=token_axes(self, axes.HIDDEN_AXES, between_gemms=True),
             dot_input_axes=token_axes(self, axes.HIDDEN_AXES),
             name=name,
         )(x)

@@ -25,14 +25,14 @@ def normalize(module: Any, x: Array, bias_init: Initializer, bias_axes: LogicalA
     check_choice("layernorm_type", kind, ("layernorm", "rmsnorm"))
     epsilon = check_number("epsilon", module.epsilon, 0)
     neutral = nn.initializers.zeros if module.zero_centered_gamma else nn.initializers.ones
-    wide, features = jnp.promote_types(x.dtype, jnp.float32), x.shape[-1:]
+    compute_dtype, features = jnp.promote_types(x.dtype, jnp.float32), x.shape[-1:]
 
     def vector(name: str, init: Initializer, axes: LogicalAxes) -> Array:
-        values = parameter(module, name, init, features, axes).astype(wide)
+        values = parameter(module, name, init, features, axes).astype(compute_dtype)
         return jax.lax.broadcast_to_rank(values, x.ndim)
 
     scale = vector("scale", module.scale_init or neutral, module.scale_axes)
-    y = x.astype(wide)
+    y = x.astype(compute_dtype)
     if kind == "layernorm":
         y -= y.mean(-1, keepdims=True)
     y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + epsilon)

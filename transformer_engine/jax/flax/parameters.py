@@ -1,4 +1,4 @@
-"""What the modules share: parameters, dropout, and a product under the current autocast."""
+"""What the modules share: parameters, dropout, and a GEMM under the current autocast."""
 
 from __future__ import annotations
 

@@ -130,7 +130,7 @@ class TransformerLayer(CheckedModule):
             intermediate_dropout_rate=self.intermediate_dropout,
             intermediate_hidden_dropout_dims=self.intermediate_dropout_dims,
             dtype=self.dtype,
-            layernorm_input_axes=token_axes(self, axes.HIDDEN_AXES, between_products=True),
+            layernorm_input_axes=token_axes(self, axes.HIDDEN_AXES, between_gemms=True),
             dot_1_input_axes=token_axes(self, axes.HIDDEN_AXES),
             dot_2_input_axes=token_axes(self, axes.HIDDEN_TP_AXES),
             name="mlp",
@@ -155,7 +155,7 @@ class TransformerLayer(CheckedModule):
             y = drop(self, y, self.hidden_dropout, self.dropout_rng_name, shared)
             one_example = (0 if self.transpose_batch_sequence else 1, 2)
             y = drop(self, y, self.drop_path, self.dropout_rng_name, one_example)
-        between = token_axes(self, axes.HIDDEN_AXES, between_products=True)
+        between = token_axes(self, axes.HIDDEN_AXES, between_gemms=True)
         x = x if normalized is None else normalized
         return axes.constrain("inputs", x, between) + axes.constrain("inputs", y, between)
 

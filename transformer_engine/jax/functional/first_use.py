@@ -1,4 +1,4 @@
-"""Checks a card that this project has never run on before a user relies on it."""
+"""Checks a GPU that this project has never run on before a user relies on it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from transformer_engine.common.spec import FP8
 from transformer_engine.jax.backends.interface import Attention, Band, Operand, Sequences
 from transformer_engine.jax.backends.native import backend_on
 from transformer_engine.jax.functional.attention import attend
-from transformer_engine.jax.functional.product import Product, product
+from transformer_engine.jax.functional.linear import LinearArgs, linear
 from transformer_engine.jax.kernels.routes import (
     core_index,
     default_device,
@@ -59,7 +59,7 @@ def _compare(
     if not all(np.linalg.norm(a - b) <= _TOLERANCE * np.linalg.norm(b) for a, b in pairs):
         raise RuntimeError(
             f"{what} on {device.device_kind} disagrees with the reference. Set "
-            "NVTE_MATMUL_PRECISION=exact for decoded products, or NVTE_BACKEND=reference for plain "
+            "NVTE_MATMUL_PRECISION=exact for decoded GEMMs, or NVTE_BACKEND=reference for plain "
             "JAX, and please report this."
         )
 
@@ -99,17 +99,17 @@ def compare_fp8_instructions(
 
 
 @functools.cache
-def _check_products(device: jax.Device, plan: LinearPlan) -> None:
+def _check_gemms(device: jax.Device, plan: LinearPlan) -> None:
     m, k, n = 200, 160, 288  # more than one scale tile each way
-    of, specs = Product.of_shapes(plan, [m], [k], [n]), (plan.x, plan.w, plan.dy)
+    args, specs = LinearArgs.of_shapes(plan, [m], [k], [n]), (plan.x, plan.w, plan.dy)
 
     def layer(x: Array, w: Array, bias: Array) -> Array:
         seeds = tuple(jnp.ones(2, jnp.uint32) if spec.stochastic else None for spec in specs)
-        y: Array = product(of, x, w, bias, seeds)
+        y: Array = linear(args, x, w, bias, seeds)
         return y
 
     shapes = (m, k), (k, n), (n,), (m, n)
-    _compare(f"the {plan.x.format} product", device, layer, shapes, jnp.bfloat16)
+    _compare(f"the {plan.x.format} GEMM", device, layer, shapes, jnp.bfloat16)
     if plan.x.format == "fp8" and plan.precision != "exact" and platform_of(device) == "cuda":
         with ThreadPoolExecutor(1) as thread:
             measure = functools.partial(compare_fp8_instructions, device)
@@ -130,10 +130,10 @@ def _is_unrun(device: jax.Device) -> bool:
     return index is not None and facts_of(index).compute_capability not in RUN_BY_US
 
 
-def check_products(plan: LinearPlan) -> None:
+def check_gemms(plan: LinearPlan) -> None:
     """Raises for as long as this plan's results on the default device are wrong."""
     if _is_unrun(device := default_device()):
-        _check_products(device, plan)
+        _check_gemms(device, plan)
 
 
 def check_attention(problem: Attention) -> None:
@@ -143,5 +143,5 @@ def check_attention(problem: Attention) -> None:
 
 def forget_checks() -> None:
     fp8_as_mxfp8.forget()
-    _check_products.cache_clear()
+    _check_gemms.cache_clear()
     _check_attention.cache_clear()

@@ -18,7 +18,7 @@ from transformer_engine.jax.kernels.primitive import run
 
 
 class Quantized(NamedTuple):
-    """What a cast was asked for."""
+    """The results of a cast. A result that was not asked for is None."""
 
     row: Copy | None
     col: Copy | None
@@ -66,7 +66,7 @@ def quantize(
     seed: Array | None = None,
     sums: bool = False,
 ) -> Quantized:
-    """The row copy, the column copy or both of x, which has the shape of `sides`, from one read."""
+    """Casts x, shaped as `sides`, to a rowwise copy, a columnwise copy or both, in one read."""
     check_extents(*(math.prod(shape_of(side)) for side in sides))
     if spec.stochastic and seed is None:
         raise ValueError(

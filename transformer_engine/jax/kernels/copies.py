@@ -36,7 +36,7 @@ def tile_of(spec: CastSpec) -> int:
 
 
 def side_of(name: str, shape: Sequence[int], tile: int) -> Side:
-    """These dimensions, with the last ones merged until they hold whole tiles."""
+    """Returns these dimensions as a Side, merging the last ones until they hold whole tiles."""
     *outer, inner = shape or (1,)
     while outer and inner % tile:
         inner *= outer.pop()
@@ -49,7 +49,7 @@ def shape_of(dims: Sequence[Dim]) -> tuple[int, ...]:
 
 
 class Form(NamedTuple):
-    """All about a copy but its arrays."""
+    """The static description of a copy: everything except its arrays."""
 
     spec: CastSpec
     columnwise: bool
@@ -65,7 +65,7 @@ class Form(NamedTuple):
         return self.rows if self.columnwise else self.cols
 
     def _sides(self) -> list[tuple[Side, ...]]:
-        """Of each stored axis of the data, the scales and any amax. () is an axis of length 1."""
+        """Returns the Side of each axis of the data, scales and amax. () is an axis of length 1."""
         spec, along = self.spec, (self.lines, self.length)
         data = along[::-1] if is_stored_across(spec, self.columnwise) else along
         if spec.format == "fp8":
@@ -78,7 +78,7 @@ class Form(NamedTuple):
         return [tuple(dim for side in sides for dim in side or (None,)) for sides in self._sides()]
 
     def split(self, operand: Operand, shard: Shard) -> list[Array]:
-        """The arrays that leave a kernel."""
+        """Reshapes an operand into the shardable arrays that a kernel returns."""
         arrays = operand.arrays()
         if has_swizzled_scales(self.spec):
             arrays[1] = arrays[1].reshape(len(arrays[1]) // SCALE_TILE[0], -1)  # rows of tiles

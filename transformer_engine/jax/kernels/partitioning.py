@@ -54,7 +54,7 @@ class Shard:
         return total
 
     def largest(self, magnitudes: Array, dims: Sequence[Dim]) -> Array:
-        """As integers, NaN is above infinity on every device."""
+        """Returns the maximum over the devices that split `dims`. Comparing bits keeps a NaN."""
         if not self.axes(dims):
             return magnitudes
         bits: Array = lax.pmax(magnitudes.view(jnp.int32) & 0x7FFFFFFF, self.axes(dims))
@@ -65,7 +65,7 @@ class Kernel(Protocol):
     """A hashable description of some work on arrays."""
 
     def dims(self) -> tuple[list[Dims], list[Dims]]:
-        """Of its inputs, of which the last may be optional, and of its outputs."""
+        """Returns the dimensions of its inputs (the last may be optional) and of its outputs."""
 
     def compute(self, backend: Backend, shard: Shard, *arrays: Any) -> list[Array]: ...
 
@@ -101,7 +101,7 @@ def _choose_axes(
     """Gives each mesh axis to at most one dimension. XLA moves the arrays that then do not fit."""
     given, asked = map(_offers, kernel.dims(), (inputs, outputs))
     kept = {dim for dim, _ in asked}
-    # A sum is split only if all its operands already are. Otherwise gathering one is cheaper.
+    # A reduction axis is split only if every operand already splits it; else a gather is cheaper.
     split_sums = [
         (dim, axes)
         for dim, axes in given

@@ -1,4 +1,4 @@
-"""Chooses the back end for a platform, and the form in which a layer casts for it."""
+"""Chooses the back end for a platform, and the layout that a layer's casts write for it."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def backend_for(platform: str, wanted: str) -> Backend:
 
 
 def path_for(device: jax.Device, format: str, precision: str) -> str:
-    """How products run there. Raises NotSupportedError, with the fix, if they do not."""
+    """Returns the GEMM path on `device`. Raises NotSupportedError, with the fix, if it has none."""
     index = core_index(platform_of(device), wanted_backend())
     if index is None:
         return "decoded"
@@ -75,8 +75,8 @@ def path_for(device: jax.Device, format: str, precision: str) -> str:
     return path
 
 
-def place(plan: LinearPlan) -> LinearPlan:
-    """The plan with its casts writing the layout that the default device multiplies.
+def with_device_layout(plan: LinearPlan) -> LinearPlan:
+    """Returns the plan with the layout that the default device's GEMMs read.
 
     Shapes are fixed before the platform is known. Every platform takes both layouts.
     """

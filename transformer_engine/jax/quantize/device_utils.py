@@ -25,13 +25,13 @@ def _device(gpu_id: int | None) -> jax.Device:
 
 
 def get_device_compute_capability(gpu_id: int | None = None) -> int:
-    """90, 120 and so on; 0 unless it is an NVIDIA GPU."""
+    """Returns 90, 120 and so on; 0 unless it is an NVIDIA GPU."""
     device = _device(gpu_id)
     return int(device.compute_capability.replace(".", "")) if platform_of(device) == "cuda" else 0
 
 
 def is_fp8_gemm_with_all_layouts_supported() -> bool:
-    """Whether cuBLASLt has FP8 kernels besides TN here. No product of this library needs them."""
+    """Whether cuBLASLt has FP8 kernels besides TN here. No GEMM of this library needs them."""
     index = core_index(platform_of(default_device()), wanted_backend())
     return core.is_non_tn_fp8_gemm_supported(HOST if index is None else index)
 
@@ -39,7 +39,7 @@ def is_fp8_gemm_with_all_layouts_supported() -> bool:
 def is_scaling_mode_supported(
     scaling_mode: ScalingMode, gpu_id: int | None = None
 ) -> tuple[bool, str]:
-    """Whether its products run there, natively or not, and if not, the fix."""
+    """Returns whether the mode's GEMMs run on the device by any path and, if not, the fix."""
     check_choice("scaling_mode", scaling_mode, list(ScalingMode))
     try:
         if scaling_mode is not ScalingMode.NO_SCALING:

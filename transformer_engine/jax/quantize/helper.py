@@ -57,7 +57,7 @@ def autocast(
     Args:
         recipe: MXFP8 if None.
         mesh_resource: that of an enclosing autocast if None.
-        precision: "exact", "default" or "fast" products; NVTE_MATMUL_PRECISION if None.
+        precision: "exact", "default" or "fast" GEMMs; NVTE_MATMUL_PRECISION if None.
     """
     check_bool("enabled", enabled)
     recipe = MXFP8BlockScaling() if recipe is None else recipe

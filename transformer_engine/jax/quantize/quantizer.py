@@ -113,7 +113,7 @@ class QuantizerSet(struct.PyTreeNode):
         return [each for each in (self.x, self.kernel, self.dgrad) if each is not None]
 
     def plan(self) -> LinearPlan | None:
-        """None without quantizers. Raises unless their copies can be multiplied."""
+        """Returns the layer's plan, or None without quantizers. Raises if they do not match."""
         specs = [quantizer.spec for quantizer in self.quantizers()]
         if not specs:
             return None
@@ -143,7 +143,7 @@ class QuantizerFactory:
         use_rht: bool = False,
         key: Array | None = None,
     ) -> Quantizer | None:
-        """None for NO_SCALING. With a key, NVFP4 rounds stochastically."""
+        """Returns a quantizer, or None for NO_SCALING. With a key, NVFP4 rounds stochastically."""
         refuse("QuantizerFactory.create", n_quantizers=(n_quantizers, 1))
         check_choice("scaling_mode", scaling_mode, list(ScalingMode))
         check_choice("q_layout", q_layout, list(QuantizeLayout))

@@ -38,14 +38,14 @@ class ScalingMode(enum.Enum):
 
     @property
     def spec(self) -> CastSpec:
-        """Its cast with no options."""
+        """The format's CastSpec, with default options."""
         if self not in _SPECS:
             raise NotImplementedError(f"the JAX front end has no cast for {self.name}")
         return _SPECS[self]
 
     @property
     def block_length(self) -> int:
-        """0 for one scale per tensor."""
+        """The number of elements that share a scale; 0 for one scale per tensor."""
         return _SPECS.get(self, FP8).block
 
     def get_scale_dtype(self) -> Any:

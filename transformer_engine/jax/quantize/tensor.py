@@ -32,7 +32,7 @@ class ScaledTensor1x(struct.PyTreeNode):
 
     @property
     def amax(self) -> Array | None:
-        """NVFP4's."""
+        """NVFP4's per-tensor amax; None in the other formats."""
         return self.copy.arrays[2] if len(self.copy.arrays) > 2 else None
 
     @property
@@ -44,14 +44,14 @@ class ScaledTensor1x(struct.PyTreeNode):
         return self.copy.form.columnwise
 
     def dequantize(self, dtype: Any = None) -> Array:
-        """In the shape, and by default the dtype, of what was quantized."""
+        """Returns the values in the shape, and by default the dtype, of the quantized array."""
         dtype = check_dtype("dtype", self.dq_dtype if dtype is None else dtype)
         matrix: Array = partitioned(lambda copy: kernels.dequantize(copy, dtype), self.copy)
         return matrix.reshape(self.shape)
 
 
 class ScaledTensor2x(struct.PyTreeNode):
-    """Both copies."""
+    """The rowwise and the columnwise copy of one array."""
 
     rowwise_tensor: ScaledTensor1x
     colwise_tensor: ScaledTensor1x

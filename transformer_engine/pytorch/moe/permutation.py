@@ -137,8 +137,8 @@ def moe_unpermute(
     if weights is None:
         return merge(inp, row_id_map, malformed)
     weights = check_floats("merging_probs", weights, row_id_map.shape, inp.device)
-    wide = torch.promote_types(weights.dtype, torch.float32)
-    weighted = inp * spread_choices(weights, row_id_map, rows).to(wide)[:, None]
+    dtype = torch.promote_types(weights.dtype, torch.float32)
+    weighted = inp * spread_choices(weights, row_id_map, rows).to(dtype)[:, None]
     return merge(weighted, row_id_map, malformed).to(inp.dtype)
 
 
@@ -154,7 +154,7 @@ def _check_chunks(rows: int, sizes: Tensor, order: Tensor) -> None:
 def _slots_of_chunks(
     inp: Tensor, split_sizes: Tensor, sorted_index: Tensor
 ) -> tuple[Tensor, Tensor | None]:
-    """Each row's new place, and whether the arguments are malformed if they cannot be read."""
+    """Returns each row's new index, and the `malformed` flag if the host cannot check."""
     check_integers("split_sizes", split_sizes, ("chunks",))
     check_integers("sorted_index", sorted_index, split_sizes.shape)
     rows, chunks = inp.shape[0], split_sizes.shape[0]

@@ -17,7 +17,7 @@ class RoutingMapFormat(enum.IntEnum):
     BYTEMAP = 0  # one bool per token and expert
 
 
-def _wide(x: Tensor) -> Tensor:
+def _at_least_fp32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
@@ -101,7 +101,8 @@ def fused_topk_with_score_function(
     )
     logits = _check_logits(logits, topk, score_function)
     late_softmax = score_function == "softmax" and not use_pre_softmax
-    scores = _wide(logits) if late_softmax else _scores(_wide(logits), score_function)
+    scores = _at_least_fp32(logits)
+    scores = scores if late_softmax else _scores(scores, score_function)
 
     keys = scores.detach()
     if expert_bias is not None:
@@ -139,7 +140,7 @@ def fused_compute_score_for_moe_aux_loss(
         "fused_compute_score_for_moe_aux_loss",
         routing_map_format=(routing_map_format, RoutingMapFormat.BYTEMAP),
     )
-    scores = _scores(_wide(_check_logits(logits, topk, score_function)), score_function)
+    scores = _scores(_at_least_fp32(_check_logits(logits, topk, score_function)), score_function)
     if score_function != "softmax":
         scores = _normalized(scores)
     return _mask_of(scores.topk(topk).indices, scores), scores
@@ -169,5 +170,5 @@ def fused_moe_aux_loss(
         raise ValueError(f"total_num_tokens must be at least 0, not {total_num_tokens}")
     else:
         total_num_tokens = max(total_num_tokens, 1)
-    mean_scores = _wide(probs).sum(0) / total_num_tokens
+    mean_scores = _at_least_fp32(probs).sum(0) / total_num_tokens
     return ((mean_scores * tokens_per_expert).sum() * factor / total_num_tokens).to(probs.dtype)

@@ -19,8 +19,8 @@ _SPARE_BAGS = 64
 
 
 def _fresh(result: Tensor) -> Tensor:
-    """PyTorch 2.11's compiler gives zero gradients if a function returns one of its intermediates,
-    as an in-place operation or a conversion that changes nothing does. It removes this copy."""
+    """Clones under torch.compile, which removes the copy again. PyTorch 2.11 gives zero gradients
+    if an autograd function returns an intermediate, as after an in-place operation."""
     return result.clone() if torch.compiler.is_compiling() else result
 
 
@@ -40,7 +40,7 @@ def _owners(slots: Tensor, rows: int) -> Tensor:
 
 
 def is_malformed_map(slots: Tensor, rows: int) -> Tensor:
-    """One boolean: whether a slot is below -1, names a row past the end, or names one again."""
+    """Returns a boolean tensor: whether a slot is below -1, past the last row, or repeated."""
     flat = slots.flatten().long()
     named = torch.zeros(rows + 2, dtype=torch.bool, device=flat.device)
     named = named.index_fill(0, flat.clamp(-1, rows) + 1, True)
@@ -61,7 +61,7 @@ def _spread(x: Tensor, slots: Tensor, rows: int, malformed: Tensor | None) -> Te
 
 
 def _merge(y: Tensor, slots: Tensor, malformed: Tensor | None) -> Tensor:
-    """One bag of rows per token: this reads each row once, however many experts there are."""
+    """Sums each token's rows with `embedding_bag`, which reads each row once."""
     (tokens, choices), (rows, width) = slots.shape, y.shape
     if tokens == 0 or y.numel() == 0:
         zeros = y.new_zeros(tokens, width)

@@ -1,4 +1,4 @@
-"""Operations that have no parameters and take no part in a product."""
+"""Operations that have no parameters and take no part in a GEMM."""
 
 from __future__ import annotations
 

@@ -58,7 +58,7 @@ class Pending(Generic[T]):
 
 
 def check_group(name: str, group: Any) -> Any:
-    """The group, where None is the default one."""
+    """Checks and returns a process group. None is the default group."""
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError(f"{name} needs torch.distributed.init_process_group to be called first")
     if group is not None and not isinstance(group, dist.ProcessGroup):
@@ -67,7 +67,7 @@ def check_group(name: str, group: Any) -> Any:
 
 
 def _all_gather(own: Tensor, group: Any) -> tuple[Tensor, Any]:
-    """[ranks, *own.shape], and the work that fills it."""
+    """Starts an all-gather. Returns the [ranks, *own.shape] result and the work that fills it."""
     ranks = dist.get_world_size(group)
     received = own.new_empty(ranks, *own.shape)
     if own.numel() == 0:
@@ -78,7 +78,7 @@ def _all_gather(own: Tensor, group: Any) -> tuple[Tensor, Any]:
 
 @eager
 def exchange(numbers: Sequence[int], device: torch.device, group: Any) -> list[list[int]]:
-    """Every rank's numbers, such as its row count. The host waits for the device."""
+    """All-gathers a few integers, such as row counts. The host waits for the device."""
     received, work = _all_gather(torch.tensor(numbers, dtype=torch.int64, device=device), group)
     return Pending(work, received.tolist).wait()
 
@@ -88,7 +88,7 @@ def _raise_to_largest(maxima: list[Tensor], groups: Sequence[Any]) -> None:
     if joined.numel() == 0:
         return
     for group in groups:
-        # The bits of magnitudes order as they do, with NaN on top; a maximum of floats may drop it.
+        # Magnitudes sort like their bits, with NaN highest. A maximum of floats may drop a NaN.
         dist.all_reduce(joined.view(torch.int32), dist.ReduceOp.MAX, group)
     if len(maxima) > 1:
         torch._foreach_copy_(maxima, joined.split([len(each) for each in maxima]))
@@ -133,7 +133,7 @@ def _counts_or_even(counts: Sequence[int] | None, rows: int, group: Any) -> Sequ
 def gather(
     copies: Quantized, group: Any, counts: Sequence[int] | None = None
 ) -> Pending[Quantized]:
-    """Starts one all-gather of the copies that `quantize_shard` made. No counts: even shards.
+    """Starts one all-gather of the shards from `quantize_shard`. Without `counts`, all are equal.
 
     The result has the bytes of the unsharded cast.
     """
@@ -169,7 +169,7 @@ def gather_rows(x: Tensor, group: Any, counts: Sequence[int] | None = None) -> P
 def reduce_scatter_rows(
     x: Tensor, group: Any, counts: Sequence[int] | None = None
 ) -> Pending[Tensor]:
-    """Starts to sum x over the ranks, in its dtype. Each gets its rows of the sum."""
+    """Starts a reduce-scatter of x along its first dimension, summing in x's dtype."""
     ranks, x = dist.get_world_size(group), x.detach()
     rows = [len(x) // ranks] * ranks if counts is None else list(counts)
     if len(rows) != ranks or sum(rows) != len(x):

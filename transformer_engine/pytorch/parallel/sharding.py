@@ -1,4 +1,4 @@
-"""How ranks share a layer, the checks of that, and sums over them."""
+"""How tensor, sequence and context parallelism split a layer, and the reductions over ranks."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from transformer_engine.pytorch.runtime import torch_private
 
 
 def is_shared(ranks: int) -> bool:
-    """On one rank every parallel mode is the plain layer, which calls no collective."""
+    """Whether collectives are needed. On one rank, every parallel mode is the plain layer."""
     return ranks > 1
 
 
@@ -37,13 +37,13 @@ def divide(name: str, size: int, ranks: int, ranks_name: str = "tp_size") -> int
 
 
 def assert_even(name: str, tokens: int, group: Any, device: torch.device) -> None:
-    """`check_even` by the device, ahead of the collectives that would hang. No host waits."""
+    """Asserts on the device that all ranks have as many tokens. Later collectives would hang."""
     counts = gather_rows(torch.full((1,), tokens, device=device), group).wait()
     torch_private.assert_async(counts.eq(tokens).all(), f"{name} needs as many tokens on each rank")
 
 
 def check_even(name: str, tokens: int, group: Any, device: torch.device) -> None:
-    """Raises on all ranks unless they agree. A GPU asserts instead, unless NVTE_DEBUG is set."""
+    """Raises on all ranks if their token counts differ. A GPU asserts, unless NVTE_DEBUG is set."""
     if device.type == "cpu" or env_flag("NVTE_DEBUG"):
         counts = [count for (count,) in exchange([tokens], device, group)]
         if len(set(counts)) > 1:
@@ -53,7 +53,7 @@ def check_even(name: str, tokens: int, group: Any, device: torch.device) -> None
 
 
 def add_up(x: Tensor, group: Any, scatter: bool) -> Pending[Tensor]:
-    """The sum of every rank's x, or this rank's rows of it. x is contiguous, and is used up."""
+    """Starts an all-reduce of x in place, or a reduce-scatter of its rows. x is contiguous."""
     if scatter:
         part: Pending[Tensor] = reduce_scatter_rows(x, group)
         return part
@@ -77,7 +77,7 @@ class _Share(torch.autograd.Function):
 
 @torch.compiler.disable
 def share(x: Tensor, group: Any, joins: bool = False) -> Tensor:
-    """x, gathered if `joins`, for each rank to use in its own way; their gradients are summed."""
+    """Returns x, all-gathered if `joins`. The backward pass sums its gradient over the ranks."""
     shared: Tensor = _Share.apply(x, group, joins)
     return shared
 
@@ -85,15 +85,15 @@ def share(x: Tensor, group: Any, joins: bool = False) -> Tensor:
 class Sharding(NamedTuple):
     """The part that a rank holds of y = x w^T, where x is [M, K] and w is [N, K].
 
-    "column" splits N and "row" splits K. That leaves whole x in the first and y in the second,
-    unless `sequence` splits their M.
+    "column" splits N and "row" splits K. Every rank then holds all of x ("column") or all of y
+    ("row"), unless `sequence` splits that matrix's M.
     """
 
     mode: str | None
     group: Any
     sequence: bool
     context: tuple[Any, ...] = ()  # the groups of context parallelism, whose ranks split M further
-    same_delayed_scales: bool = False  # on all these ranks, which can then find first ones together
+    same_delayed_scales: bool = False  # on all these ranks, which then share the first amaxes
 
     @property
     def gathers_x(self) -> bool:
@@ -104,7 +104,7 @@ class Sharding(NamedTuple):
         return self.sequence and self.mode == "row"
 
     def holders(self, split_by: str) -> tuple[Any, ...]:
-        """The groups that hold the rest of x, which "row" splits, or of dy, which "column" does."""
+        """Returns the groups over which x ("row") or dy ("column") is sharded."""
         return (self.group, *self.context) if self.mode == split_by else self.context
 
     def output_tokens(self, tokens: Sequence[int], device: torch.device) -> Sequence[int]:

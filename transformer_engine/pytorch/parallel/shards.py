@@ -37,13 +37,13 @@ _ONE_FLOAT = _Region((1, 4), None)
 
 
 def row_multiple(spec: CastSpec, col: bool) -> int:
-    """Shards must meet at multiples of this, lest they cut a block."""
+    """Returns the multiple of rows at which shards must meet, so that no scaling block is cut."""
     runs_down = spec.square or col
     return max(spec.block, 1) if runs_down else 1
 
 
 def why_not(spec: CastSpec, counts: Sequence[int], col: bool = True) -> str | None:
-    """Why shards with these row counts cannot be cast apart, if so. `col`: with a column copy."""
+    """Returns why shards of these row counts cannot be cast separately, or None if they can."""
     multiple, total = row_multiple(spec, col), sum(counts)
     if all(end % multiple == 0 or end == total for end in itertools.accumulate(counts)):
         return None
@@ -78,7 +78,7 @@ def _scale_region(spec: CastSpec, rows: int, cols: int, columnwise: bool) -> _Re
 
 
 def _regions(copies: Quantized, rows: int) -> list[_Region]:
-    """One for each tensor that these copies would have with that many rows."""
+    """Returns the unpadded region of each tensor of these copies, were they `rows` high."""
     regions = []
     for copy in filter(None, copies):
         form = copy.spec, rows, copy.cols, copy.columnwise
@@ -88,7 +88,7 @@ def _regions(copies: Quantized, rows: int) -> list[_Region]:
 
 
 def _reordered(copies: Quantized, reorder: Callable[[Tensor], Tensor]) -> Quantized:
-    """With swizzled scales passed through `reorder`."""
+    """Returns the copies with `reorder` applied to their scales, if those are swizzled."""
     if not has_swizzled_scales(copies.spec):
         return copies
     row, col = (copy and copy._replace(scale=reorder(copy.scale).contiguous()) for copy in copies)
@@ -109,7 +109,7 @@ def _unpack(packed: Tensor, regions: Sequence[_Region]) -> list[Tensor]:
 
 
 def pack(copies: Quantized, counts: Sequence[int]) -> Tensor:
-    """A shard's bytes, with room for those of the largest of `counts`."""
+    """Packs a shard into one buffer, which is sized for the largest shard in `counts`."""
     first = copies.row or copies.col
     assert first is not None
     size = sum(math.prod(region.shape) for region in _regions(copies, max(counts)))
@@ -123,7 +123,7 @@ def pack(copies: Quantized, counts: Sequence[int]) -> Tensor:
 def join(
     packed: Tensor, counts: Sequence[int], spec: CastSpec, cols: int, row: bool, col: bool
 ) -> Quantized:
-    """The copies of the whole, from a row of `packed` for each shard."""
+    """Builds the whole matrix's copies from `packed`, which has one row of bytes per shard."""
     whole = empty_copies(spec, sum(counts), cols, row, col, packed.device)
     shards = [_unpack(part, _regions(whole, n)) for part, n in zip(packed, counts, strict=True)]
     regions = _regions(whole, sum(counts))
@@ -139,13 +139,13 @@ def join(
 
 
 def is_transposable(spec: CastSpec) -> bool:
-    """Whether both copies hold the same codes, so that only one need travel."""
+    """Whether both copies hold the same codes, so that only one has to be gathered."""
     same_blocks = spec.block == 0 or (spec.square and spec.layout != "folded")
     return same_blocks and not (spec.hadamard or spec.stochastic)
 
 
 def transpose(row: Operand) -> Operand:
-    """The column copy that a cast would make along with this row copy."""
+    """Derives the columnwise copy from the rowwise copy, where `is_transposable` holds."""
     spec, (codes, scales) = row.spec, layouts.load(row)
     codes = layouts.fit(codes.T, codes.shape[1], round_up(row.rows, GEMM_PADDING))
     if spec.block == 0:

@@ -25,8 +25,8 @@ from transformer_engine.pytorch.quant.interface import (
 from transformer_engine.pytorch.quant.routes import backend_for
 from transformer_engine.pytorch.runtime.operators import define, is_traced
 
-# How a Fusion crosses an operator. The amax that a delayed cast raises is no declared output: to a
-# compiler that would be state which backward changes, and which a recomputation changes twice.
+# A Fusion as operator arguments. A delayed cast's amax is not declared as mutated: the compiler
+# would then see state that the backward pass changes, and that a recomputation changes twice.
 _FUSION_SCHEMA = (
     "Tensor? mean=None, Tensor? rstd=None, Tensor? gamma=None, Tensor? beta=None, "
     "bool zero_centered=False, str? function=None, bool gated=False, float alpha=1., "
@@ -55,7 +55,7 @@ def _flatten(fusion: Fusion) -> list[Any]:
 
 
 def _unflatten(x: Tensor, given: tuple[Any, ...]) -> Fusion:
-    """With new memory for the sums. The dispatcher leaves out trailing defaults."""
+    """Rebuilds a Fusion and allocates its sums. The dispatcher omits trailing defaults."""
     flat = given + _NOTHING_FUSED[len(given) :]
     norm, activation = Norm(*flat[:5]), Activation(*flat[5:10])
     gradient, sums, scales, amaxes, index, ticket, started = flat[10:]
@@ -114,7 +114,7 @@ _QUANTIZE_DELAYED = define(
 def quantize(
     x: Tensor, spec: CastSpec, row: bool = True, col: bool = True, fusion: Fusion = NO_FUSION
 ) -> Quantized:
-    """The row copy, the column copy or both of a high-precision matrix, from one read."""
+    """Casts a high-precision matrix to a rowwise copy, a columnwise copy or both, in one read."""
     if not (row or col):
         return Quantized(None, None)
     seed = draw_seed(x.device) if spec.stochastic else None
@@ -150,7 +150,7 @@ def quantize_into(x: Tensor, copies: Quantized, fusion: Fusion = NO_FUSION) -> N
 def quantize_part(
     x: Tensor, spec: CastSpec, row: bool, col: bool, fusion: Fusion, share: Share
 ) -> Quantized:
-    """`quantize` with the maxima of the matrix that x is a part of. It has no operator."""
+    """Casts a shard with the amaxes of the whole matrix. It cannot be traced."""
     if not (row or col):
         return Quantized(None, None)
     check_extents(*x.shape)
@@ -175,7 +175,7 @@ _QUANTIZE_WITH_AMAX = define(
 
 
 def quantize_with_amax(x: Tensor, spec: CastSpec, col: bool, amax: Tensor) -> Quantized:
-    """An NVFP4 row copy, and a column copy if asked, whose amax is no less than this FP32 value."""
+    """Casts to NVFP4, rowwise and optionally columnwise, with an amax of at least `amax`."""
     x = x.detach()
     if not is_traced(x):
         return _run_with_amax(x, spec, col, amax)
@@ -205,7 +205,7 @@ _DEQUANTIZE = define(
 
 
 def dequantize(operand: Operand, dtype: torch.dtype) -> Tensor:
-    """The [rows, cols] matrix that a copy stands for."""
+    """Returns a copy's values as a [rows, cols] matrix."""
     if not is_traced(operand.data):
         return _run_dequantize(operand, dtype)
     matrix: Tensor = _DEQUANTIZE(dtype, *operators.flatten(operand))

@@ -1,4 +1,4 @@
-"""Holds a layer's casts and products on one device against the reference on the CPU."""
+"""Compares a layer's casts and GEMMs on one device with the reference on the CPU."""
 
 from __future__ import annotations
 
@@ -55,9 +55,9 @@ def _cast_both_ways(
     route: Route, x: Tensor, spec: CastSpec, device: torch.device
 ) -> tuple[Quantized, Quantized]:
     seed = torch.tensor([0x5EED_0123_4567], device="cpu") if spec.stochastic else None
-    there = None if seed is None else seed.to(device)
+    on_device = None if seed is None else seed.to(device)
     return (
-        route.backend.quantize(x.to(device), spec, True, True, there),
+        route.backend.quantize(x.to(device), spec, True, True, on_device),
         reference.quantize(x, spec, True, True, seed),
     )
 
@@ -71,7 +71,7 @@ def _draw(generator: torch.Generator, dtype: torch.dtype, *size: int) -> Tensor:
 def compare_layer(
     plan: LinearPlan, device: torch.device, shape: tuple[int, int, int], dtype: torch.dtype
 ) -> Iterator[Finding]:
-    """Forward and backward of an (M, K, N) layer, on data that uses no global generator."""
+    """Checks an (M, K, N) layer's forward and backward passes. It uses no global generator."""
     route = route_for(device, plan.x.format, plan.precision)
     plan = plan.with_layout(route.layout)
     draw = functools.partial(_draw, torch.Generator().manual_seed(0), dtype)
@@ -103,7 +103,7 @@ def compare_layer(
 def compare_fp8_instructions(
     device: torch.device, shape: tuple[int, int, int] = fp8_as_mxfp8.TRIAL_SHAPE
 ) -> fp8_as_mxfp8.Comparison:
-    """A layer's kinds of per-tensor FP8 GEMM, as plain FP8 and as MXFP8 with block scales of 1."""
+    """Times a layer's per-tensor FP8 GEMMs as plain FP8, and as MXFP8 with block scales of 1."""
     generator, (m, k, n) = torch.Generator(device).manual_seed(0), shape
 
     def operand(rows: int, element: str) -> Operand:
@@ -132,15 +132,15 @@ def compare_fp8_instructions(
 def compare_weight_only(
     spec: CastSpec, device: torch.device, dtype: torch.dtype
 ) -> Iterator[Finding]:
-    """Each of the weight-only kernels, on a weight with ragged last tiles."""
+    """Checks each weight-only kernel, on a weight with ragged last tiles."""
     draw = functools.partial(_draw, torch.Generator().manual_seed(0), dtype)
     n, k = 150, 1056
     w, bias = reference.quantize(draw(n, k), spec, True, False, None).row, draw(n)
     assert w is not None
     values = reference.dequantize(w, torch.float32).double()
-    there = operand_from([x.to(device) for x in w.tensors()], spec, False, n, k)
+    on_device = operand_from([x.to(device) for x in w.tensors()], spec, False, n, k)
     for m in (1, 13, 32, 50):
         x, out = draw(m, k), torch.full((m, n), torch.nan, dtype=dtype, device=device)
-        weight_only.multiply(x.to(device), there, bias.to(device), out)
+        weight_only.multiply(x.to(device), on_device, bias.to(device), out)
         error = relative_error(out, x.double() @ values.T + bias)
         yield Finding(f"{m} rows", error, error <= TOLERANCE)

@@ -41,14 +41,14 @@ _LAYERS = (((200, 160, 288), torch.bfloat16), ((75, 100, 37), torch.float32))
 _REPORT = "please report the output of `python -m transformer_engine info --json`."
 
 
-def _unrun_card(device: torch.device, what: str) -> str | None:
-    """The card's name if it needs the check, which can then run."""
+def _untested_arch(device: torch.device, what: str) -> str | None:
+    """Returns the GPU's architecture, such as "SM120", if it needs the check; else None."""
     capability = facts_of(index_of(device)).compute_capability
     if capability in RUN_BY_US:
         return None
     if torch_context.is_capturing(device):
         raise RuntimeError(
-            f"the first {what} product on SM{capability} checks itself against the reference, "
+            f"the first {what} GEMM on SM{capability} checks itself against the reference, "
             "which cannot be captured; run one step before capturing a CUDA graph"
         )
     return f"SM{capability}"
@@ -57,7 +57,7 @@ def _unrun_card(device: torch.device, what: str) -> str | None:
 @functools.cache
 def _check(device: torch.device, format: str, precision: str) -> Route:
     route = route_for(device, format, precision)
-    if route.backend.NAME != native.NAME or not (card := _unrun_card(device, format)):
+    if route.backend.NAME != native.NAME or not (arch := _untested_arch(device, format)):
         return route
 
     failed = []
@@ -69,13 +69,13 @@ def _check(device: torch.device, format: str, precision: str) -> Route:
         if format == "fp8" and route.path == "native" and device.type == "cuda":
             fp8_as_mxfp8.decide(index_of(device), lambda: compare_fp8_instructions(device))
         return route
-    only_products = not any(what.startswith("cast") for what in failed)
+    only_gemms = not any(what.startswith("cast") for what in failed)
     way_out = "NVTE_BACKEND=reference for plain PyTorch"
-    if only_products and route.path != "decoded":
+    if only_gemms and route.path != "decoded":
         switch = "MATMUL_PRECISION=exact" if format == "fp8" else "DISABLE_NATIVE_BLOCK_SCALING=1"
-        way_out = f"NVTE_{switch} for the decoded product"
+        way_out = f"NVTE_{switch} for the decoded GEMM"
     raise RuntimeError(
-        f"the {route.path} {format} path on {card} disagrees with the reference in: "
+        f"the {route.path} {format} path on {arch} disagrees with the reference in: "
         f"{', '.join(dict.fromkeys(failed))}. Set {way_out}, which has the same "
         f"numerics, and {_REPORT}"
     )
@@ -83,26 +83,26 @@ def _check(device: torch.device, format: str, precision: str) -> Route:
 
 @functools.cache
 def checked_backend(device: torch.device, spec: CastSpec, precision: str) -> Backend:
-    """The back end for products with this cast. Raises for as long as its check fails."""
+    """Returns the back end for GEMMs in this format. Raises, on every call, if its check fails."""
     return _check(device, spec.format, precision).backend
 
 
 @functools.cache
 def check_weight_only(device: torch.device, spec: CastSpec, dtype: torch.dtype) -> None:
-    """Raises for as long as the weight-only kernels are wrong on this card."""
-    if not (card := _unrun_card(device, "weight-only")):
+    """Raises, on every call, if the weight-only kernels are wrong on this GPU."""
+    if not (arch := _untested_arch(device, "weight-only")):
         return
     with torch.device("cpu"):
         failed = [f.what for f in compare_weight_only(spec, device, dtype) if not f.passed]
     if failed:
         raise RuntimeError(
-            f"the weight-only {spec.format} product on {card} disagrees with the reference for "
+            f"the weight-only {spec.format} GEMM on {arch} disagrees with the reference for "
             f"{', '.join(failed)}. Set NVTE_BACKEND=reference for plain PyTorch, and {_REPORT}"
         )
 
 
 def forget_checks() -> None:
-    """Makes the next product check again."""
+    """Makes the next GEMM check again."""
     fp8_as_mxfp8.forget()
     _check.cache_clear()
     checked_backend.cache_clear()

@@ -1,4 +1,4 @@
-"""gemm: the lines of one operand times the lines of another."""
+"""gemm: a b^T of two quantized operands, whose lines both run along the reduction dimension."""
 
 from __future__ import annotations
 

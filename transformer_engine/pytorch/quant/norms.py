@@ -1,4 +1,4 @@
-"""A norm's statistics and its gradients. A fused cast applies it."""
+"""A norm's statistics and gradients. The normalization itself is fused into a cast."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def _empty_statistics(x: Tensor, gamma: Tensor, epsilon: float, centred: bool) -
 
 
 def _statistics(x: Tensor, gamma: Tensor, epsilon: float, centred: bool) -> list[Tensor]:
-    """rstd and, if centred, the mean."""
+    """Returns rstd and, for LayerNorm (`centred`), the mean."""
     found = _empty_statistics(x, gamma, epsilon, centred)
     norm = Norm(found[1] if centred else None, found[0], gamma, None, False)
     backend_for(x.device).norm_statistics(x, epsilon, norm)
@@ -49,12 +49,12 @@ def norm_of(
     centred: bool,
     zero_centered: bool,
 ) -> Norm:
-    """The norm of the rows of x. gamma and beta are contiguous."""
+    """Computes the statistics of x's rows, for a fused cast. gamma and beta are contiguous."""
     found = (_STATISTICS if is_traced(x) else _statistics)(x, gamma, epsilon, centred)
     return Norm(found[1] if centred else None, found[0], gamma, beta, zero_centered)
 
 
 def norm_backward(dy: Tensor, x: Tensor, norm: Norm) -> tuple[Tensor, Tensor, Tensor | None]:
-    """dx, dgamma and dbeta. dy has x's dtype."""
+    """Returns dx, dgamma and dbeta. dy has x's dtype."""
     found = (_BACKWARD if is_traced(dy) else _backward)(dy, x, *norm)
     return found[0], found[1], None if norm.beta is None else found[2]

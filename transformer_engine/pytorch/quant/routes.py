@@ -1,4 +1,4 @@
-"""Chooses the back end for a device, and the form in which a layer casts for it."""
+"""Chooses the back end for a device, and the layout that a layer's casts write for it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _BACKENDS: tuple[Backend, ...] = (native, reference)
 
 
 class Route(NamedTuple):
-    """How products run for one device, format and precision."""
+    """How GEMMs run for one device, format and precision."""
 
     backend: Backend
     path: str

@@ -40,7 +40,7 @@ class Pinned:
         self.follow_scales()
 
     def follow_scales(self) -> bool:
-        """Makes the layers that run next keep their scales. False if that was so already."""
+        """Makes later layers snapshot their delayed scales. Returns False if they already do."""
         scope = STATE.scope
         if scope.replay is not None:
             return False
@@ -84,7 +84,7 @@ class Pinned:
 
 
 def _pin_reentrant() -> None:
-    """Such a checkpoint, PyTorch's or not, is an autograd function whose forward is running."""
+    """Pins reentrant checkpoints: any autograd function whose forward is running may be one."""
     for pinned, is_new in running_functions(Pinned):
         if not (is_new or pinned.follow_scales()):
             return
@@ -109,7 +109,7 @@ def _checkpoint_behind(pack_hook: Any) -> Any:
 
 
 def _pin_non_reentrant() -> None:
-    """Such a checkpoint is a pair of saved-tensor hooks, on a stack that shows only its top."""
+    """Pins non-reentrant checkpoints. Each is on the saved-tensor hook stack, read by popping."""
     lifted = []
     try:
         while (hooks := torch_private.top_saved_tensors_hooks(True)) is not None:
@@ -145,7 +145,7 @@ _THIS_MODULE = sys.modules[__name__]
 
 
 def pin_checkpoints() -> None:
-    """Call this before reading or changing the setting."""
+    """Pins the setting to the enclosing checkpoints. Call it before reading or changing that."""
     if not torch.compiler.is_compiling():
         _pin()
     # Compiled code runs no Python of ours, but its guards read this attribute before every call.

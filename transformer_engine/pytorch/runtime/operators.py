@@ -20,7 +20,7 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether its memory holds its values."""
+    """Whether the tensor has its values in memory, unlike a subclass or a meta tensor."""
     return type(tensor) in _PLAIN_TYPES and not tensor.is_meta
 
 

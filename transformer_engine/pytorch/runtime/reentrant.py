@@ -25,7 +25,7 @@ _WAITING = "<transformer_engine>"
 
 
 def _among_arguments(frame: FrameType, kind: type) -> Any:
-    """A decorator's wrapper has the context in its `*args`."""
+    """Finds the context among a frame's variables. A decorator's wrapper has it in `*args`."""
     for value in frame.f_locals.values():
         first = value[0] if type(value) is tuple and value else value
         if type(first) is kind:
@@ -34,7 +34,7 @@ def _among_arguments(frame: FrameType, kind: type) -> Any:
 
 
 def _among_new_objects(kind: type) -> Any:
-    """For a forward that has dropped its context, or whose compiled code has not started yet."""
+    """Finds the context through `gc`, if forward dropped it or its compiled code has not begun."""
     for generation in range(3):
         running = []
         for node in gc.get_objects(generation):
@@ -48,7 +48,7 @@ def _among_new_objects(kind: type) -> Any:
 
 
 def _watch_setup_context(function: Any) -> None:
-    """Wraps it once, so that it hands the context to whatever waits for it."""
+    """Wraps the function's `setup_context` once, to hand the context to the value that waits."""
     own = function.setup_context
     if hasattr(own, "_hands_over_context"):
         return
@@ -66,7 +66,7 @@ def _watch_setup_context(function: Any) -> None:
 
 
 def running_functions(make: Callable[[], Any]) -> Iterator[tuple[Any, bool]]:
-    """(A value for each function, whether it is new), from the innermost outwards.
+    """Yields (value, whether it is new) for each running function, from the innermost outwards.
 
     The value comes from `make`, once in each call of the function. Its `attach` is called with the
     function's context before `apply` returns.

@@ -29,9 +29,9 @@ class Setting(NamedTuple):
     scale_update: ScaleUpdate | None = None  # under delayed scaling, enabled or calibrating
     calibrating: bool = False
     group: Any = None  # over which amaxes are reduced
-    graph: bool = False  # leaving it updates no scales, as when a graph is being made
-    traced: bool = False  # it was entered in compiled code
-    attention: str = "none"  # its quantization
+    graph: bool = False  # leaving the autocast updates no scales, as in CUDA graph capture
+    traced: bool = False  # the autocast was entered in compiled code
+    attention: str = "none"  # how attention is quantized
 
 
 class PendingScales:
@@ -93,7 +93,7 @@ class ThreadState:
         return scope
 
     def leave(self, scope: Scope) -> None:
-        """Generators may leave in any order, so the innermost scope that is open takes over."""
+        """Closes `scope`. Generators may leave in any order, so the innermost open one is next."""
         scope.left = True
         current = self.scope
         while current.left and current.outer is not None:

@@ -24,7 +24,7 @@ _KEY = "transformer_engine.scope"
 
 @functools.cache
 def _stash_takes_a_reference() -> bool:
-    """In PyTorch 2.8 it takes none, yet releases one later, which frees an object in use."""
+    """PyTorch 2.8's store takes no reference yet releases one later, freeing an object in use."""
     probe = object()
     before = sys.getrefcount(probe)
     torch_private.stash_obj_in_tls(_KEY, probe)

@@ -133,7 +133,7 @@ class Float8CurrentScalingQuantizer(Quantizer):
 
 
 def with_scale_rule(spec: CastSpec, quantizer: Any) -> CastSpec:
-    """With the options that all quantizers to computed FP32 scales have."""
+    """Returns `spec` with the options of a quantizer that computes FP32 scales."""
     return spec._replace(
         element=element_of("fp8_dtype", quantizer.dtype, ("e4m3", "e5m2")),
         power_of_two=bool(quantizer.force_pow_2_scales),

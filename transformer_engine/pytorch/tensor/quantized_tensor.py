@@ -94,7 +94,7 @@ class QuantizedTensor(QuantizedTensorStorage, StandIn):  # type: ignore[misc]
         change: Callable[[Tensor], Tensor],
         shape: Sequence[int] | None = None,
     ) -> QuantizedTensor:
-        """A tensor of the same class around change(t) for each stored tensor t."""
+        """Returns a tensor of the same class that stores change(t) for each stored tensor t."""
         held = {name: change(tensor) for name, tensor in self._held().items()}
         copies = copies_from(held, self._spec, self._shape)
         made: QuantizedTensor = self.from_copies(
@@ -117,7 +117,7 @@ class QuantizedTensor(QuantizedTensorStorage, StandIn):  # type: ignore[misc]
         self._overwrite(values.expand(self._shape))
 
     def _keep_quantized(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-        """The result of an operation that needs no values, or None."""
+        """Runs an operation that needs no dequantization. Returns None for any other."""
         if func in (aten.detach.default, aten.alias.default):
             return self._map(lambda tensor: tensor)
         if func is aten.as_strided.default:  # as FSDP does to a weight that it has gathered

@@ -76,7 +76,7 @@ class Quantizer(abc.ABC):
         return spec.with_layout("gemm") if self.optimize_for_gemm else spec
 
     def _fusion(self, device: torch.device) -> quant.Fusion:
-        """What a cast on that device needs besides the spec."""
+        """Returns the extra arguments of a cast on `device`, such as a delayed scale."""
         return quant.NO_FUSION
 
     def _amax_groups(self) -> list[Any]:
@@ -105,7 +105,7 @@ class Quantizer(abc.ABC):
     def copy(self) -> Quantizer:
         return copy.copy(self)
 
-    @torch.compiler.disable  # it cannot trace the making of these tensors
+    @torch.compiler.disable  # the compiler cannot trace the construction of these subclasses
     def _cast(self, values: Tensor, dtype: torch.dtype, groups: list[Any]) -> Any:
         check_wide_dtype("dtype", dtype)
         copies = self._copies(values, self.rowwise_usage, self.columnwise_usage, groups)

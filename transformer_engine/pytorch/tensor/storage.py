@@ -31,7 +31,7 @@ def check_wide_dtype(name: str, dtype: object) -> None:
 
 
 def copies_from(held: dict[str, Any], spec: CastSpec, shape: Sequence[int]) -> Quantized:
-    """The copies whose tensors are given under the names of FIELDS."""
+    """Builds the copies from a dict of tensors that is keyed by the names in FIELDS."""
 
     def copy(columnwise: bool) -> Operand | None:
         data, scale, amax = FIELDS[columnwise]
@@ -126,11 +126,11 @@ class QuantizedTensorStorage:
         source = row or col
         assert source is not None
         matrix = quant.dequantize(source, dtype)
-        # Not a view, which autograd would forbid its callers to write to.
+        # Detached, since autograd forbids writing to a view that a function returns.
         return matrix.view(self._shape).detach()
 
     def _cast_alike(self, values: Tensor) -> Quantized:
-        """`values` in this format, with the copies that are held."""
+        """Casts `values` to this tensor's format, making the same copies as it holds."""
         matrix = values.reshape(as_matrix_shape(values.shape))
         row, col = self.get_usages().values()
         return quant.quantize(matrix, self._spec, row, col)

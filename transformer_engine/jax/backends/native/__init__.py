@@ -5,15 +5,15 @@ from __future__ import annotations
 from functools import partial
 
 from transformer_engine.jax.backends.interface import Backend
-from transformer_engine.jax.backends.native import attention, casts, products
+from transformer_engine.jax.backends.native import attention, casts, gemms
 
 
 def backend_on(index: int) -> Backend:
-    """For the host, or for GPUs like the one with this index."""
+    """Returns the back end for the host, or for GPUs of the same kind as GPU `index`."""
     return Backend(
         partial(casts.quantize, index),
         partial(casts.dequantize, index),
-        partial(products.gemm, index),
+        partial(gemms.gemm, index),
         partial(attention.why_not, index),
         partial(attention.forward, index),
         partial(attention.backward, index),

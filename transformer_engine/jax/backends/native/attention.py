@@ -84,7 +84,7 @@ def _tensors_fields(call: Call, problem: Attention, out: AttnRows, lse: int) -> 
 
 
 def _sequences_per_pass(problem: Attention) -> int | None:
-    """None if one pass takes all. Rows with room for a sequence at every token take several."""
+    """Returns how many of a row's sequences one kernel launch takes; None if it takes all."""
     starts, tokens = problem.sequences.starts_q, problem.q.shape[1]
     size = max(tokens // _TOKENS_PER_SEQUENCE, _FEWEST_SEQUENCES)
     return size if starts is not None and starts.shape[1] >= max(tokens, size + 1) else None
@@ -122,7 +122,7 @@ def _in_passes(
 
 
 def why_not(index: int, problem: Attention, backward: bool) -> str | None:
-    """Some head sizes have a forward kernel alone."""
+    """Returns why the core refuses this pass, or None. Some head sizes have no backward kernel."""
     if (size := _sequences_per_pass(problem)) is not None:
         problem = _pass_of(problem, size, 0)
     try:

@@ -29,7 +29,7 @@ CORE_DTYPES = {
 
 
 class _Kind(enum.IntEnum):
-    """Word::Kind."""
+    """Mirrors Word::Kind in csrc/."""
 
     INTEGER, FLOAT, NONE, TUPLE, ARGUMENT, RESULT, WORKSPACE, DEVICE, STREAM = range(9)
 
@@ -89,7 +89,7 @@ class Call:
         return _Late(_Kind.ARGUMENT, len(self._arguments) - 1)
 
     def writes(self, shape: tuple[int, ...], dtype: DTypeLike, start: Array | None = None) -> int:
-        """A result, which holds `start` at first if that is given."""
+        """Declares a result and returns its address. `start` is the result's initial value."""
         if start is not None:
             self._aliases[len(self._arguments)] = len(self._results)
             self._arguments.append(start)
@@ -97,7 +97,7 @@ class Call:
         return _Late(_Kind.RESULT, len(self._results) - 1)
 
     def workspace(self, size: int) -> int:
-        """A result to ignore."""
+        """Declares `size` bytes of scratch memory, as a result that the caller ignores."""
         self.writes((size + WORKSPACE_ALIGNMENT,), jnp.uint8)
         return _Late(_Kind.WORKSPACE, len(self._results) - 1)
 

@@ -49,7 +49,7 @@ def _cast(
     passes: int,
     maxima: dict[bool, Array],
 ) -> tuple[list[Operand], Array, Array | None]:
-    """The copies, the amax of per-tensor FP8 and the sums. A second pass takes copies' maxima."""
+    """Returns the copies, per-tensor FP8's amax and the sums. A second pass is given the amaxes."""
     call, (rows, cols) = Call(index), x.shape
     fields = {}
     for columnwise in copies:

@@ -5,12 +5,12 @@ numbers to zero, and its GPUs may divide to within a last place.
 """
 
 from transformer_engine.jax.backends.interface import Backend
-from transformer_engine.jax.backends.reference import attention, casts, products
+from transformer_engine.jax.backends.reference import attention, casts, gemms
 
 REFERENCE = Backend(
     casts.quantize,
     casts.dequantize,
-    products.gemm,
+    gemms.gemm,
     lambda problem, backward: None,
     attention.forward,
     attention.backward,

@@ -14,16 +14,16 @@ from transformer_engine.jax.backends.interface import Attention
 
 
 class Extras(NamedTuple):
-    """What the core's attention lacks. The first two broadcast to [batch, heads, queries, keys]."""
+    """Options that the core lacks. The first two broadcast to [batch, heads, queries, keys]."""
 
     bias: Array | None = None  # is added to the scaled scores
     hidden: Array | None = None
     sink: Array | None = None  # [heads]: a score for a key whose value is zero
-    dropout: Callable[[Array], Array] | None = None  # of the weights
+    dropout: Callable[[Array], Array] | None = None  # applied to the probabilities
 
 
 class _Places(NamedTuple):
-    """Of each token, [1 or batch, tokens]."""
+    """Each token's place in its sequence. The arrays are [1 or batch, tokens]."""
 
     sequence: Array
     offset: Array
@@ -42,7 +42,7 @@ def _places(tokens: int, lengths: Array | None, starts: Array | None) -> _Places
 
 
 def _visible(problem: Attention, queries: _Places, keys: _Places) -> Array:
-    """[1 or batch, 1, queries, keys]."""
+    """Returns which keys each query sees, as [1 or batch, 1, queries, keys]."""
     q = _Places(*(x[:, None, :, None] for x in queries))
     k = _Places(*(x[:, None, None, :] for x in keys))
     left, right, bottom_right = problem.band
@@ -108,24 +108,25 @@ def forward(problem: Attention, extras: Extras | None = None) -> list[Array]:
         q, k, v = (_finite_part(x) for x in (q, k, v))
     k, v = (x.repeat(q.shape[2] // x.shape[2], axis=2) for x in (k, v))
 
-    wide = jnp.promote_types(q.dtype, jnp.float32)
-    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=wide) * scale
+    acc_dtype = jnp.promote_types(q.dtype, jnp.float32)
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=acc_dtype) * scale
     if bias is not None:
-        scores += bias.astype(wide)
+        scores += bias.astype(acc_dtype)
     seen = _visible(problem, queries, keys)
     scores = jnp.where(seen if hidden is None else seen & ~hidden, scores, -jnp.inf)
-    sink = jnp.array(-jnp.inf, wide) if sink is None else sink.astype(wide)[None, :, None, None]
+    sink = jnp.full(1, -jnp.inf) if sink is None else sink
+    sink = sink.astype(acc_dtype)[None, :, None, None]
 
     top = jnp.maximum(scores.max(-1, keepdims=True, initial=-jnp.inf), sink)
     top = jax.lax.stop_gradient(jnp.where(top == -jnp.inf, 0, top))
-    weights = jnp.exp(scores - top)
-    total = weights.sum(-1, keepdims=True) + jnp.exp(sink - top)
-    weights /= jnp.where(total == 0, 1, total)  # a row that sees no key gives 0
+    probs = jnp.exp(scores - top)
+    total = probs.sum(-1, keepdims=True) + jnp.exp(sink - top)
+    probs /= jnp.where(total == 0, 1, total)  # a row that sees no key gives 0
     if starts_q is not None:  # a row whose scores overflow is NaN throughout
-        weights = jnp.where(seen, weights, 0)
+        probs = jnp.where(seen, probs, 0)
     if dropout is not None:
-        weights = dropout(weights)
-    out = jnp.einsum("bhqk,bkhd->bqhd", weights.astype(v.dtype), v, preferred_element_type=wide)
+        probs = dropout(probs)
+    out = jnp.einsum("bhqk,bkhd->bqhd", probs.astype(v.dtype), v, preferred_element_type=acc_dtype)
     if starts_q is not None:
         out = _with_finite_gradient(out) + spoiled[..., None, None]
     return [out.astype(q.dtype), (top + jnp.log(total))[..., 0]]

@@ -1,4 +1,4 @@
-"""The casts. Every product and quotient is one FP32 operation, in the order written."""
+"""The casts. Each multiplication and division is one FP32 operation, in the order written."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _FLOAT_MAX = np.finfo(np.float32).max
 
 
 def _divide(numerator: float, denominator: Array) -> Array:
-    # XLA would merge this with the quotients and products around it, which rounds differently.
+    # XLA would merge this with the arithmetic around it, which rounds differently.
     quotient: Array = lax.optimization_barrier(numerator / lax.optimization_barrier(denominator))
     return quotient
 
@@ -34,7 +34,7 @@ def _magnitudes(values: Array) -> Array:
 
 
 def _largest(magnitudes: Array, share: Share) -> Array:
-    """[1]. As integers, NaN is above infinity on every device."""
+    """Returns the amax, with shape [1]. Comparing bits keeps a NaN on every device."""
     return share(magnitudes.view(jnp.int32).max(initial=0)[None].view(jnp.float32))
 
 
@@ -112,7 +112,7 @@ def quantize(
     sums: bool,
     share: Share | None,
 ) -> tuple[list[Operand], Array | None]:
-    """A copy for each entry of `copies`, which says whether it is columnwise; and column sums.
+    """Returns a copy for each entry of `copies` (true for columnwise), and the column sums.
 
     The sums are FP32. The seed of stochastic rounding is two uint32.
     """
@@ -120,8 +120,8 @@ def quantize(
     rows, cols = x.shape
     padding = max(GEMM_PADDING, spec.block)
     # Without the barrier, XLA may skip the rounding of x to its own type.
-    wide = lax.optimization_barrier(x).astype(jnp.float32)
-    padded = layouts.fit(wide, round_up(rows, padding), round_up(cols, padding))
+    x32 = lax.optimization_barrier(x).astype(jnp.float32)
+    padded = layouts.fit(x32, round_up(rows, padding), round_up(cols, padding))
     made = []
     for columnwise in copies:
         lines = padded.T if columnwise else padded
@@ -133,7 +133,7 @@ def quantize(
             codes, scales, *amax = _fp8(lines, spec, x.dtype, share)
         stored = layouts.store(codes, scales, spec, columnwise, rows, cols)
         made.append(Operand(spec, columnwise, rows, cols, *stored, *amax))
-    return made, wide.sum(0) if sums else None
+    return made, x32.sum(0) if sums else None
 
 
 def read(operand: Operand) -> tuple[Array, Array]:

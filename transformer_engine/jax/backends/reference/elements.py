@@ -13,7 +13,7 @@ _FP8_DTYPES = {"e4m3": jnp.float8_e4m3fn, "e5m2": jnp.float8_e5m2}
 
 
 def encode(x: Array, element: str, random_bytes: Array | None = None) -> Array:
-    """Nearest with ties to even, saturating.
+    """Encodes x, rounding to nearest with ties to even, and saturating.
 
     With random bytes it rounds up when a byte and the distance from the code below reach a step.
     """

@@ -43,7 +43,7 @@ def _halves(x: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:
 
 
 def apply(x: Tensor, activation: Activation) -> Tensor:
-    """Along the last axis, in x's dtype. Autograd can follow it."""
+    """Applies the activation along the last axis, in x's dtype. It is differentiable."""
     if not activation.gated:
         return _function(x, activation)
     gate, up = _halves(x, activation)

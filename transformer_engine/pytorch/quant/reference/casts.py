@@ -1,4 +1,4 @@
-"""The casts. Every product and quotient is one FP32 operation, in the order written."""
+"""The casts. Each multiplication and division is one FP32 operation, in the order written."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _FLOAT_MAX = torch.finfo(torch.float32).max
 
 
 def _divide(numerator: float, denominator: Tensor) -> Tensor:
-    # PyTorch evaluates `number / tensor` as a reciprocal and a product, which rounds twice.
+    # PyTorch evaluates `number / tensor` as a reciprocal and a multiplication, which rounds twice.
     return torch.full_like(denominator, numerator) / denominator
 
 
@@ -44,7 +44,7 @@ def _magnitudes(values: Tensor) -> Tensor:
 
 
 def largest(values: Tensor) -> Tensor:
-    """The maximum of non-negative values along the last axis, which stays; 0 if there are none."""
+    """Returns the maximum of magnitudes along the last axis, with keepdim; 0 if it is empty."""
     return torch.nn.functional.pad(values, (0, 1)).amax(-1, keepdim=True)
 
 
@@ -158,7 +158,7 @@ def _quantize_copy(
 
 
 def produce(x: Tensor, fusion: Fusion) -> Tensor:
-    """What a fused cast quantizes."""
+    """Applies the fusion's prologue (a norm, an activation or its gradient) to x."""
     if fusion.norm is not None:
         return norms.apply(x, fusion.norm).to(x.dtype)
     if fusion.activation is None:
@@ -200,7 +200,7 @@ def quantize_into(
         return
     made = quantize(x, copies.spec, copies.row is not None, copies.col is not None, seed, fusion)
     for target, source in zip(copies.tensors(), made.tensors(), strict=True):
-        target.data.copy_(source)  # as the core's write, unseen by autograd
+        target.data.copy_(source)  # hidden from autograd, like the core's writes
 
 
 def read(operand: Operand) -> tuple[Tensor, Tensor]:

@@ -21,7 +21,7 @@ def _with_e2m1_sign(code: Tensor, x: Tensor) -> Tensor:
 
 
 def encode(x: Tensor, element: str) -> Tensor:
-    """Nearest with ties to even, saturating. NaN gives 0x7F, or +6 in E2M1."""
+    """Encodes x, rounding to nearest even and saturating. NaN gives 0x7F, or +6 in E2M1."""
     if element != "e2m1":
         clamped = x.clamp(-LARGEST[element], LARGEST[element])
         return clamped.to(_FP8_DTYPES[element]).view(torch.uint8).masked_fill(x.isnan(), 0x7F)

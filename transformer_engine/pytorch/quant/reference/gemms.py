@@ -1,4 +1,4 @@
-"""Products of quantized operands, and the operands that each path multiplies."""
+"""GEMMs of quantized operands, and the operands that each path multiplies."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def decode(operand: Operand, path: str = "decoded") -> Tensor:
 
 
 def tensor_scale(a: Operand, b: Operand, alpha: float) -> Tensor | float:
-    """What the product of decoded operands is multiplied by."""
+    """Returns the per-tensor factor by which a GEMM of the decoded operands is scaled."""
     if a.spec.block == 0:
         return b.scale * alpha * a.scale
     if a.amax is None or b.amax is None:

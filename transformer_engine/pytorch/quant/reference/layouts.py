@@ -1,4 +1,4 @@
-"""Between a copy's stored bytes and its codes and scales laid out line by line."""
+"""Converts between a copy's stored bytes and its codes and scales laid out line by line."""
 
 from __future__ import annotations
 

@@ -11,12 +11,12 @@ from transformer_engine.pytorch.quant.interface import AmaxHistory
 
 
 def amax_of(past: Tensor, most_recent: bool) -> Tensor:
-    """Skips earlier steps that overflowed, which would freeze the scale until they drop out."""
+    """Returns each history's amax. It skips earlier overflows, which would freeze the scale."""
     return past[:, 0] if most_recent else past.nan_to_num(posinf=0).amax(1).maximum(past[:, 0])
 
 
 def scale_for(amax: Tensor, scale: Tensor, target: float) -> Tensor:
-    # `number / tensor` would be a reciprocal and a product, which rounds twice.
+    # `number / tensor` would be a reciprocal and a multiplication, which rounds twice.
     quotient = torch.full_like(amax, target) / amax
     return torch.where(amax < torch.inf, quotient.clamp(max=torch.finfo(torch.float32).max), scale)
 

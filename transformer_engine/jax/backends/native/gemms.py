@@ -1,4 +1,4 @@
-"""The core's products."""
+"""The core's GEMMs."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from transformer_engine.common.plan import PRECISIONS
 from transformer_engine.jax.backends.interface import Operand
 from transformer_engine.jax.backends.native.call import Call
 from transformer_engine.jax.backends.native.casts import decode, reads_operand
-from transformer_engine.jax.backends.reference.products import multiply, tensor_scale
+from transformer_engine.jax.backends.reference.gemms import multiply, tensor_scale
 
 if TYPE_CHECKING:
     from transformer_engine.common._core import GemmCall

@@ -1,4 +1,4 @@
-"""One product y = x w + b, forward and backward: three casts and three products.
+"""A linear layer y = x w + b, forward and backward: three casts and three GEMMs.
 
 x is [M, K], w is [K, N], and y and dy are [M, N]. Each letter is a Side of one or more axes.
 """
@@ -20,8 +20,8 @@ from transformer_engine.jax.kernels import Copy, Side, gemm, quantize, side_of, 
 Seeds = tuple[Array | None, Array | None, Array | None]  # of the casts of x, w and dy
 
 
-class Product(NamedTuple):
-    """All about it but its arrays."""
+class LinearArgs(NamedTuple):
+    """The static arguments of `linear`: its plan and the axes of M, K and N."""
 
     plan: LinearPlan
     m: Side
@@ -32,23 +32,29 @@ class Product(NamedTuple):
     @staticmethod
     def of_shapes(
         plan: LinearPlan, m: Sequence[int], k: Sequence[int], n: Sequence[int]
-    ) -> Product:
+    ) -> LinearArgs:
         tile = max(tile_of(spec) for spec in (plan.x, plan.w, plan.dy))
-        return Product(plan, side_of("m", m, tile), side_of("k", k, tile), side_of("n", n, tile))
+        return LinearArgs(plan, side_of("m", m, tile), side_of("k", k, tile), side_of("n", n, tile))
 
 
 @jax.tree_util.register_static
 class _Dtypes(tuple[Any, Any]):
-    """Of the gradients of w and of the bias, or None for one that is not wanted."""
+    """The dtypes of dw and of the bias gradient; None for a gradient that is not needed."""
 
 
-_Kept = tuple[Copy | None, Copy | None, Array | None, _Dtypes]
+_Saved = tuple[Copy | None, Copy | None, Array | None, _Dtypes]
 
 
 def _forward(
-    of: Product, x: Array, w: Array, bias: Array | None, seeds: Seeds, keep_x: bool, keep_w: bool
+    args: LinearArgs,
+    x: Array,
+    w: Array,
+    bias: Array | None,
+    seeds: Seeds,
+    keep_x: bool,
+    keep_w: bool,
 ) -> tuple[Array, Copy | None, Copy | None]:
-    plan, m, k, n, _ = of
+    plan, m, k, n, _ = args
     x_row, x_col, _ = quantize(x, (m, k), plan.x, True, keep_x, seeds[0])
     w_row, w_col, _ = quantize(w, (k, n), plan.w, keep_w, True, seeds[1])
     assert x_row is not None and w_col is not None
@@ -57,30 +63,34 @@ def _forward(
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def product(of: Product, x: Array, w: Array, bias: Array | None, seeds: Seeds) -> Array:
-    """y, in x's dtype."""
-    return _forward(of, x, w, bias, seeds, False, False)[0]
+def linear(args: LinearArgs, x: Array, w: Array, bias: Array | None, seeds: Seeds) -> Array:
+    """Returns y in x's dtype."""
+    return _forward(args, x, w, bias, seeds, False, False)[0]
 
 
-def _forward_and_keep(
-    of: Product, x: CustomVJPPrimal, w: CustomVJPPrimal, bias: CustomVJPPrimal | None, seeds: Any
-) -> tuple[Array, _Kept]:
-    """Keeps only the copies that some gradient needs."""
+def _forward_and_save(
+    args: LinearArgs,
+    x: CustomVJPPrimal,
+    w: CustomVJPPrimal,
+    bias: CustomVJPPrimal | None,
+    seeds: Any,
+) -> tuple[Array, _Saved]:
+    """Runs the forward pass, and saves only the quantized copies that a gradient needs."""
     bias_value, seeds = custom_vjp_primal_tree_values((bias, seeds))
-    y, *copies = _forward(of, x.value, w.value, bias_value, seeds, w.perturbed, x.perturbed)
-    if of.checkpoint_name is not None:
-        copies = jax.tree.map(partial(checkpoint_name, name=of.checkpoint_name), copies)
+    y, *copies = _forward(args, x.value, w.value, bias_value, seeds, w.perturbed, x.perturbed)
+    if args.checkpoint_name is not None:
+        copies = jax.tree.map(partial(checkpoint_name, name=args.checkpoint_name), copies)
     dtypes = _Dtypes(each.value.dtype if each and each.perturbed else None for each in (w, bias))
     return y, (copies[0], copies[1], seeds[2], dtypes)
 
 
-def _backward(of: Product, kept: _Kept, dy: Array) -> tuple[Array | None, ...]:
-    plan, m, _, n, _ = of
-    x_col, w_row, seed, (w_dtype, bias_dtype) = kept
+def _backward(args: LinearArgs, saved: _Saved, dy: Array) -> tuple[Array | None, ...]:
+    plan, m, _, n, _ = args
+    x_col, w_row, seed, (w_dtype, bias_dtype) = saved
     dx = dw = None
     if isinstance(dy, SymbolicZero):
         return None, None, None, None
-    by_row = w_row is not None or x_col is None  # the sums come with a cast
+    by_row = w_row is not None or x_col is None  # a cast must run, since it sums the bias gradient
     dy_row, dy_col, sums = quantize(
         dy, (m, n), plan.dy, by_row, x_col is not None, seed, bias_dtype is not None
     )
@@ -91,4 +101,4 @@ def _backward(of: Product, kept: _Kept, dy: Array) -> tuple[Array | None, ...]:
     return dx, dw, None if sums is None else sums.astype(bias_dtype), None
 
 
-product.defvjp(_forward_and_keep, _backward, symbolic_zeros=True)
+linear.defvjp(_forward_and_save, _backward, symbolic_zeros=True)

@@ -1,4 +1,4 @@
-"""gemm: the lines of one copy times the lines of another."""
+"""gemm: a b^T of two quantized copies, whose lines both run along the reduction dimension."""
 
 from __future__ import annotations
 
@@ -52,5 +52,5 @@ class _Gemm:
 
 
 def gemm(a: Copy, b: Copy, dtype: DTypeLike, precision: str, bias: Array | None = None) -> Array:
-    """a b^T + bias, in the shape of a's lines and b's. The bias has `dtype` and that of b's."""
+    """Returns a b^T + bias, shaped [*a's lines, *b's lines]. The bias is b's lines in `dtype`."""
     return run(_Gemm(a.form, b.form, dtype, precision), *a.arrays, *b.arrays, bias)[0]

@@ -1,4 +1,4 @@
-"""Products of quantized operands."""
+"""GEMMs of quantized operands."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from transformer_engine.jax.backends.reference.casts import read
 
 
 def tensor_scale(a: Operand, b: Operand) -> Array | float:
-    """What the product of decoded operands is multiplied by."""
+    """Returns the per-tensor factor by which a GEMM of the decoded operands is scaled."""
     if a.spec.block == 0:
         return a.scale * b.scale
     if a.amax is None or b.amax is None:
@@ -24,10 +24,10 @@ def multiply(
     a: Array, b: Array, scale: Array | float, bias: Array | None, dtype: DTypeLike
 ) -> Array:
     """scale * a b^T + bias, in FP32 and rounded once."""
-    product = jnp.matmul(a, b.T, precision=lax.Precision.HIGHEST) * scale
-    return (product if bias is None else product + bias.astype(jnp.float32)[None]).astype(dtype)
+    out = jnp.matmul(a, b.T, precision=lax.Precision.HIGHEST) * scale
+    return (out if bias is None else out + bias.astype(jnp.float32)[None]).astype(dtype)
 
 
 def gemm(a: Operand, b: Operand, bias: Array | None, dtype: DTypeLike, precision: str) -> Array:
-    """a's lines times b's, plus a bias of that dtype. At any precision, the operands are exact."""
+    """Returns a b^T + bias in `dtype`. The operands are decoded exactly at every precision."""
     return multiply(jnp.multiply(*read(a)), jnp.multiply(*read(b)), tensor_scale(a, b), bias, dtype)
