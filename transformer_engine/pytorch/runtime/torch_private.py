@@ -74,7 +74,6 @@ _PATHS = {
 _OPTIONAL = {"remove_obj_from_tls"}  # None in the releases that lack it
 
 
-@torch.compiler.disable
 def __getattr__(name: str) -> Any:
     if name not in _PATHS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -89,6 +88,9 @@ def __getattr__(name: str) -> Any:
         found = None
     globals()[name] = found
     return found
+
+
+__getattr__ = torch.compiler.disable(__getattr__)  # as a decorator, it would hide this from mypy
 
 
 def forward_ad_level() -> int:
