@@ -296,6 +296,8 @@ def test_pytorchs_optimizers_refuse_a_quantized_weight_before_any_update(kind):
         optimizer.step()
     assert plain.tolist() == [1] * 4
     layer.zero_grad()  # as for a frozen weight
+    with pytest.raises(NotImplementedError, match="FusedAdam"):  # Lightning steps with a closure
+        optimizer.step(lambda: pytest.fail("the step began"))
     optimizer.step()
     assert plain.lt(1).all()
 

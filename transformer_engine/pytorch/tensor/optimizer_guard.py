@@ -27,7 +27,7 @@ def _refusal(optimizer: Optimizer) -> NotImplementedError:
     )
 
 
-def _before_step(optimizer: Optimizer, *_: object) -> None:
+def _before_step(optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
     """PyTorch's own optimizers have no masters, so they are stopped before they change anything."""
     if torch.compiler.is_compiling():
         is_pytorchs = isinstance(optimizer, (torch.optim.Adam, torch.optim.SGD))
@@ -36,9 +36,10 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
         is_pytorchs = type(optimizer).step.__module__.startswith("torch.optim.")
     if not is_pytorchs:
         return
+    has_closure = any(map(callable, (*args, *kwargs.values())))  # gradients are yet to come
     for group in optimizer.param_groups:
-        for param in group["params"]:
-            if isinstance(param, StandIn) and param.grad is not None:
+        for param in (each for each in group["params"] if isinstance(each, StandIn)):
+            if param.grad is not None or (has_closure and param.requires_grad):
                 raise _refusal(optimizer)
 
 
