@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -96,6 +97,20 @@ def test_transformers_reads_a_model_that_it_renames(tmp_path, kind, recipe):
     for name, weight in te.load(tmp_path, device="cpu").named_parameters():
         values = weight.dequantize() if isinstance(weight, te.QuantizedTensor) else weight
         assert torch.equal(theirs.get_parameter(name), values), name
+
+
+def test_loading_leaves_the_layers_of_other_threads_alone(monkeypatch):
+    kind, built = transformers.MixtralForCausalLM, []
+    finish = kind.post_init
+
+    def post_init(model):
+        with ThreadPoolExecutor(1) as thread:
+            built.append(thread.submit(torch.nn.Linear, 2, 2).result())
+        finish(model)
+
+    monkeypatch.setattr(kind, "post_init", post_init)
+    te.load(FIXTURES / "mixtral_v1", device="cpu")
+    assert built and not any(layer.weight.is_meta for layer in built)
 
 
 def test_version_1_with_the_names_of_the_state_dict_still_loads():

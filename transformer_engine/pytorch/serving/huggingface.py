@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import json
 import re
 import tempfile
+import threading
 from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
@@ -124,8 +126,9 @@ def readable(source: str | Path) -> Iterator[str]:
         yield folder
 
 
-def _on_meta(module: Module, name: str, parameter: Parameter | None) -> Parameter | None:
-    if parameter is None or parameter.is_meta:  # a tie assigns one that is there already
+def _on_meta(thread: int, module: Module, name: str, parameter: Any) -> Parameter | None:
+    """PyTorch calls this hook in every thread. A tie assigns a parameter that is meta already."""
+    if threading.get_ident() != thread or parameter is None or parameter.is_meta:
         return None
     return Parameter(parameter.to("meta"), parameter.requires_grad)
 
@@ -144,7 +147,8 @@ def _build(folder: Path, dtype: torch.dtype | None) -> Module:
             f"architectures in {CONFIG} is {config.architectures!r}, which names no model of "
             "transformers; build the model and call te.load(model, folder)"
         )
-    with register_module_parameter_registration_hook(_on_meta):  # type: ignore[arg-type]
+    on_meta = functools.partial(_on_meta, threading.get_ident())
+    with register_module_parameter_registration_hook(on_meta):  # type: ignore[arg-type]
         model = kind._from_config(config, dtype=dtype or config.dtype)
     if model.can_generate() and generation is not None:
         model.generation_config = generation
