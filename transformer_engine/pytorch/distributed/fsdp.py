@@ -22,7 +22,6 @@ from transformer_engine.common.spec import CastSpec, has_maxima
 from transformer_engine.pytorch.module.dense import DenseModule
 from transformer_engine.pytorch.module.projection import Projection
 from transformer_engine.pytorch.module.shared_scales import amax_of, peer_weights
-from transformer_engine.pytorch.module.tensor_parallel import MarkedModule
 from transformer_engine.pytorch.parallel import collectives, shards
 from transformer_engine.pytorch.quant import WIDE_DTYPES, Quantized
 from transformer_engine.pytorch.runtime.state import STATE
@@ -153,9 +152,6 @@ def prepare_te_modules_for_fsdp(fsdp_root: Module, recipe: Recipe | None = None)
     plan = None if recipe is None else plan_for(recipe)
     if fsdp_root._get_fsdp_state()._is_root is not None:
         raise RuntimeError("fsdp_root has already run; prepare it before its first forward pass")
-    for module in fsdp_root.modules():
-        if isinstance(module, MarkedModule):
-            module.restore_marks()
 
     gathers = functools.cache(lambda: _gathers(fsdp_root, plan or STATE.plan()))
 

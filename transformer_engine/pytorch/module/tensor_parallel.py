@@ -56,8 +56,7 @@ class MarkedModule(torch.nn.Module):
         vars(getattr(self, name)).update(marks)
         if any(marks.values()) or name in self._marks:
             self._marks = {**self._marks, name: marks}
-        if any(marks.values()):
-            self._parameters = _MarkKeeper(self._parameters)
+            self.restore_marks()
 
     def mark_split(self, name: str, dim: int, stride: int = 1) -> None:
         """The whole is `stride` equal runs along `dim`, and each rank holds a part of each run."""
@@ -69,6 +68,8 @@ class MarkedModule(torch.nn.Module):
         return []
 
     def restore_marks(self) -> None:
+        if self._marks and not isinstance(self._parameters, _MarkKeeper):
+            self._parameters = _MarkKeeper(self._parameters)
         for name, marks in self._marks.items():
             if (parameter := self._parameters.get(name)) is not None:
                 vars(parameter).update({**marks, **vars(parameter)})

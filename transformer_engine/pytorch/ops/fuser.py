@@ -30,7 +30,7 @@ def _fusible(modules: Sequence[Module], index: int, kind: type[Module]) -> Any:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or _has_any_global_hook()  # type: ignore[no-untyped-call]
+        or _has_any_global_hook()
     )
     is_changed = type(module).forward is not kind.forward or "forward" in module.__dict__
     return None if is_watched or is_changed else module

@@ -13,7 +13,6 @@ from torch.nn import Module
 
 from transformer_engine.common.arguments import first_of
 from transformer_engine.common.recipe import Recipe
-from transformer_engine.pytorch.models.layer_names import fused_groups
 from transformer_engine.pytorch.models.weight_gemms import Product, call, watching
 from transformer_engine.pytorch.module.shared_scales import amax_of
 from transformer_engine.pytorch.quantization import autocast
@@ -66,6 +65,4 @@ def calibrate(
             stacklevel=4,
         )
         amaxes |= dict.fromkeys(idle, max(amaxes.values()))
-    for group in fused_groups(amaxes):
-        amaxes |= dict.fromkeys(group, max(amaxes[name] for name in group))
     return amaxes

@@ -210,7 +210,8 @@ def export(
         if spec.format == "nvfp4":
             amaxes = _weight_amaxes(products, contents, share_scales)
             if calibration is not None:
-                inputs = _shared(calibrate(model, products, recipe, calibration), contents.joined())
+                inputs = calibrate(model, products, recipe, calibration)
+                inputs = _shared(inputs, fused_groups(inputs) + contents.joined())
 
         # Ours that are stored in high precision still get the values that training multiplied.
         rounded = [product for product in chosen if isinstance(product.layer, DenseModule)]
