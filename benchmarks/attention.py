@@ -14,13 +14,14 @@ import torch
 
 from transformer_engine.cli.common import table
 from transformer_engine.cli.timing import Step, median_seconds
-from transformer_engine.pytorch.attention.backends.interface import (
+from transformer_engine.pytorch.attention.backends.routes import BACKENDS
+from transformer_engine.pytorch.attention.interface import (
     UNBOUNDED,
     AttentionBackend,
     Inputs,
+    Outputs,
     Problem,
 )
-from transformer_engine.pytorch.attention.backends.routes import BACKENDS
 
 BASELINE = "sdpa_flash"
 NAMES = (BASELINE, "sdpa_cudnn", "sm90", "sm120", "triton")
@@ -94,7 +95,7 @@ def rates(
     forward = {name: captured(able[name].forward, problem, inputs) for name in able}
     backward = {}
     for name, backend in able.items() if problem.training else ():
-        saved = inputs, *backend.forward(problem, inputs), dout
+        saved = inputs, Outputs(*backend.forward(problem, inputs), dout)
         backward[name] = captured(backend.backward, problem, *saved)
         if name in repeatable:
             ordered = problem._replace(deterministic=True)

@@ -109,17 +109,40 @@ def _decoding_steps(cache: Cache, device: torch.device) -> tuple[dict[str, list[
 
 def decode(device: torch.device) -> str:
     rate, rows = _copy_rate(device), []
-    for cache, eager in (*((cache, False) for cache in CACHES), (Cache(1, 1024), True)):
+    for cache in CACHES:
         steps, size = _decoding_steps(cache, device)
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-            flash = _microseconds({"sdpa": steps["sdpa"]}, device, eager)["sdpa"]
+            flash = _microseconds({"sdpa": steps["sdpa"]}, device)["sdpa"]
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            times = _microseconds(steps, device, eager)
+            times = _microseconds(steps, device)
         ours = [f"{times[n]:.1f} ({size / times[n] / rate:.0%})" for n in ("plain", "paged")]
-        rows.append((f"{cache}{', eager' * eager}", f"{flash:.1f}", f"{times['sdpa']:.1f}", *ours))
+        rows.append((str(cache), f"{flash:.1f}", f"{times['sdpa']:.1f}", *ours))
     header = "µs (share of a copy's rate)", "SDPA flash", "SDPA cuDNN", "ours"
-    pages = f"ours, pages of {_PAGE_SIZE}"
-    return f"A copy moves {rate / 1e6:.2f} TB/s.\n\n{table((*header, pages), rows)}"
+    graphs = table((*header, f"ours, pages of {_PAGE_SIZE}"), rows)
+    return f"A copy moves {rate / 1e6:.2f} TB/s.\n\n{graphs}\n\n{eager_decode(device)}"
+
+
+@torch.no_grad()
+def eager_decode(device: torch.device, cache: Cache = CACHES[2]) -> str:
+    """The wall time of a step without a CUDA graph, which is mostly the host's."""
+    direct = _decoding_steps(cache, device)[0]
+    normal = functools.partial(torch.randn, device=device, dtype=torch.bfloat16)
+    q = normal(cache.batch, 1, cache.heads, cache.width)
+    new = [normal(cache.batch, 1, cache.kv_heads, cache.width) for _ in "kv"]
+    caches = [[normal(cache.batch, cache.keys, *x.shape[2:]) for x in new] for _ in direct["sdpa"]]
+    lengths = torch.full((cache.batch,), cache.keys, dtype=torch.int32, device=device)
+    flash = functools.partial(functools.partial, te.attention.flash_attn_with_kvcache, q)
+    steps: dict[str, list[Step]] = {
+        "scaled_dot_product_attention": direct["sdpa"],
+        "flash_attn_with_kvcache": [flash(*kv, cache_seqlens=lengths) for kv in caches],
+        "the same, appending": [flash(*kv, *new, cache_seqlens=lengths - 1) for kv in caches],
+        "attention": direct["plain"],
+        f"attention, pages of {_PAGE_SIZE}": direct["paged"],
+    }
+    times = _microseconds(steps, device, eager=True)
+    sdpa = times["scaled_dot_product_attention"]
+    rows = [(name, f"{time:.1f}", f"{time / sdpa:.2f}x") for name, time in times.items()]
+    return table((f"eager, {cache}", "µs", "against SDPA"), rows)
 
 
 def _layers(shape: tuple[int, int], device: torch.device) -> dict[str, list[torch.nn.Module]]:

@@ -17,11 +17,10 @@ from benchmarks.attention import (
     teraflops,
 )
 from transformer_engine.cli.common import table
-from transformer_engine.pytorch.attention.backends.interface import Inputs
-from transformer_engine.pytorch.attention.backends.native.attention import SM90
-from transformer_engine.pytorch.attention.backends.native.quantized_attention import FP8
+from transformer_engine.pytorch.attention.backends.native.attention import FP8, SM90
 from transformer_engine.pytorch.attention.backends.routes import choose, read_switches
 from transformer_engine.pytorch.attention.backends.sdpa import cudnn
+from transformer_engine.pytorch.attention.interface import Inputs
 
 CUDNN, OURS = NAMES = "sdpa_cudnn", "sm90"
 HEADLINE = (16, 96, 96, 4096)

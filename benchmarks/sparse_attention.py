@@ -22,7 +22,7 @@ from transformer_engine.pytorch.attention import (
     attention_backend,
     last_attention_backend,
 )
-from transformer_engine.pytorch.attention.backends.interface import BLOCK
+from transformer_engine.pytorch.attention.interface import BLOCK
 from transformer_engine.pytorch.quant.comparison import relative_error
 
 SHAPE = (16, 4096, 96, 128)  # batch, length, heads, head size

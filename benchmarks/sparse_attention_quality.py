@@ -17,7 +17,7 @@ from torch import Tensor
 from benchmarks.language_model import MODEL, Attend, LanguageModel, passages
 from transformer_engine.cli.common import name_of, table
 from transformer_engine.pytorch.attention import TopKBlocks, attention
-from transformer_engine.pytorch.attention.backends.interface import BLOCK, Inputs, Problem
+from transformer_engine.pytorch.attention.interface import BLOCK, Inputs, Problem
 from transformer_engine.pytorch.attention.sparse.reference_selection import block_scores, keep_best
 from transformer_engine.pytorch.quantization import default_device
 

@@ -16,7 +16,7 @@ import torch
 from transformer_engine.common.library import NotSupportedError
 from transformer_engine.pytorch.attention import attention, attention_backend
 from transformer_engine.pytorch.attention.backends import routes
-from transformer_engine.pytorch.attention.backends.first_use import card_of
+from transformer_engine.pytorch.attention.backends.first_use import arch_of
 
 HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF, torch.float32, torch.float64)
@@ -128,10 +128,10 @@ def assert_as_the_table_says(backend, card, call, refusal):
 @contextlib.contextmanager
 def forced(backend):
     """`attention_backend`, in which only a refusal that the table states is NotSupportedError."""
-    choose = routes._choose
+    choose = routes.choice_for
 
     def checked(call, switches):
-        wanted, card = switches.split()[-1], card_of(call.device)
+        wanted, card = switches.split()[-1], arch_of(call.device)
         if wanted == "auto":
             return choose(call, switches)
         try:
@@ -143,7 +143,7 @@ def forced(backend):
         return choice
 
     checked.cache_clear = choose.cache_clear
-    with mock.patch.object(routes, "_choose", checked), attention_backend(backend):
+    with mock.patch.object(routes, "choice_for", checked), attention_backend(backend):
         yield
 
 
@@ -153,4 +153,4 @@ def skip_on_other_gpus(device, **options):
     try:
         attention(x, x, x, **options)
     except NotSupportedError:
-        pytest.skip(f"these kernels are not for {card_of(device)}")
+        pytest.skip(f"these kernels are not for {arch_of(device)}")

@@ -17,9 +17,9 @@ from transformer_engine.pytorch.attention import (
     attention_backend,
     flash_attn_varlen_func,
 )
-from transformer_engine.pytorch.attention.backends.interface import Inputs, Problem
 from transformer_engine.pytorch.attention.backends.reference import attention as reference
 from transformer_engine.pytorch.attention.backends.sdpa import masked
+from transformer_engine.pytorch.attention.interface import Inputs, Outputs, Problem
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*slow reference")
 X, PACKED = torch.zeros(2, 5, 4, 8), torch.zeros(10, 4, 8)
@@ -157,9 +157,8 @@ def test_temporaries_grow_no_faster_than_the_length(backend, monkeypatch):
         x = torch.randn(1, length, 1, 8)
         problem = Problem(x.device, x.dtype, 1, 1, 1, length, length, 8, 8, 1.0, right=3)
         with LargestTensor() as seen:
-            backend.backward(
-                problem, Inputs(x, x, x), *backend.forward(problem, Inputs(x, x, x)), x
-            )
+            inputs = Inputs(x, x, x)
+            backend.backward(problem, inputs, Outputs(*backend.forward(problem, inputs), x))
         sizes.append(seen.size)
     assert sizes[1] <= 4 * sizes[0]
 

@@ -32,7 +32,7 @@ def unread(request, device, monkeypatch):
     monkeypatch.setattr(index_checks, "_can_read", lambda x: False)
     monkeypatch.setattr(flash, "check_range", lambda *arguments: None)
     if request.param == "pytorch" or device.type == "cpu":
-        monkeypatch.setattr(index_checks, "_uses_core", lambda _: request.param == "core")
+        monkeypatch.setattr(index_checks, "uses_core", lambda _: request.param == "core")
     return device
 
 
@@ -131,7 +131,7 @@ def test_well_formed_indices_change_no_bit(unread, monkeypatch):
         checked = call.results()
         with monkeypatch.context() as patch:
             patch.setattr(index_checks.indices, "check_indices", lambda *_: None)
-            patch.setattr(index_checks.native_indices, "check_indices", lambda *_: None)
+            patch.setattr(index_checks.native_attention, "check_indices", lambda *_: None)
             assert_close(checked, call.results(), rtol=0, atol=0)
 
 

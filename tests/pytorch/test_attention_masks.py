@@ -13,7 +13,7 @@ from transformer_engine.pytorch.attention import (
     masked,
 )
 from transformer_engine.pytorch.attention.backends import passes as kernels
-from transformer_engine.pytorch.attention.backends.first_use import card_of
+from transformer_engine.pytorch.attention.backends.first_use import arch_of
 from transformer_engine.pytorch.attention.context_parallel import ContextRanks
 from transformer_engine.pytorch.attention.sparse import mask_lists
 
@@ -181,7 +181,7 @@ def test_one_captured_graph_serves_every_mask_on_a_fused_kernel(gpu):
         module(*qkv, mask)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             y = module(*qkv, mask)
-        if not card_of(gpu).startswith(("sm8", "sm90", "sm12", "gfx942")):
+        if not arch_of(gpu).startswith(("sm8", "sm90", "sm12", "gfx942")):
             pytest.skip("needs a GPU with block-sparse kernels")
         assert last_attention_backend().name in ("sm90", "sm120", "triton")
         for values in (future(256, gpu), documents(256, 100, gpu)):

@@ -15,9 +15,9 @@ from transformer_engine.pytorch.attention import (
 )
 from transformer_engine.pytorch.attention.backends import first_use
 from transformer_engine.pytorch.attention.backends import routes as attention_routes
-from transformer_engine.pytorch.attention.backends.interface import Problem
 from transformer_engine.pytorch.attention.backends.reference import attention as reference
 from transformer_engine.pytorch.attention.backends.sdpa import masked
+from transformer_engine.pytorch.attention.interface import Problem
 from transformer_engine.pytorch.quant import native, routes
 
 pytestmark = pytest.mark.usefixtures("fresh_choices")
@@ -38,17 +38,17 @@ def install(monkeypatch):
         kernel = SimpleNamespace(
             NAME="kernel", **{"why_not": reference.why_not} | passes | functions
         )
-        row = attention_routes.Row(kernel, "NVTE_FUSED_ATTN", cards=("sm12",), ours=True)
+        row = attention_routes.Row(kernel, "NVTE_FUSED_ATTN", archs=("sm12",), ours=True)
         others = [other for other in attention_routes.BACKENDS if not other.ours]
         monkeypatch.setattr(attention_routes, "BACKENDS", (row, *others))
         for module in (attention_routes, first_use):
-            monkeypatch.setattr(module, "card_of", lambda device: card)
+            monkeypatch.setattr(module, "arch_of", lambda device: card)
 
     return start
 
 
 def test_decoding_passes_over_the_sm120_kernels(monkeypatch):
-    monkeypatch.setattr(attention_routes, "card_of", lambda device: "sm120")
+    monkeypatch.setattr(attention_routes, "arch_of", lambda device: "sm120")
     assert choice_for().refusals["sm120"] == "it needs a GPU"
     x = torch.ones(2, 128, 4, 64)
     attention(x[:, :1], x, x)
@@ -66,7 +66,7 @@ def test_decoding_passes_over_the_sm120_kernels(monkeypatch):
     ],
 )
 def test_hopper_takes_cudnn_where_that_is_faster(monkeypatch, length, width, training, name):
-    monkeypatch.setattr(attention_routes, "card_of", lambda device: "sm90")
+    monkeypatch.setattr(attention_routes, "arch_of", lambda device: "sm90")
     monkeypatch.setattr(attention_routes.SM90, "why_not", lambda problem: None)
     monkeypatch.setattr(
         attention_routes.cudnn, "why_not", lambda p: "no" if p.max_q % 128 else None
@@ -197,7 +197,7 @@ def test_under_rocm_the_core_refuses_and_linear_layers_take_the_reference(monkey
 
     properties = SimpleNamespace(gcnArchName="gfx942:sramecc+:xnack-", major=9, minor=4)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
-    assert first_use.card_of(card) == "gfx942"
+    assert first_use.arch_of(card) == "gfx942"
 
 
 def test_selftest_finds_a_wrong_back_end(monkeypatch, capsys):

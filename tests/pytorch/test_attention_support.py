@@ -9,9 +9,9 @@ from attention_support import FLOATS, HALF, NVFP4, assert_as_the_table_says, for
 
 from transformer_engine.common.library import NotSupportedError, core
 from transformer_engine.pytorch.attention import attention
-from transformer_engine.pytorch.attention.backends.interface import Problem
 from transformer_engine.pytorch.attention.backends.routes import BACKENDS, QUANTIZED_BACKENDS
 from transformer_engine.pytorch.attention.backends.sdpa import cudnn, flash, masked
+from transformer_engine.pytorch.attention.interface import Problem
 from transformer_engine.pytorch.quant import native
 
 CORE = ("decode", "sm90", "sm120")
@@ -81,7 +81,7 @@ def test_the_back_ends_answer_as_the_table_says(card, monkeypatch):
                 continue
             assert_as_the_table_says(name, card, problem, refusal)
     unasked = {
-        row.backend.NAME for row in BACKENDS if row.cards != ("",) and card.startswith(row.cards)
+        row.backend.NAME for row in BACKENDS if row.archs != ("",) and card.startswith(row.archs)
     }
     assert unasked - {"triton", "sdpa_cudnn"} <= taken  # those two depend on what is installed
 

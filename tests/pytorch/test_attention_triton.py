@@ -21,11 +21,11 @@ from attention_helpers import random_lists
 from packaging.version import Version
 
 from transformer_engine.pytorch.attention.backends import routes
-from transformer_engine.pytorch.attention.backends.interface import UNBOUNDED, Inputs, Problem
 from transformer_engine.pytorch.attention.backends.reference import attention as reference
 from transformer_engine.pytorch.attention.backends.sdpa import flash
 from transformer_engine.pytorch.attention.backends.triton import attention as backend
 from transformer_engine.pytorch.attention.backends.triton.tiles import HEAD_DIMS, tuning_for
+from transformer_engine.pytorch.attention.interface import UNBOUNDED, Inputs, Outputs, Problem
 
 ARCHS = ["gfx942", 80, 90]
 NAMES = ("out", "lse", "dq", "dk", "dv")
@@ -41,7 +41,7 @@ def both_passes(module, problem, inputs, dout):
         # Causal calls also get a gradient for the log-sum-exp.
         dlse = dout[..., 0].mT.to(lse.dtype).where(lse != -torch.inf, 0).contiguous()
         dlse = dlse if problem.right == 0 else None
-        return out, lse, *module.backward(problem, inputs, out, lse, dout, dlse)[:3]
+        return out, lse, *module.backward(problem, inputs, Outputs(out, lse, dout, dlse))[:3]
     finally:
         torch.use_deterministic_algorithms(before)
 
@@ -262,7 +262,7 @@ def test_refusals(monkeypatch, arch, change, reason):
 
 @pytest.mark.parametrize(("card", "name"), [("gfx942", "triton"), ("sm89", flash.NAME)])
 def test_it_comes_first_on_the_mi300x_only(monkeypatch, fresh_choices, card, name):
-    monkeypatch.setattr(routes, "card_of", lambda device: card)
+    monkeypatch.setattr(routes, "arch_of", lambda device: card)
     for module in (backend, flash):
         monkeypatch.setattr(module, "why_not", lambda problem: None)
     switches, _ = routes.read_switches()

@@ -8,7 +8,7 @@ from torch.nn.attention import flex_attention as flex
 from transformer_engine.common.library import NotSupportedError
 from transformer_engine.pytorch.attention import BlockLists, attention, attention_backend
 from transformer_engine.pytorch.attention.backends.block_table import block_table, hidden_by_table
-from transformer_engine.pytorch.attention.backends.interface import Inputs
+from transformer_engine.pytorch.attention.interface import Inputs
 
 SIZES = (1, 100, 128, 257, 400)
 DOCUMENT = torch.arange(700).div(90, rounding_mode="floor")

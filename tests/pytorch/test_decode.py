@@ -18,10 +18,10 @@ from transformer_engine.pytorch.attention import (
     flash_attn_with_kvcache,
     last_attention_backend,
 )
-from transformer_engine.pytorch.attention.backends.first_use import compare_attention, small_twin
-from transformer_engine.pytorch.attention.backends.interface import Problem
+from transformer_engine.pytorch.attention.backends.first_use import compare_attention, small_problem
 from transformer_engine.pytorch.attention.backends.native import decode
 from transformer_engine.pytorch.attention.backends.sdpa import masked
+from transformer_engine.pytorch.attention.interface import Problem
 
 DTYPES = (torch.float16, torch.bfloat16)
 CAUSAL = {"causal": True, "bottom_right": True}
@@ -116,7 +116,7 @@ def test_a_bad_paged_call_is_named(message, change, training):
 def test_the_check_on_first_use_keeps_the_queries_the_mask_and_the_pages(device):
     sizes = 7, 24, 3, 2, 5000, 64, 64
     kind = {"padded": True, "paged": True, "extras": ("mask",)}
-    twin = small_twin(Problem(device, torch.bfloat16, *sizes, 0.1, **kind))
+    twin = small_problem(Problem(device, torch.bfloat16, *sizes, 0.1, **kind))
     assert (twin.max_q, twin.heads // twin.kv_heads) == (2, 8)
     findings = list(compare_attention(decode if device.type == "cuda" else masked, twin))
     assert findings and all(finding.passed for finding in findings)

@@ -137,7 +137,7 @@ def test_the_gradients_are_those_of_the_16_bit_kernels(mode, gpu):
 def test_only_their_own_card_takes_the_kernels_unasked(mode, gpu):
     with attention_backend("auto"):
         attention(*lopsided(gpu, torch.bfloat16, 5, 5), quantization=mode)
-    is_their_card = first_use.card_of(gpu)[:4] == KERNELS[mode][:4]
+    is_their_card = first_use.arch_of(gpu)[:4] == KERNELS[mode][:4]
     assert last_attention_backend().name == (KERNELS[mode] if is_their_card else "reference")
 
 

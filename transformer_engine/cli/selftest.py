@@ -15,14 +15,14 @@ from transformer_engine.common.plan import ATTENTION_QUANTIZATIONS, PRECISIONS, 
 from transformer_engine.common.recipe import Format, MXFP8BlockScaling
 from transformer_engine.common.spec import MXFP8_E4M3, NVFP4
 from transformer_engine.pytorch.attention.backends.first_use import compare_attention
-from transformer_engine.pytorch.attention.backends.interface import (
+from transformer_engine.pytorch.attention.backends.routes import BACKENDS, QUANTIZED_BACKENDS
+from transformer_engine.pytorch.attention.interface import (
     BLOCK,
     FEW_QUERIES,
     UNBOUNDED,
     ForwardBackend,
     Problem,
 )
-from transformer_engine.pytorch.attention.backends.routes import BACKENDS, QUANTIZED_BACKENDS
 from transformer_engine.pytorch.attention.rotary import rotate, tables_of
 from transformer_engine.pytorch.attention.sparse.top_k_blocks import TopKBlocks
 from transformer_engine.pytorch.quant import WIDE_DTYPES, route_for

@@ -40,11 +40,9 @@ class _NoGradient(torch.autograd.Function):
 
 
 def refuse_gradients(out: Tensor, *inputs: Tensor | None) -> Tensor:
-    """`out`, which was computed without gradients, joined to the graph of its inputs."""
-    if not torch.is_grad_enabled():
-        return out
+    """Joins `out`, computed without gradients, to its inputs' graph by a node that raises."""
     learned = [x for x in inputs if x is not None and x.requires_grad]
-    if not learned:
+    if not (learned and torch.is_grad_enabled()):
         return out
     joined: Tensor = _NoGradient.apply(out, *learned)
     return joined

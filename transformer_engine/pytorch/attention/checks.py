@@ -1,4 +1,4 @@
-"""What can be wrong with the arguments of attention, short of the values in a GPU's memory."""
+"""Checks of attention's arguments. None of them reads values from a GPU."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from transformer_engine.common.arguments import check_count
 from transformer_engine.common.attention import MOST_ROWS, check_qkv_shapes
+from transformer_engine.pytorch.runtime.operators import is_traced
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -35,7 +36,7 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor, packed: bool, paged: bool = False
 
 
 def check_integers(name: str, x: object, device: torch.device) -> Tensor:
-    """x as int32, on the device or the host."""
+    """Returns x as int32. It may be on the device or on the CPU."""
     x = check_tensor(name, x)
     if x.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} has dtype {x.dtype}; expected int32 or int64")
@@ -46,7 +47,7 @@ def check_integers(name: str, x: object, device: torch.device) -> Tensor:
 
 
 def check_indices(name: str, x: object, count: int | None, device: torch.device) -> Tensor:
-    """Lengths or their running sums."""
+    """Checks lengths or cu_seqlens. A `count` of None allows any number of entries but 0."""
     x = check_integers(name, x, device)
     if x.dim() != 1 or (x.shape[0] < 1 if count is None else x.shape[0] != count):
         wanted = "batch + 1" if count is None else count
@@ -55,15 +56,23 @@ def check_indices(name: str, x: object, count: int | None, device: torch.device)
 
 
 def check_table(name: str, x: object, batch: int, device: torch.device) -> Tensor:
-    """Each sequence's pages."""
+    """Checks a page table."""
     x = check_integers(name, x, device)
     if x.dim() != 2 or x.shape[0] != batch:
         raise ValueError(f"{name} is {list(x.shape)}; expected [{batch}, pages]")
     return x
 
 
+def check_range(name: str, indices: Tensor, end: int) -> None:
+    """Raises unless 0 <= index < end. Only indices on the CPU are checked."""
+    if indices.is_cpu and not is_traced(indices) and indices.numel():
+        low, high = int(indices.min()), int(indices.max())
+        if low < 0 or high >= end:
+            raise ValueError(f"{name} range from {low} to {high}; expected 0 to {end - 1}")
+
+
 def check_size(name: str, value: Any, minimum: int = 0) -> Any:
-    """`check_count`, which would make the compiler fix a size that varies."""
+    """Like `check_count`, but does not make torch.compile specialize on a dynamic size."""
     if type(value) in (int, torch.SymInt) and value >= minimum:
         return value
     return check_count(name, value, minimum)
@@ -82,7 +91,7 @@ def check_window(name: str, window: Any) -> tuple[int, int]:
 
 
 def check_finite(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
-    """A finite number from `low` up to but not including `high`."""
+    """Returns a finite number with low <= number < high, as a float."""
     if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)):
         raise TypeError(f"{name} must be a number, not {value!r}")
     number = float(value)
@@ -92,7 +101,7 @@ def check_finite(name: str, value: Any, low: float = -math.inf, high: float = ma
 
 
 def check_extra(name: str, x: object, dtype: str, shape: tuple[int, ...], q: Tensor) -> Tensor:
-    """A "bool" or "float" tensor that broadcasts to `shape`, given as many axes as that."""
+    """Checks that a "bool" or "float" tensor broadcasts to `shape`, and adds its missing axes."""
     x = check_tensor(name, x)
     if not (x.dtype == torch.bool if dtype == "bool" else x.dtype in _DTYPES):
         raise TypeError(f"{name} has dtype {x.dtype}; expected {dtype}")

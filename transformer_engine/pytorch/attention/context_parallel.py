@@ -1,4 +1,4 @@
-"""Context parallelism: ranks trade a part of the tokens of all heads for all tokens of some heads.
+"""Context parallelism: an all-to-all trades some tokens of all heads for all tokens of some heads.
 
 Each sequence is cut into 2 * size chunks, of which rank r holds r and 2 * size - 1 - r.
 """
@@ -41,37 +41,39 @@ def context_ranks(cp_group: Any, cp_comm_type: str) -> ContextRanks:
     return ContextRanks(groups, size, rank) if sharding.is_shared(size) else ContextRanks()
 
 
-def cannot_be_shared(edges: Tensor, tokens: int, size: int) -> Tensor:
-    """One boolean: whether cu_seqlens fail to split among `size` ranks that hold `tokens` each."""
-    return are_malformed(edges, tokens * size) | (edges % (2 * size)).any()
+def cannot_be_shared(offsets: Tensor, tokens: int, size: int) -> Tensor:
+    """Returns a boolean tensor: whether cu_seqlens cannot be split among `size` ranks."""
+    return are_malformed(offsets, tokens * size) | (offsets % (2 * size)).any()
 
 
-def places(x: Tensor, axis: int, edges: Tensor | None, size: int, rank: Any) -> tuple[Any, Tensor]:
-    """For each of a rank's tokens along x's axis, its sequence and its position in that.
+def positions_on_rank(
+    x: Tensor, axis: int, offsets: Tensor | None, size: int, rank: Any
+) -> tuple[Any, Tensor]:
+    """Returns the sequence, and the position in it, of each of a rank's tokens along x's axis.
 
-    `edges` are the running sums of the whole sequences' lengths, if several are packed. Tokens past
-    the last edge count as one more sequence. `rank` may be a column of ranks.
+    `offsets` are the cu_seqlens of the whole sequences, if several are packed. Tokens past the
+    last offset count as one more sequence. `rank` may be a column of ranks.
     """
     tokens = x.shape[axis]
     index = torch.arange(tokens, device=x.device)
     sequence: Any = 0
     start: Any = 0
     length: Any = tokens
-    if edges is None:
+    if offsets is None:
         if tokens % 2:
             raise ValueError(
                 f"with cp_size={size} a rank holds two equal chunks, not {tokens} tokens"
             )
     else:
-        edges = check_indices("cu_seqlens", edges, None, x.device)
-        readable = (edges.is_cpu or env_flag("NVTE_DEBUG")) and not is_traced(edges)
-        if readable and cannot_be_shared(edges, tokens, size):
+        offsets = check_indices("cu_seqlens", offsets, None, x.device)
+        readable = (offsets.is_cpu or env_flag("NVTE_DEBUG")) and not is_traced(offsets)
+        if readable and cannot_be_shared(offsets, tokens, size):
             raise ValueError(
                 f"with cp_size={size}, cu_seqlens (the padded ones, if given) must be multiples of "
                 f"{2 * size}, rising from 0 up to the {tokens * size} tokens of all ranks; "
-                f"got {edges.tolist()}"
+                f"got {offsets.tolist()}"
             )
-        own = torch.nn.functional.pad(edges.to(x.device).long() // size, (0, 1), value=tokens)
+        own = torch.nn.functional.pad(offsets.to(x.device).long() // size, (0, 1), value=tokens)
         sequence = torch.bucketize(index, own[1:-1], right=True)
         start, length = own[sequence], own.diff()[sequence]
     offset, early = index - start, length // 2
@@ -102,10 +104,10 @@ class _Exchange(torch.autograd.Function):
         return _exchange(dy, ctx.groups), None
 
 
-def _order(x: Tensor, edges: Tensor | None, size: int) -> Tensor:
-    """For each token of the whole, its index among those of all ranks, laid rank after rank."""
+def _order(x: Tensor, offsets: Tensor | None, size: int) -> Tensor:
+    """Returns the permutation from the ranks' concatenated tokens to the sequences' order."""
     ranks = torch.arange(size, device=x.device)[:, None]
-    sequence, position = places(x, -3, edges, size, ranks)
+    sequence, position = positions_on_rank(x, -3, offsets, size, ranks)
     order: Tensor = (sequence * (x.shape[-3] * size) + position).flatten().argsort()
     return order
 
@@ -128,7 +130,7 @@ def _to_tokens(x: Tensor, order: Tensor, ranks: ContextRanks) -> Tensor:
 def attend_over_ranks(
     q: Tensor, k: Tensor, v: Tensor, ranks: ContextRanks, options: dict[str, Any]
 ) -> Tensor:
-    """This rank's tokens of attention(q, k, v, **options), whose options are for all tokens."""
+    """Returns this rank's tokens of the output. The options describe the whole sequences."""
     heads, size = q.shape[-2], ranks.size
     share = sharding.divide("a rank's num_attention_heads", heads, size, "the size of cp_group")
     for group in ranks.groups:
@@ -142,14 +144,14 @@ def attend_over_ranks(
     for name in ("alibi_slopes", "sinks"):
         if (values := options[name]) is not None and values.shape[-1:] == (heads,):
             own[name] = values.narrow(-1, ranks.rank * share, share)
-    edges_q, edges_kv = options.get("cu_seqlens_q"), options.get("cu_seqlens_kv")
-    of_q = of_kv = _order(q, edges_q, size)
-    if edges_kv is not edges_q or k.shape[-3] != q.shape[-3]:
-        of_kv = _order(k, edges_kv, size)
-    if edges_q is not None and edges_kv is not None:
-        # Attention gives NaN for the -1 that stands for an edge within a chunk.
-        own["cu_seqlens_q"] = own["cu_seqlens_kv"] = edges_q.where(edges_q % (2 * size) == 0, -1)
-        if edges_kv is not edges_q:
-            own["cu_seqlens_kv"] = edges_kv.where(edges_kv % (2 * size) == 0, -1)
+    cu_q, cu_kv = options.get("cu_seqlens_q"), options.get("cu_seqlens_kv")
+    of_q = of_kv = _order(q, cu_q, size)
+    if cu_kv is not cu_q or k.shape[-3] != q.shape[-3]:
+        of_kv = _order(k, cu_kv, size)
+    if cu_q is not None and cu_kv is not None:
+        # Attention gives NaN for the -1 that stands for an offset within a chunk.
+        own["cu_seqlens_q"] = own["cu_seqlens_kv"] = cu_q.where(cu_q % (2 * size) == 0, -1)
+        if cu_kv is not cu_q:
+            own["cu_seqlens_kv"] = cu_kv.where(cu_kv % (2 * size) == 0, -1)
     q, k, v = _to_heads(q, of_q, ranks), _to_heads(k, of_kv, ranks), _to_heads(v, of_kv, ranks)
     return _to_tokens(attention(q, k, v, **options | own)[0], of_q, ranks)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from transformer_engine.common.arguments import check_choice, check_count, refuse
 from transformer_engine.common.attention import MaskType, mask_type_of
+from transformer_engine.pytorch.attention import padding
 from transformer_engine.pytorch.attention.backends.indices import lengths_of
 from transformer_engine.pytorch.attention.checks import (
     check_finite,
@@ -23,19 +24,7 @@ from transformer_engine.pytorch.attention.context_parallel import attend_over_ra
 from transformer_engine.pytorch.attention.function import attention, autocast_to
 from transformer_engine.pytorch.attention.inference import InferenceParams, check_cache
 from transformer_engine.pytorch.attention.masked import MaskedCall, check_mask, options_for_mask
-from transformer_engine.pytorch.attention.options import (
-    BIAS_TYPES,
-    FORMATS,
-    default_alibi_slopes,
-)
-from transformer_engine.pytorch.attention.padding import (
-    as_pair,
-    check_padding_source,
-    is_of_padded_batch,
-    is_padding_mask,
-    padded_attention,
-    without_queries,
-)
+from transformer_engine.pytorch.attention.options import BIAS_TYPES, FORMATS, default_alibi_slopes
 from transformer_engine.pytorch.attention.sparse.block_lists import BlockLists
 from transformer_engine.pytorch.attention.sparse.mask_lists import attend
 from transformer_engine.pytorch.attention.sparse.top_k_blocks import Blocks, check_blocks
@@ -67,7 +56,7 @@ def _ragged(
     real: tuple[Tensor | None, Tensor | None],
     padded: tuple[Tensor | None, Tensor | None],
 ) -> dict[str, Tensor | None]:
-    """The attention function's starts and lengths, from running sums without and with padding."""
+    """Turns cu_seqlens without (`real`) and with padding into the options of `attention`."""
     packed = q.dim() == 3
     starts = [own if own is not None else other for own, other in zip(padded, real, strict=True)]
     options = {"cu_seqlens_q": starts[0], "cu_seqlens_kv": starts[1]} if packed else {}
@@ -79,7 +68,7 @@ def _ragged(
 
 
 def _has_diagonal(options: dict[str, Any]) -> bool:
-    """Whether the result depends on where a query stands among the keys."""
+    """Whether the result depends on a query's position relative to the keys."""
     by_distance = options["alibi_slopes"] is not None or options["blocks"] is not None
     return bool(options["causal"] or options["window"] != (-1, -1) or by_distance)
 
@@ -140,10 +129,9 @@ class DotProductAttention(TransformerEngineBaseModule):
         check_choice("softmax_type", softmax_type, ("vanilla", "off-by-one", "learnable"))
         mask_type_of("attn_mask_type", attn_mask_type)
 
-        heads = self.num_attention_heads = check_count(
-            "num_attention_heads", num_attention_heads, 1
-        )
+        heads = check_count("num_attention_heads", num_attention_heads, 1)
         groups = heads if num_gqa_groups is None else num_gqa_groups
+        self.num_attention_heads = heads
         self.num_gqa_groups = check_count("num_gqa_groups", groups, 1)
         if heads % groups:
             raise ValueError(
@@ -157,18 +145,16 @@ class DotProductAttention(TransformerEngineBaseModule):
         scale = self.head_dim_k**-0.5 if softmax_scale is None else softmax_scale
         self.softmax_scale = check_finite("softmax_scale", scale)
         self.attention_dropout = check_finite("attention_dropout", attention_dropout, 0, 1)
-        self.window_size = check_window(
-            "window_size", (-1, -1) if window_size is None else window_size
-        )
+        window = (-1, -1) if window_size is None else window_size
+        self.window_size = check_window("window_size", window)
         self.qkv_format, self.attn_mask_type = qkv_format, attn_mask_type
         self.bottom_right_diagonal, self.attention_type = bottom_right_diagonal, attention_type
         self.get_rng_state_tracker, self.layer_number = get_rng_state_tracker, layer_number
         self.softmax_type, self.blocks = softmax_type, check_blocks(blocks)
         self.softmax_offset: Tensor | None = None
         if softmax_type == "learnable":
-            self.softmax_offset = torch.nn.Parameter(
-                torch.zeros(self.own_heads, device=resolve_device(None))
-            )
+            offsets = torch.zeros(self.own_heads, device=resolve_device(None))
+            self.softmax_offset = torch.nn.Parameter(offsets)
             if self.tp_size > 1:
                 self.mark_split("softmax_offset", 0)
 
@@ -180,7 +166,7 @@ class DotProductAttention(TransformerEngineBaseModule):
     def set_context_parallel_group(
         self, cp_group: Any, cp_global_ranks: object, cp_stream: object, cp_comm_type: str = "p2p"
     ) -> None:
-        """From now on rank r of n is given chunks r and 2n - 1 - r of each sequence's 2n.
+        """Splits each sequence into 2n chunks, of which rank r of n is given r and 2n - 1 - r.
 
         `cp_group` is a group, a pair of them for "a2a+p2p", or None to stop. Every `cp_comm_type`
         runs as an all-to-all over heads, which needs neither `cp_global_ranks` nor `cp_stream`.
@@ -237,8 +223,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         options: dict[str, Any],
         cu_seqlens: tuple[Tensor | None, ...],
     ) -> Tensor:
-        if torch._C._is_any_autocast_enabled():
-            q, k, v = autocast_to(q), autocast_to(k), autocast_to(v)
+        q, k, v = autocast_to(q), autocast_to(k), autocast_to(v)
         ranks, has_lengths = self.context_ranks, "cu_seqlens_q" in options or "lengths_q" in options
         needs_mask = kind.padding and not has_lengths
         if ranks.groups and (kind.arbitrary or needs_mask or options["bias"] is not None):
@@ -250,24 +235,26 @@ class DotProductAttention(TransformerEngineBaseModule):
             return attention(q, k, v, mask=check_tensor("attention_mask", mask), **options)[0]
         if needs_mask:
             return self._attend_to_real_tokens(q, k, v, mask, options)
-        if mask is None or (q.dim() == 3 and is_of_padded_batch(mask, k, options["cu_seqlens_kv"])):
+        if q.dim() == 3 and padding.is_of_padded_batch(mask, k, options["cu_seqlens_kv"]):
+            mask = None
+        if mask is None:
             return self._attend_with(q, k, v, options)
 
         check_qkv(q, k, v, packed=q.dim() == 3)
         tokens_must_stay = has_lengths or ranks.groups or isinstance(options["blocks"], BlockLists)
-        if is_padding_mask(mask, k) and not tokens_must_stay:
+        if padding.is_padding_mask(mask, k) and not tokens_must_stay:
             # Every fused kernel takes padding, and the mask need not be read.
             if not _has_diagonal(options):
-                return padded_attention(q, k, v, *as_pair(mask, False), **options)
+                return padding.padded_attention(q, k, v, *padding.as_pair(mask, False), **options)
             if isinstance(mask, (tuple, list)) or self._is_self_attention(q, k):
                 return self._attend_to_real_tokens(q, k, v, mask, options)
-        of_queries, of_keys = as_pair(mask, False)
+        of_queries, of_keys = padding.as_pair(mask, False)
         call = MaskedCall(q, k, v, check_mask(of_keys, q, k, ranks), options, ranks, cu_seqlens)
         if applied := options_for_mask(call, self):
             out = attend(q, k, v, **options | applied)[0]
         else:
             out = self._attend_with(q, k, v, options)
-        return out if of_queries is None else without_queries(out, of_queries)
+        return out if of_queries is None else padding.without_queries(out, of_queries)
 
     def _attend_with(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
         if not self.context_ranks.groups:
@@ -289,7 +276,9 @@ class DotProductAttention(TransformerEngineBaseModule):
             raise NotImplementedError(
                 "BlockLists take no padding mask, which moves tokens; give cu_seqlens_q and _kv"
             )
-        return padded_attention(q, k, v, *as_pair(mask, self._is_self_attention(q, k)), **options)
+        return padding.padded_attention(
+            q, k, v, *padding.as_pair(mask, self._is_self_attention(q, k)), **options
+        )
 
     def forward(
         self,
@@ -333,8 +322,8 @@ class DotProductAttention(TransformerEngineBaseModule):
             attention_mask: True hides, on top of what the mask type hides. [b, 1, 1, s], or a pair
                 of those for queries and keys, marks padding. Any other broadcasts to
                 [b, h, sq, skv].
-            cu_seqlens_q, cu_seqlens_kv: running sums of the lengths, [b + 1]. With them a padding
-                type needs no mask. The `_padded` ones say where "thd" sequences start.
+            cu_seqlens_q, cu_seqlens_kv: cumulative sums of the lengths, [b + 1]. With them a
+                padding type needs no mask. The `_padded` ones say where "thd" sequences start.
             bottom_right_diagonal: aligns a window or ALiBi where the mask type is not causal;
                 True if None.
             qkv_layer, kv_layer: those tensors in one, stacked along `qkv_interleave_dim`.
@@ -362,41 +351,42 @@ class DotProductAttention(TransformerEngineBaseModule):
 
         mask_type = self.attn_mask_type if attn_mask_type is None else attn_mask_type
         kind = mask_type_of("attn_mask_type", mask_type)
-        if bottom_right_diagonal is None:
-            bottom_right_diagonal = self.bottom_right_diagonal is not False
-        window = (
-            self.window_size if window_size is None else check_window("window_size", window_size)
-        )
-        options = self._score_options(
-            q, core_attention_bias_type, core_attention_bias, alibi_slopes
-        )
-        options["causal"], options["window"] = kind.causal, window
+        if (bottom_right := bottom_right_diagonal) is None:
+            bottom_right = self.bottom_right_diagonal is not False
+        bias = core_attention_bias
+        options = self._score_options(q, core_attention_bias_type, bias, alibi_slopes)
+        options["causal"], options["window"] = kind.causal, self.window_size
+        if window_size is not None:
+            options["window"] = check_window("window_size", window_size)
         options["blocks"] = self.blocks if blocks is None else blocks
 
         with self._dropout_state(options["dropout"], q.device):
             if inference_params is not None:
-                if self.context_ranks.groups:
-                    refuse("attention with cp_group", inference_params=(inference_params, None))
-                _check_cached(inference_params, kind, attention_mask, core_attention_bias)
+                self._check_cached(inference_params, kind, attention_mask, bias)
                 if qkv_format == "thd" and cu_seqlens_q_padded is not cu_seqlens_q:
                     refuse("inference_params", cu_seqlens_q_padded=(cu_seqlens_q_padded, None))
-                options |= {"bottom_right": True, "mask": attention_mask}
+                options["bottom_right"], options["mask"] = True, attention_mask
                 out = inference_params.attend(self, self.layer_number, (q, k, v), options)
             else:
-                options["bottom_right"] = (
-                    kind.bottom_right if kind.causal else bottom_right_diagonal
-                )
+                options["bottom_right"] = kind.bottom_right if kind.causal else bottom_right
                 if kind.padding and qkv_format != "thd":
-                    check_padding_source(attention_mask, cu_seqlens_q, cu_seqlens_kv)
-                real, padded = (
-                    (cu_seqlens_q, cu_seqlens_kv),
-                    (cu_seqlens_q_padded, cu_seqlens_kv_padded),
-                )
+                    padding.check_padding_source(attention_mask, cu_seqlens_q, cu_seqlens_kv)
+                real = cu_seqlens_q, cu_seqlens_kv
+                padded = cu_seqlens_q_padded, cu_seqlens_kv_padded
                 if qkv_format == "thd" or cu_seqlens_q is not None or cu_seqlens_kv is not None:
                     options |= _ragged(q, real, padded)
                     options["max_seqlen_q"], options["max_seqlen_kv"] = max_seqlen_q, max_seqlen_kv
                 out = self._attend(q, k, v, kind, attention_mask, options, real + padded)
         return (out.transpose(0, 1) if qkv_format == "sbhd" else out).flatten(-2).contiguous()
+
+    def _check_cached(self, cache: object, kind: MaskType, mask: object, bias: object) -> None:
+        if self.context_ranks.groups:
+            refuse("attention with cp_group", inference_params=(cache, None))
+        check_cache(cache)
+        if bias is not None:
+            raise NotImplementedError("inference_params takes no core_attention_bias")
+        if kind.arbitrary or mask is not None:
+            check_tensor("attention_mask", mask)
 
     def _dropout_state(self, dropout: float, device: torch.device) -> Any:
         if dropout and self.get_rng_state_tracker is None:
@@ -421,11 +411,3 @@ def _unstack(
     if kv is not None and qkv is None and all(x is None for x in separate[1:]):
         return separate[0], *_unbind("kv_layer", kv, dim, 2)
     raise ValueError("give qkv_layer alone, or query_layer and kv_layer, or three separate tensors")
-
-
-def _check_cached(cache: object, kind: MaskType, mask: object, bias: object) -> None:
-    check_cache(cache)
-    if bias is not None:
-        raise NotImplementedError("inference_params takes no core_attention_bias")
-    if kind.arbitrary or mask is not None:
-        check_tensor("attention_mask", mask)

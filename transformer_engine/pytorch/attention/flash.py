@@ -14,14 +14,15 @@ from transformer_engine.pytorch.attention.checks import (
     check_finite,
     check_indices,
     check_qkv,
+    check_range,
     check_size,
     check_table,
     check_tensor,
     check_window,
 )
+from transformer_engine.pytorch.attention.decode_step import try_decode_step
 from transformer_engine.pytorch.attention.function import attention
-from transformer_engine.pytorch.attention.options import check_range
-from transformer_engine.pytorch.attention.rope import widen
+from transformer_engine.pytorch.attention.rope import per_feature
 from transformer_engine.pytorch.attention.rotary import Tables, rotate
 
 _Result = Tensor | tuple[Tensor, Tensor, None]
@@ -91,28 +92,18 @@ def flash_attn_varlen_func(
     """[tokens, h, d] in and out. With `block_table`, k and v are pages."""
     tail = causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     options = _options(dropout_p, softmax_scale, *tail)
-    check_tensor("cu_seqlens_k", cu_seqlens_k)
+    options |= {"cu_seqlens_q": cu_seqlens_q, "max_seqlen_q": max_seqlen_q}
+    options["cu_seqlens_kv"] = check_tensor("cu_seqlens_k", cu_seqlens_k)
     if block_table is not None:
-        batch = (
-            check_indices("cu_seqlens_k", cu_seqlens_k, None, check_tensor("k", k).device).shape[0]
-            - 1
-        )
-        options["page_table"] = check_table("block_table", block_table, batch, k.device)
-    out, lse = attention(
-        q,
-        k,
-        v,
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_kv=cu_seqlens_k,
-        max_seqlen_q=max_seqlen_q,
-        max_seqlen_kv=max_seqlen_k,
-        **options,
-    )
+        device = check_tensor("k", k).device
+        batch = check_indices("cu_seqlens_k", cu_seqlens_k, None, device).shape[0] - 1
+        options["page_table"] = check_table("block_table", block_table, batch, device)
+    out, lse = attention(q, k, v, max_seqlen_kv=max_seqlen_k, **options)
     return (out, lse, None) if return_attn_probs else out
 
 
-def _tables(cos: Any, sin: Any, x: Tensor, starts: Tensor, count: int, interleaved: bool) -> Tables:
-    """For `count` of x's tokens from each start. A position that they lack gives NaN."""
+def _tables(cos: Any, sin: Any, x: Tensor, starts: Tensor, interleaved: bool, count: int) -> Tables:
+    """Looks up the rotary tables for `count` tokens from each start. Missing positions give NaN."""
     cos, sin = check_tensor("rotary_cos", cos), check_tensor("rotary_sin", sin)
     if cos.dim() != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > x.shape[-1]:
         raise ValueError(
@@ -123,11 +114,12 @@ def _tables(cos: Any, sin: Any, x: Tensor, starts: Tensor, count: int, interleav
     check_range("the positions to look up in rotary_cos", positions, cos.shape[0])
     known = positions.clamp(0, cos.shape[0] - 1)
     cos = cos[known].where((known == positions)[..., None], torch.nan)
-    return widen(cos, interleaved)[:, :, None], widen(sin[known], interleaved)[:, :, None]
+    cos, sin = per_feature(cos, interleaved), per_feature(sin[known], interleaved)
+    return cos[:, :, None], sin[:, :, None]
 
 
 class _Cache:
-    """Where the tokens of a batch are: in pages, in chosen rows, or row by row."""
+    """The caller's KV cache: paged, indexed by cache_batch_idx, or with one row per sequence."""
 
     def __init__(self, k: Tensor, v: Tensor, batch: int, rows: object, table: object) -> None:
         self.k, self.v, self.batch = check_tensor("k_cache", k), check_tensor("v_cache", v), batch
@@ -149,8 +141,20 @@ class _Cache:
             raise ValueError(f"k_cache is {list(k.shape)}; expected [{batch}, room, heads, width]")
         self.room = k.shape[1] * (1 if self.table is None else self.table.shape[1])
 
+    def lengths(self, given: Any, k: Any, device: torch.device) -> tuple[Tensor, int | None]:
+        """Checks cache_seqlens. Returns it as a tensor, and the length with k if it is an int."""
+        if isinstance(given, Tensor):
+            lengths = check_indices("cache_seqlens", given, self.batch, device)
+            check_range("the lengths of cache_seqlens", lengths, self.room + 1)
+            return lengths.to(device), None
+        start = self.room if given is None else check_size("cache_seqlens", given)
+        end = start + (0 if k is None else check_tensor("k", k).shape[1])
+        if end > self.room:
+            raise ValueError(f"cache_seqlens and k need {end} places, of a cache's {self.room}")
+        return torch.full((self.batch,), start, dtype=torch.int32, device=device), end
+
     def append(self, k: Tensor, v: Tensor, lengths: Tensor) -> Tensor:
-        """Returns the new lengths."""
+        """Writes k and v after `lengths`, and returns the new lengths."""
         same_heads = k.shape[2:] == self.k.shape[2:] and v.shape[2:] == self.v.shape[2:]
         if not same_heads or k.dtype != self.k.dtype:
             raise ValueError(
@@ -170,28 +174,31 @@ class _Cache:
                 check_range("the pages of block_table", pages, self.k.shape[0])
         return append_to_cache((self.k, self.v), (k, v), lengths, table)
 
-    def lengths_after(self, skipped: Tensor, lengths: Tensor) -> Tensor:
-        """The lengths without their padding, or -1 for a sequence that is malformed."""
+    def attend(
+        self, q: Tensor, lengths: Tensor, end: int | None, leftpad: Any, options: dict[str, Any]
+    ) -> tuple[Tensor, Tensor]:
+        """`end` is the length of every sequence, if the host knows it."""
+        if leftpad is None and self.table is not None:
+            options = options | {"page_table": self.table}
+            return attention(q, self.k, self.v, lengths_kv=lengths, **options)
+        if leftpad is None:
+            k, v = self.k[: self.batch, :end], self.v[: self.batch, :end]
+            return attention(q, k, v, lengths_kv=lengths if end is None else None, **options)
+
+        # The kernels take padding only at the end, so each sequence is copied without its start.
+        skipped = check_indices("cache_leftpad", leftpad, self.batch, q.device).to(q.device)
         check_range("the counts of cache_leftpad", skipped, self.room + 1)
         check_range("the lengths that cache_leftpad leaves", lengths - skipped, self.room + 1)
+        k, v = self.k[: self.batch], self.v[: self.batch]
         if self.table is not None:
             lengths = lengths_in_pages(self.k, self.table, lengths)
+            k, v = gather_pages(self.k, self.table), gather_pages(self.v, self.table)
         valid = (skipped >= 0) & (skipped <= lengths) & (lengths <= self.room)
-        return (lengths - skipped).where(valid, -1)
-
-    def without_first(self, skipped: Tensor) -> tuple[Tensor, Tensor]:
-        """A plain copy, in which each sequence starts after its padding."""
-        shifted = (skipped[:, None] + torch.arange(self.room, device=skipped.device)) % self.room
-        keys, values = (
-            (x[: self.batch] if self.table is None else gather_pages(x, self.table)).take_along_dim(
-                shifted[:, :, None, None], 1
-            )
-            for x in (self.k, self.v)
-        )
-        return keys, values
+        shifted = (skipped[:, None] + torch.arange(self.room, device=q.device)) % self.room
+        k, v = (x.take_along_dim(shifted[:, :, None, None], 1)[:, :end] for x in (k, v))
+        return attention(q, k, v, lengths_kv=(lengths - skipped).where(valid, -1), **options)
 
 
-@torch.no_grad()
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -217,49 +224,40 @@ def flash_attn_with_kvcache(
 
     `cache_leftpad` costs a copy of the batch's cache. So do `cache_batch_idx` and `block_table`,
     on any back end but `decode`.
-    Rotary embeddings turn k and q; without a causal or local mask all of q stands at one position.
+    Rotary embeddings apply to k and q; without a causal or local mask all of q has one position.
     On a GPU, a sequence whose length or page is out of range gives NaN, and overwrites nothing.
     """
-    refuse("flash_attn_with_kvcache", num_splits=(num_splits, 0))
+    if num_splits != 0:
+        refuse("flash_attn_with_kvcache", num_splits=(num_splits, 0))
+    has_rotary = rotary_cos is not None or rotary_sin is not None
+    new: Any = None if k is None and v is None else (k, v)
+    is_indexed = cache_batch_idx is not None or cache_leftpad is not None
+    if not (has_rotary or is_indexed) and alibi_slopes is None:
+        lengths: Any = cache_seqlens
+        lengths, end = (None, lengths) if type(lengths) is int else (lengths, None)
+        step = causal, window_size, True, softmax_scale, softcap, 0.0, None
+        result = try_decode_step(
+            q, k_cache, v_cache, step, lengths, block_table, None, new, end, return_softmax_lse
+        )
+        if result is not None:
+            return result if return_softmax_lse else result[0]
+
     options = _options(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
     if check_tensor("q", q).dim() != 4:
         raise ValueError(f"q is {list(q.shape)}; expected [batch, length, heads, width]")
-    batch, device = q.shape[0], q.device
-    cache = _Cache(k_cache, v_cache, batch, cache_batch_idx, block_table)
-    end = None  # the length of every sequence, if the host knows it
-    if isinstance(cache_seqlens, Tensor):
-        lengths = check_indices("cache_seqlens", cache_seqlens, batch, device)
-        check_range("the lengths of cache_seqlens", lengths, cache.room + 1)
-        lengths = lengths.to(device)
-    else:
-        end = cache.room if cache_seqlens is None else check_size("cache_seqlens", cache_seqlens)
-        lengths = torch.full((batch,), min(end, cache.room), dtype=torch.int32, device=device)
-        end += check_tensor("k", k).shape[1] if k is not None else 0
-        if end > cache.room:
-            raise ValueError(f"cache_seqlens and k need {end} places, of a cache's {cache.room}")
-
-    rotary = rotary_cos is not None or rotary_sin is not None
-    if k is not None or v is not None or rotary:
-        k, v = check_tensor("k", k), check_tensor("v", v)
-        check_qkv(q, k, v, packed=False)
-        if rotary:
-            given = rotary_cos, rotary_sin, q, lengths
-            of_q = of_k = _tables(*given, k.shape[1], rotary_interleaved)
-            steps = q.shape[1] if causal or options["window"] != (-1, -1) else 1
-            if steps != k.shape[1]:
-                of_q = _tables(*given, steps, rotary_interleaved)
-            q, k = rotate(q, of_q, rotary_interleaved), rotate(k, of_k, rotary_interleaved)
-        lengths = cache.append(k, v, lengths)
-
-    if cache_leftpad is not None:
-        skipped = check_indices("cache_leftpad", cache_leftpad, batch, device).to(device)
-        options["lengths_kv"] = cache.lengths_after(skipped, lengths)
-        keys, values = (x[:, :end] for x in cache.without_first(skipped))
-    elif cache.table is not None:
-        keys, values = cache.k, cache.v
-        options |= {"lengths_kv": lengths, "page_table": cache.table}
-    else:
-        keys, values = cache.k[:batch, :end], cache.v[:batch, :end]
-        options["lengths_kv"] = lengths if end is None else None
-    out, lse = attention(q, keys, values, **options)
+    cache = _Cache(k_cache, v_cache, q.shape[0], cache_batch_idx, block_table)
+    lengths, end = cache.lengths(cache_seqlens, k, q.device)
+    with torch.no_grad():
+        if new is not None or has_rotary:
+            k, v = check_tensor("k", k), check_tensor("v", v)
+            check_qkv(q, k, v, packed=False)
+            if has_rotary:
+                given = rotary_cos, rotary_sin, q, lengths, rotary_interleaved
+                of_q = of_k = _tables(*given, k.shape[1])
+                steps = q.shape[1] if causal or options["window"] != (-1, -1) else 1
+                if steps != k.shape[1]:
+                    of_q = _tables(*given, steps)
+                q, k = rotate(q, of_q, rotary_interleaved), rotate(k, of_k, rotary_interleaved)
+            lengths = cache.append(k, v, lengths)
+        out, lse = cache.attend(q, lengths, end, cache_leftpad, options)
     return (out, lse) if return_softmax_lse else out

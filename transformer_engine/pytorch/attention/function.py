@@ -1,4 +1,4 @@
-"""The attention function under every public one: softmax(scale q k^T + bias) v."""
+"""`attention`, which computes softmax(scale q k^T + bias) v for every module and function."""
 
 from __future__ import annotations
 
@@ -7,11 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from transformer_engine.common.arguments import check_choice
-from transformer_engine.common.plan import ATTENTION_QUANTIZATIONS
-from transformer_engine.pytorch.attention.backends import passes as kernels
+from transformer_engine.pytorch.attention.backends import passes
 from transformer_engine.pytorch.attention.backends.index_checks import check_readable_pages
-from transformer_engine.pytorch.attention.backends.interface import UNBOUNDED, Inputs
 from transformer_engine.pytorch.attention.backends.pages import gather_pages, without_pages
 from transformer_engine.pytorch.attention.backends.routes import read_switches
 from transformer_engine.pytorch.attention.checks import (
@@ -24,20 +21,22 @@ from transformer_engine.pytorch.attention.checks import (
     check_tensor,
     check_window,
 )
+from transformer_engine.pytorch.attention.decode_step import try_decode_step
+from transformer_engine.pytorch.attention.interface import UNBOUNDED, Inputs, Outputs
+from transformer_engine.pytorch.attention.options import choose_quantization
 from transformer_engine.pytorch.attention.sparse.block_lists import check_lists
 from transformer_engine.pytorch.attention.sparse.top_k_blocks import (
     Blocks,
     TopKBlocks,
     check_blocks,
 )
-from transformer_engine.pytorch.runtime.checkpoints import pin_checkpoints
+from transformer_engine.pytorch.module.base import autocast_dtype
 from transformer_engine.pytorch.runtime.operators import is_traced
-from transformer_engine.pytorch.runtime.state import STATE
 from transformer_engine.pytorch.runtime.torch_context import refuse_transforms
 
 
 def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-    """One for each input, then that of the sinks."""
+    """Returns a gradient for each field of Inputs, then the gradient of the sinks."""
     if torch.is_grad_enabled():
         raise NotImplementedError(
             "attention has no second derivative, which create_graph=True needs"
@@ -49,12 +48,12 @@ def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tens
     if dlse is not None and dlse._is_zerotensor():
         dlse = None
     if is_traced(dout) or is_traced(out):
-        dq, dk, dv, dbias, dslopes, dsinks = kernels.BACKWARD(
+        dq, dk, dv, dbias, dslopes, dsinks = passes.BACKWARD(
             out, lse, dout, dlse, *tensors, sinks, *ctx.options
         )
     else:
-        (dq, dk, dv, dbias, dslopes), dsinks = kernels.backward(
-            Inputs(*tensors), sinks, out, lse, dout, dlse, ctx.options
+        (dq, dk, dv, dbias, dslopes), dsinks = passes.backward(
+            Inputs(*tensors), sinks, Outputs(out, lse, dout, dlse), ctx.options
         )
     dbias = dbias if ctx.options.bias_grad else None
     dslopes = dslopes if ctx.options.alibi_grad else None
@@ -62,8 +61,8 @@ def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tens
     return *gradients, None if sinks is None else dsinks
 
 
-def _keep(
-    ctx: Any, out: Tensor, lse: Tensor, tensors: tuple[Any, ...], options: kernels.Options
+def _save(
+    ctx: Any, out: Tensor, lse: Tensor, tensors: tuple[Any, ...], options: passes.Options
 ) -> None:
     ctx.save_for_backward(out, lse, *tensors)
     ctx.set_materialize_grads(False)
@@ -71,12 +70,12 @@ def _keep(
 
 
 class _Attention(torch.autograd.Function):
-    """The eager path."""
+    """Eager autograd. Traced calls use the operator instead."""
 
     @staticmethod
-    def forward(ctx: Any, options: kernels.Options, *tensors: Any) -> tuple[Tensor, Tensor]:
-        out, lse = kernels.forward(Inputs(*tensors[:-1]), tensors[-1], options)
-        _keep(ctx, out, lse, tensors, options)
+    def forward(ctx: Any, options: passes.Options, *tensors: Any) -> tuple[Tensor, Tensor]:
+        out, lse = passes.forward(Inputs(*tensors[:-1]), tensors[-1], options)
+        _save(ctx, out, lse, tensors, options)
         return out, lse
 
     @staticmethod
@@ -84,15 +83,15 @@ class _Attention(torch.autograd.Function):
         return None, *_gradients(ctx, dout, dlse)
 
 
-# `apply` without its Python wrapper, which only serves transforms that are refused.
+# Skips the Python wrapper of `apply`, which only serves torch.func; attention refuses that anyway.
 _apply_eagerly = super(torch.autograd.Function, _Attention).apply
 
 
-def _keep_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    (tensors, sinks, options), (out, lse, rng) = kernels.split_arguments(inputs), output
+def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    (tensors, sinks, options), (out, lse, rng) = passes.split_arguments(inputs), output
     if tensors.rng is not None:
         tensors = tensors._replace(rng=rng)
-    _keep(ctx, out, lse, (*tensors, sinks), options)
+    _save(ctx, out, lse, (*tensors, sinks), options)
 
 
 def _gradients_of_operator(
@@ -102,46 +101,35 @@ def _gradients_of_operator(
 
 
 torch.library.register_autograd(
-    kernels.FORWARD, _gradients_of_operator, setup_context=_keep_for_operator
+    passes.FORWARD, _gradients_of_operator, setup_context=_save_for_operator
 )
 
 
-def _run(inputs: Inputs, sinks: Tensor | None, options: kernels.Options) -> tuple[Tensor, Tensor]:
+def _run(inputs: Inputs, sinks: Tensor | None, options: passes.Options) -> tuple[Tensor, Tensor]:
     if is_traced(inputs.q) or is_traced(inputs.k) or is_traced(inputs.v):
-        out, lse, _ = kernels.FORWARD(*inputs, sinks, *options)
+        out, lse, _ = passes.FORWARD(*inputs, sinks, *options)
         return out, lse
     refuse_transforms("attention", "use PyTorch's scaled_dot_product_attention")
     if options.training:
         out, lse = _apply_eagerly(options, *inputs, sinks)
         return out, lse
-    return kernels.forward(inputs, sinks, options)
+    return passes.forward(inputs, sinks, options)
 
 
 def autocast_to(x: Tensor) -> Tensor:
-    """x in the dtype that torch.autocast would give PyTorch's attention."""
-    kind = x.device.type
-    if kind == "meta" or not torch.is_autocast_enabled(kind):
-        return x
-    eligible = x.is_floating_point() and x.dtype != torch.float64
-    return x.to(torch.get_autocast_dtype(kind)) if eligible else x
+    """Casts x to the dtype that torch.autocast would give PyTorch's attention."""
+    dtype = autocast_dtype(x)
+    return x.to(dtype) if dtype and x.is_floating_point() and x.dtype != torch.float64 else x
 
 
 def _check_pair(
     name: str, of_q: Tensor | None, of_kv: Tensor | None, count: int, q: Tensor
 ) -> tuple[Tensor | None, Tensor | None]:
-    """Indices for the queries and for the keys, which stay one tensor if they were."""
+    """Checks the queries' and the keys' indices. One tensor given for both stays one tensor."""
     first = None if of_q is None else check_indices(f"{name}_q", of_q, count, q.device)
     if of_kv is of_q:
         return first, first
     return first, None if of_kv is None else check_indices(f"{name}_kv", of_kv, count, q.device)
-
-
-def _choose_quantization(asked: str | None) -> str:
-    if asked is None:
-        pin_checkpoints()
-        return STATE.scope.setting.attention
-    check_choice("quantization", asked, ("none", *ATTENTION_QUANTIZATIONS))
-    return asked
 
 
 def attention(
@@ -182,7 +170,7 @@ def attention(
             and `causal` sets right to 0. `bottom_right` lines up the last query with the last key.
         scale: 1 / sqrt(d) if None.
         max_seqlen_q, max_seqlen_kv: bounds on the packed lengths; the token counts if None.
-        lengths_q, lengths_kv: [b], how many of each sequence's first rows count.
+        lengths_q, lengths_kv: [b], each sequence's length; later rows are padding.
         mask, bias: broadcast to [b, h, sq, skv]. True hides. The bias is added after the scale.
         alibi_slopes: [h] or [b, h]; adds -slope times the distance from the diagonal.
         sinks: [h], a logit that takes part in each row's softmax and has no value.
@@ -193,12 +181,17 @@ def attention(
         quantization: of the forward pass: "fp8", "nvfp4_qk", "nvfp4_qk_pv" or "none". None follows
             the `fp8_dpa` of te.autocast's recipe.
         page_table: [b, pages], each sequence's pages of k and v, which are then [all pages, page
-            size, h, d]. It needs `lengths_kv`, or `cu_seqlens_kv` for their running sum.
+            size, h, d]. It needs `lengths_kv`, or `cu_seqlens_kv` for their cumulative sum.
     """
-    q, k, v = check_tensor("query", q), check_tensor("key", k), check_tensor("value", v)
-    if torch._C._is_any_autocast_enabled():
-        q, k, v = autocast_to(q), autocast_to(k), autocast_to(v)
     packed = cu_seqlens_q is not None or cu_seqlens_kv is not None
+    has_extras = bias is not None or alibi_slopes is not None or sinks is not None
+    if not (packed or has_extras) and lengths_q is None and blocks is None:
+        step = causal, window, bottom_right, scale, softcap, dropout, quantization
+        if result := try_decode_step(q, k, v, step, lengths_kv, page_table, mask, with_lse=True):
+            return result
+
+    q, k, v = check_tensor("query", q), check_tensor("key", k), check_tensor("value", v)
+    q, k, v = autocast_to(q), autocast_to(k), autocast_to(v)
     check_qkv(q, k, v, packed, page_table is not None)
     batch, max_q, max_kv, heads = q.shape[0], q.shape[-3], k.shape[-3], q.shape[-2]
     left, right = check_window("window", window)
@@ -224,12 +217,9 @@ def attention(
         max_kv = check_longest("max_seqlen_kv", max_seqlen_kv, max_kv)
     if lengths_q is not None or lengths_kv is not None:
         lengths_q, lengths_kv = _check_pair("lengths", lengths_q, lengths_kv, batch, q)
-    if (
-        (packed or lengths_q is not None)
-        and cu_seqlens_q is cu_seqlens_kv
-        and lengths_q is lengths_kv
-    ):
-        bottom_right = True  # the same thing for equal lengths, and more kernels have it
+    same_lengths = cu_seqlens_q is cu_seqlens_kv and lengths_q is lengths_kv
+    if same_lengths and (packed or lengths_q is not None):
+        bottom_right = True  # equivalent for equal lengths, and more kernels support it
 
     if mask is not None:
         mask = check_extra("mask", mask, "bool", (batch, heads, max_q, max_kv), q)
@@ -248,7 +238,7 @@ def attention(
     alibi_grad = grad and alibi_slopes is not None and alibi_slopes.requires_grad
     learned = bias_grad or alibi_grad or (sinks is not None and sinks.requires_grad)
     switches, always_deterministic = read_switches()
-    options = kernels.Options(
+    options = passes.Options(
         max_q=max_q,
         max_kv=max_kv,
         left=left,
@@ -262,7 +252,7 @@ def attention(
         alibi_grad=alibi_grad,
         deterministic=bool(deterministic) or always_deterministic,
         switches=switches,
-        quantization=_choose_quantization(quantization),
+        quantization=choose_quantization(quantization),
     )
     ragged = cu_seqlens_q, cu_seqlens_kv, lengths_q, lengths_kv
     if isinstance(blocks, TopKBlocks):

@@ -8,19 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from transformer_engine.common.arguments import check_choice, check_count, refuse
-from transformer_engine.pytorch.attention.backends.interface import FEW_QUERIES
+from transformer_engine.pytorch.attention import packed_steps
 from transformer_engine.pytorch.attention.cache_gradients import refuse_gradients
 from transformer_engine.pytorch.attention.checks import check_extra, check_qkv
+from transformer_engine.pytorch.attention.decode_step import try_decode_step
 from transformer_engine.pytorch.attention.function import autocast_to
+from transformer_engine.pytorch.attention.interface import FEW_QUERIES
 from transformer_engine.pytorch.attention.layer_cache import APPLIED_TWICE, LayerCache
 from transformer_engine.pytorch.attention.options import FORMATS
-from transformer_engine.pytorch.attention.packed_steps import (
-    Group,
-    attend_in_groups,
-    group_by_length,
-)
 from transformer_engine.pytorch.attention.page_table import PageTable
 from transformer_engine.pytorch.attention.rope import angles_at, check_angles, positions_of
 from transformer_engine.pytorch.attention.sparse.block_lists import BlockLists
@@ -39,7 +37,7 @@ class InferenceParams:
     layer that is applied several times in a pass needs another InferenceParams each time.
 
     Args:
-        max_batch_size, max_sequence_length: the room in each layer's cache.
+        max_batch_size, max_sequence_length: the capacity of each layer's cache.
         num_heads_kv, head_dim_k, head_dim_v, dtype: what the layers must bring; anything if None.
         is_paged, page_size, total_num_pages: sequences take pages of `page_size` tokens as they
             grow, from a pool of `total_num_pages`. With None the pool can never run out.
@@ -77,16 +75,18 @@ class InferenceParams:
         self.head_dim_v = _optional_count("head_dim_v", head_dim_v) or self.head_dim_k
         self.max_ctx_len = _optional_count("max_ctx_len", max_ctx_len)
         self.dtype, self.qkv_format = dtype, qkv_format
-        self.is_paged, room = bool(is_paged), (self.max_batch_size, self.max_sequence_length)
-        self._pages = PageTable(*room, page_size, total_num_pages) if is_paged else None
-        self.sequences: dict[Hashable, int] = {}  # each one's length, with this step's tokens
+        self.is_paged, capacity = bool(is_paged), (self.max_batch_size, self.max_sequence_length)
+        self._pages = PageTable(*capacity, page_size, total_num_pages) if is_paged else None
+        self.sequences: dict[Hashable, int] = {}  # their lengths, including this step's tokens
         self._added: list[int] = []
         self._owners: dict[Hashable, int] = {}  # the module that used each cache in this step
         self._ran_eagerly: set[Hashable] = set()
-        self._groups: dict[torch.device, list[Group]] = {}  # of this step, if it is packed
+        self._groups: dict[
+            torch.device, list[packed_steps.Group]
+        ] = {}  # of this step, if it is packed
         self._caches: dict[Hashable, tuple[Tensor, Tensor]] = {}
-        # The tokens before this step and in it, [2, max_batch_size]. They are updated in place,
-        # so that a captured graph follows.
+        # [2, max_batch_size]: each sequence's tokens before this step and in it. They are updated
+        # in place, so that the replays of a CUDA graph see the new counts.
         self._counts: dict[torch.device, Tensor] = {}
 
     def reset(self) -> None:
@@ -94,7 +94,7 @@ class InferenceParams:
         self.sequences, self._added = {}, []
 
     def allocate_memory(self, layer_number: int) -> None:
-        """Makes a layer's cache now, on the default device, and not at its first use."""
+        """Allocates a layer's cache now, on the default device, instead of at its first use."""
         heads, width, dtype = self.num_heads_kv, self.head_dim_k, self.dtype
         if heads is None or width is None or dtype is None:
             raise ValueError("allocate_memory needs num_heads_kv, head_dim_k and dtype")
@@ -134,7 +134,7 @@ class InferenceParams:
         self._owners = {}
 
     def get_seqlens_pre_step(self) -> Tensor:
-        """Each sequence's length before this step, on the CPU."""
+        """Returns each sequence's length before this step, on the CPU."""
         return self._host_counts()[0, : len(self._added)]
 
     def _host_counts(self) -> Tensor:
@@ -153,7 +153,7 @@ class InferenceParams:
                 k[targets, :used], v[targets, :used] = k[sources, :used], v[sources, :used]
 
     def _counts_for(self, x: Tensor, qkv_format: str) -> tuple[Tensor, Tensor]:
-        """For each sequence of the input x, the tokens before this step and in it."""
+        """Returns, for each sequence of the input x, its tokens before this step and in it."""
         if x.device not in self._counts:
             self._counts[x.device] = self._host_counts().to(x.device)
         if not torch.compiler.is_compiling():
@@ -187,10 +187,10 @@ class InferenceParams:
             if wanted is not None and wanted != found:
                 raise ValueError(f"inference_params has {name}={wanted}, but the layer has {found}")
         if layer not in self._caches:
-            room = self.max_batch_size, self.max_sequence_length + 1  # padding goes to the last
+            capacity = self.max_batch_size, self.max_sequence_length + 1  # padding goes to the last
             if self._pages is not None:
-                room = self._pages.count + 1, self._pages.size
-            self._caches[layer] = _zeros(room, k), _zeros(room, v)
+                capacity = self._pages.count + 1, self._pages.size
+            self._caches[layer] = _zeros(capacity, k), _zeros(capacity, v)
         for cache, new in zip(self._caches[layer], (k, v), strict=True):
             same_kind = cache.dtype == new.dtype and cache.device == new.device
             if not same_kind or cache.shape[2:] != new.shape[-2:]:
@@ -201,9 +201,9 @@ class InferenceParams:
         return self._caches[layer]
 
     def _claim(self, module: torch.nn.Module, layer: Hashable) -> bool:
-        """Notes that the module uses the layer's cache; returns whether it has in this step."""
+        """Records that the module uses the layer's cache. Returns whether this call is a repeat."""
         if torch.compiler.is_compiling():
-            # Compiled code must not depend on these notes, unless no eager step has checked it.
+            # Compiled code must not guard on this record, unless no eager step has checked it.
             if layer in self._ran_eagerly:
                 return False
             if layer in self._owners:
@@ -226,15 +226,21 @@ class InferenceParams:
         return is_repeat
 
     def angles_for(self, x: Tensor, freqs: Tensor, qkv_format: str) -> Tensor:
-        """The angles of this step's tokens, by their places in their sequences."""
+        """Returns the rotary angles of this step's tokens, by their positions in the sequences."""
         check_angles("rotary_pos_emb", freqs, x)
         before, added = self._counts_for(x, qkv_format)
-        if not _is_replayed(x) and (needed := max(self.sequences.values())) > freqs.shape[0]:
-            raise ValueError(
-                f"rotary_pos_emb has {freqs.shape[0]} positions, but a sequence has {needed} tokens"
-            )
-        edges = torch.nn.functional.pad(added.cumsum(0), (1, 0)) if qkv_format == "thd" else None
-        return angles_at(freqs, positions_of(x, qkv_format, before, edges))
+        if not _is_replayed(x):
+            if (end := max(self.sequences.values())) > freqs.shape[0]:
+                raise ValueError(
+                    f"rotary_pos_emb has {len(freqs)} positions, but a sequence has {end} tokens"
+                )
+            if qkv_format != "thd":
+                batch, length = x.shape[qkv_format.index("b")], x.shape[qkv_format.index("s")]
+                if self._is_uniform(batch, length, end):  # a slice launches no kernel
+                    angles = freqs[end - length : end]
+                    return angles if qkv_format == "sbhd" else angles.transpose(0, 1)
+        cu_seqlens = pad(added.cumsum(0), (1, 0)) if qkv_format == "thd" else None
+        return angles_at(freqs, positions_of(x, qkv_format, before, cu_seqlens))
 
     def attend(
         self,
@@ -244,7 +250,11 @@ class InferenceParams:
         options: dict[str, Any],
     ) -> Tensor:
         """Appends k and v, as bshd or thd, to the module's cache, and attends to all of it."""
-        q, k, v = (autocast_to(x) for x in qkv)
+        q, k, v = autocast_to(qkv[0]), autocast_to(qkv[1]), autocast_to(qkv[2])
+        layer = id(module) if layer_number is None else layer_number
+        if (out := self._try_decode_step(layer, q, (k, v), options)) is not None:
+            self._owners[layer] = id(module)
+            return out
         packed = q.dim() == 3
         check_qkv(q, k, v, packed)
         if q.shape[-3] != k.shape[-3]:
@@ -253,7 +263,6 @@ class InferenceParams:
         end = None if _is_replayed(q) else max(self.sequences.values())
         if options["mask"] is not None:
             options = options | {"mask": self._checked_mask(options["mask"], q, end)}
-        layer = id(module) if layer_number is None else layer_number
         # The capture of a graph repeats the step of its warm-up.
         is_repeat = self._claim(module, layer) and not is_capturing(q.device)
         with torch.no_grad():
@@ -261,18 +270,40 @@ class InferenceParams:
             if packed:
                 cache.append(k, v, before, added, is_repeat)
                 out = self._attend_packed(cache, q, before, added, options)
-            elif end and not is_repeat and self._is_uniform(q, end):
+            elif (
+                end and not (is_repeat or self._pages) and self._is_uniform(len(q), q.shape[1], end)
+            ):
                 out = cache.append_and_attend_uniformly(q, k, v, end, options)
             else:
                 cache.append(k, v, before, added, is_repeat)
                 out = cache.attend(q, added, before + added, end, options)
         return refuse_gradients(out, q, k, v, options["sinks"])
 
-    def _is_uniform(self, q: Tensor, end: int) -> bool:
-        """Whether every row of an unpaged cache has the same length, and adds all its tokens."""
-        batch, length = q.shape[:2]
-        alike = self._added == [length] * batch and min(self.sequences.values()) == end
-        return alike and self._pages is None
+    def _try_decode_step(
+        self, layer: Hashable, q: Tensor, new: tuple[Tensor, Tensor], options: dict[str, Any]
+    ) -> Tensor | None:
+        """The fast path, for a layer's first call in a step whose input has no padding."""
+        if _is_replayed(q) or layer in self._owners or layer not in self._ran_eagerly:
+            return None
+        if any(options[name] is not None for name in ("alibi_slopes", "sinks", "blocks")):
+            return None
+        (batch, length, *_), (k, v) = q.shape, new
+        caches, counts = self._caches.get(layer), self._counts.get(q.device)
+        is_full = q.dim() == 4 and self._added == [length] * batch and k.shape[1] == length
+        needs_gradient = torch.is_grad_enabled() and (k.requires_grad or v.requires_grad)
+        if caches is None or counts is None or needs_gradient or not is_full:
+            return None
+        table = None if self._pages is None else self._pages.on(q.device)[:batch]
+        if table is None and batch < self.max_batch_size:
+            caches = caches[0][:batch], caches[1][:batch]
+        step = options["causal"], options["window"], True, options["scale"], 0.0, options["dropout"]
+        before, mask, end = counts[0, :batch], options["mask"], max(self.sequences.values())
+        result = try_decode_step(q, *caches, (*step, None), before, table, mask, new, end)
+        return None if result is None else result[0]
+
+    def _is_uniform(self, batch: int, length: int, end: int) -> bool:
+        """Whether each of `batch` sequences adds `length` tokens, and then has `end` tokens."""
+        return self._added == [length] * batch and min(self.sequences.values()) == end
 
     def _checked_mask(self, mask: Tensor, q: Tensor, end: int | None) -> Tensor:
         if q.dim() == 3:
@@ -294,15 +325,17 @@ class InferenceParams:
             longest = min(self.max_ctx_len or tokens, tokens)
             if longest > FEW_QUERIES and options["blocks"] is None:
                 return cache.attend_packed(q, added, totals, longest, options)
-            groups = [Group(longest, None)]
+            groups = [packed_steps.Group(longest, None)]
         else:
             if q.device not in self._groups:
                 lengths = list(self.sequences.values())
-                self._groups[q.device] = group_by_length(self._added, lengths, q.device)
+                self._groups[q.device] = packed_steps.group_by_length(
+                    self._added, lengths, q.device
+                )
             groups = self._groups[q.device]
             if isinstance(options["blocks"], BlockLists):  # they are made for the whole batch
-                groups = [Group(max(self._added), max(self.sequences.values()))]
-        return attend_in_groups(cache, q, added, totals, groups, options)
+                groups = [packed_steps.Group(max(self._added), max(self.sequences.values()))]
+        return packed_steps.attend_in_groups(cache, q, added, totals, groups, options)
 
 
 def check_cache(inference_params: object) -> None:
@@ -310,13 +343,13 @@ def check_cache(inference_params: object) -> None:
         raise TypeError(f"inference_params must be an InferenceParams, not {inference_params!r}")
 
 
-def _zeros(room: tuple[int, int], like: Tensor) -> Tensor:
-    """Memory that can be written in inference mode and out of it."""
+def _zeros(capacity: tuple[int, int], like: Tensor) -> Tensor:
+    """Allocates a cache that can be written both inside and outside of inference mode."""
     compiling = torch.compiler.is_compiling()
     with contextlib.nullcontext() if compiling else torch.inference_mode(False):
-        return torch.zeros(*room, *like.shape[-2:], dtype=like.dtype, device=like.device)
+        return torch.zeros(*capacity, *like.shape[-2:], dtype=like.dtype, device=like.device)
 
 
 def _is_replayed(x: Tensor) -> bool:
-    """Whether this call will stand for later steps, so that it may not use the host's lengths."""
+    """Whether this call is compiled or captured for later steps, whose lengths will differ."""
     return torch.compiler.is_compiling() or is_capturing(x.device)

@@ -20,7 +20,7 @@ APPLIED_TWICE = (
 
 
 def _with_mask_of(keys: int, options: dict[str, Any]) -> dict[str, Any]:
-    """The options, with their mask cut or padded to so many keys."""
+    """Returns the options with their mask cut or padded to `keys` columns."""
     mask = options["mask"]
     if mask is None or mask.shape[3] == 1:
         return options
@@ -28,9 +28,9 @@ def _with_mask_of(keys: int, options: dict[str, Any]) -> dict[str, Any]:
 
 
 class LayerCache:
-    """`keys` and `values` are [sequences, room + 1, h, d], or [pages + 1, page size, h, d].
+    """`keys` and `values` are [sequences, capacity + 1, h, d], or [pages + 1, page size, h, d].
 
-    Padding tokens are written to the extra place. `before`, `added` and `totals` count each
+    Padding tokens are written to the extra slot. `before`, `added` and `totals` count each
     sequence's tokens: before this step, in it, and together.
     """
 
@@ -48,20 +48,20 @@ class LayerCache:
             sequences = torch.arange(k.shape[0], device=k.device)[:, None]
             positions, real = before[:, None] + steps, steps < added[:, None]
         if self.pages is None:
-            place = sequences, positions.where(real, self.keys.shape[1] - 1)
+            slots = sequences, positions.where(real, self.keys.shape[1] - 1)
         else:
-            place = self.pages.locate(sequences, positions, real)
+            slots = self.pages.locate(sequences, positions, real)
         if not is_repeat:
-            self.keys[place], self.values[place] = k, v
+            self.keys[slots], self.values[slots] = k, v
             return
         for cache, new in ((self.keys, k), (self.values, v)):
-            if not torch.allclose(cache[place][real], new[real], 0, 0, equal_nan=True):
+            if not torch.allclose(cache[slots][real], new[real], 0, 0, equal_nan=True):
                 raise ValueError(APPLIED_TWICE)
 
     def append_and_attend_uniformly(
         self, q: Tensor, k: Tensor, v: Tensor, end: int, options: dict[str, Any]
     ) -> Tensor:
-        """For unpaged bshd sequences that all reach `end` with all their new tokens."""
+        """For unpaged bshd sequences without padding, which all have `end` tokens afterwards."""
         batch, length = q.shape[:2]
         keys, values = self.keys[:batch, :end], self.values[:batch, :end]
         keys[:, end - length :], values[:, end - length :] = k, v
@@ -76,7 +76,7 @@ class LayerCache:
         options: dict[str, Any],
         sequences: Tensor | None = None,
     ) -> Tensor:
-        """For bshd queries of the first sequences, or of `sequences`. `end` bounds `totals`."""
+        """Attends with bshd queries of `sequences`, or of the first ones. `end` bounds `totals`."""
         keys, values = self.keys, self.values
         rows = slice(q.shape[0]) if sequences is None else sequences
         if self.pages is not None:
@@ -85,7 +85,7 @@ class LayerCache:
             options = _with_mask_of(table.shape[1] * self.pages.size, options)
             options = options | {"page_table": table}
         else:
-            # A GPU skips the unused room, and might copy a slice.
+            # GPU kernels skip the unused slots anyway, and a slice might have to be copied.
             used = end if q.is_cpu or sequences is not None else None
             keys, values = keys[rows, :used], values[rows, :used]
             options = _with_mask_of(keys.shape[1], options)
@@ -94,15 +94,15 @@ class LayerCache:
     def attend_packed(
         self, q: Tensor, added: Tensor, totals: Tensor, longest: int, options: dict[str, Any]
     ) -> Tensor:
-        """For thd queries, of which a sequence has at most `longest`. Needs no host lengths."""
+        """Attends with thd queries, at most `longest` per sequence, without host-side lengths."""
         keys, values, batch = self.keys, self.values, added.shape[0]
         ragged: dict[str, Any] = {"cu_seqlens_q": pad(added.cumsum(0), (1, 0))}
         if self.pages is not None:
             ragged["cu_seqlens_kv"] = pad(totals.cumsum(0), (1, 0))
             ragged["page_table"] = self.pages.on(q.device)[:batch]
         else:
-            room = keys.shape[1]
+            capacity = keys.shape[1]
             keys, values = keys[:batch].flatten(0, 1), values[:batch].flatten(0, 1)
-            ragged["cu_seqlens_kv"] = torch.arange(batch + 1, device=q.device) * room
-            ragged |= {"lengths_kv": totals, "max_seqlen_kv": room}
+            ragged["cu_seqlens_kv"] = torch.arange(batch + 1, device=q.device) * capacity
+            ragged |= {"lengths_kv": totals, "max_seqlen_kv": capacity}
         return attention(q, keys, values, max_seqlen_q=longest, **ragged, **options)[0]

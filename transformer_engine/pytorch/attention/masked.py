@@ -12,27 +12,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from transformer_engine.pytorch.attention.backends.interface import Inputs, Problem
-from transformer_engine.pytorch.attention.backends.redundant_masks import hides_any
-from transformer_engine.pytorch.attention.backends.visibility import Visibility
+from transformer_engine.pytorch.attention.backends.visibility import Visibility, hides_any
 from transformer_engine.pytorch.attention.checks import check_extra, check_indices
-from transformer_engine.pytorch.attention.context_parallel import ContextRanks, places
+from transformer_engine.pytorch.attention.context_parallel import ContextRanks, positions_on_rank
+from transformer_engine.pytorch.attention.interface import Inputs, Problem
 from transformer_engine.pytorch.attention.readings import can_read, read_once
-from transformer_engine.pytorch.attention.sparse.mask_lists import (
-    mask_options,
-    prepare_sparse_kernel,
-    suits_sparse_kernel,
-)
+from transformer_engine.pytorch.attention.sparse import mask_lists
 from transformer_engine.pytorch.attention.sparse.top_k_blocks import TopKBlocks
+from transformer_engine.pytorch.runtime import torch_private
 from transformer_engine.pytorch.runtime.torch_context import is_capturing
 
-# The layers whose latest mask was redundant. A graph's capture goes by its warm-up.
+# The layers whose latest mask was redundant. A graph's capture relies on its warm-up.
 _HAD_REDUNDANT_MASK: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 _RAGGED = ("cu_seqlens_q", "cu_seqlens_kv", "lengths_q", "lengths_kv")
 
 
 class MaskedCall(NamedTuple):
-    """A call of attention, as far as it decides which keys a query sees."""
+    """The arguments of a call that decide which keys a query sees."""
 
     q: Tensor
     k: Tensor
@@ -44,7 +40,7 @@ class MaskedCall(NamedTuple):
 
 
 def check_mask(mask: object, q: Tensor, k: Tensor, ranks: ContextRanks) -> Tensor:
-    """The mask with four axes. Under context parallelism an axis may cover all ranks' tokens."""
+    """Returns the mask as 4-D. Under context parallelism an axis may cover all ranks' tokens."""
     sizes = [q.shape[-3], k.shape[-3]]
     if ranks.size > 1 and isinstance(mask, Tensor):
         for axis in range(-min(mask.dim(), 2), 0):
@@ -55,7 +51,7 @@ def check_mask(mask: object, q: Tensor, k: Tensor, ranks: ContextRanks) -> Tenso
 
 
 def _visibility(call: MaskedCall) -> Visibility:
-    """What the queries of all ranks see without the mask."""
+    """Returns which keys the queries of all ranks would see without the mask."""
     options, device = call.options, call.q.device
     q, k = (
         x.new_empty(()).expand(*x.shape[:-3], x.shape[-3] * call.ranks.size, 1, 1)
@@ -68,28 +64,17 @@ def _visibility(call: MaskedCall) -> Visibility:
         for name in _RAGGED
     ]
     left, right = options["window"]
-    problem = Problem(
-        device=device,
-        dtype=q.dtype,
-        batch=q.shape[0] if ragged[0] is None else ragged[0].shape[0] - 1,
-        heads=1,
-        kv_heads=1,
-        max_q=q.shape[-3],
-        max_kv=k.shape[-3],
-        head_dim=1,
-        head_dim_v=1,
-        scale=1.0,
-        left=left,
-        right=0 if options["causal"] else right,
-        bottom_right=options["bottom_right"],
-    )
+    batch = q.shape[0] if ragged[0] is None else ragged[0].shape[0] - 1
+    sizes = batch, 1, 1, q.shape[-3], k.shape[-3], 1, 1
+    window = left, 0 if options["causal"] else right, options["bottom_right"]
+    problem = Problem(device, q.dtype, *sizes, 1.0, *window)
     return Visibility(problem, Inputs(q, k, k, *ragged))
 
 
-def _own_tokens(x: Tensor, edges: Tensor | None, ranks: ContextRanks) -> Tensor:
-    """The indices of this rank's tokens among those of all ranks."""
-    sequence, position = places(x, -3, edges, ranks.size, ranks.rank)
-    return position if edges is None else position + edges.to(x.device)[sequence]
+def _own_tokens(x: Tensor, offsets: Tensor | None, ranks: ContextRanks) -> Tensor:
+    """Returns the indices of this rank's tokens among the tokens of all ranks."""
+    sequence, position = positions_on_rank(x, -3, offsets, ranks.size, ranks.rank)
+    return position if offsets is None else position + offsets.to(x.device)[sequence]
 
 
 def hides_more(call: MaskedCall) -> Tensor:
@@ -117,7 +102,7 @@ def _what_refuses_masks(call: MaskedCall) -> str | None:
 
 
 def _refusal(owner: str) -> str:
-    """Without quotation marks, which Inductor would paste into generated code."""
+    """The message has no quotation marks, because Inductor pastes it into generated code."""
     return (
         f"{owner} takes no attention_mask that hides more than attn_mask_type does; for padding "
         "or documents, give cu_seqlens_q and _kv"
@@ -131,7 +116,7 @@ def _is_redundant(call: MaskedCall, layer: torch.nn.Module) -> bool:
 
 
 def options_for_mask(call: MaskedCall, layer: torch.nn.Module) -> dict[str, Any]:
-    """The options with which `mask_lists.attend` applies the mask; none if it is redundant.
+    """Returns the options that make `mask_lists.attend` apply the mask; {} if it is redundant.
 
     Compiled and captured code cannot read the mask, and serves later masks too. So it applies even
     a redundant mask, if a fused kernel can.
@@ -140,23 +125,23 @@ def options_for_mask(call: MaskedCall, layer: torch.nn.Module) -> dict[str, Any]
     if can_read(mask):
         if _is_redundant(call, layer):
             if layer not in _HAD_REDUNDANT_MASK:
-                if not refuser and suits_sparse_kernel(q, call.v, call.options):
-                    prepare_sparse_kernel(q, call.v)  # this may be a graph's warm-up
+                if not refuser and mask_lists.suits_sparse_kernel(q, call.v, call.options):
+                    mask_lists.prepare_sparse_kernel(q, call.v)  # this may be a graph's warm-up
                 _HAD_REDUNDANT_MASK.add(layer)
             return {}
         _HAD_REDUNDANT_MASK.discard(layer)
         if refuser:
             raise NotImplementedError(_refusal(refuser))
     elif refuser:
-        torch._assert_async(~hides_more(call), _refusal(refuser))
+        torch_private.assert_async(~hides_more(call), _refusal(refuser))
         return {}
-    as_lists = suits_sparse_kernel(q, call.v, call.options)
+    as_lists = mask_lists.suits_sparse_kernel(q, call.v, call.options)
     capturing = not torch.compiler.is_compiling() and is_capturing(q.device)
     if capturing and not as_lists and layer in _HAD_REDUNDANT_MASK:
         message = (
             "attention_mask hides more than attn_mask_type does, but the CUDA graph was warmed up "
             "with a mask that did not; warm it up with this mask"
         )
-        torch._assert_async(~hides_more(call), message)
+        torch_private.assert_async(~hides_more(call), message)
         return {}
-    return mask_options(mask, q.shape[1], call.k.shape[1], as_lists)
+    return mask_lists.mask_options(mask, q.shape[1], call.k.shape[1], as_lists)

@@ -34,8 +34,8 @@ class _L2Normalization(torch.nn.Module):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
-        return (wide * torch.rsqrt(wide.square().sum(-1, keepdim=True) + self.eps)).to(x.dtype)
+        y = x.to(torch.promote_types(x.dtype, torch.float32))
+        return (y * torch.rsqrt(y.square().sum(-1, keepdim=True) + self.eps)).to(x.dtype)
 
 
 def _head_norm(
@@ -139,10 +139,8 @@ class MultiheadAttention(TensorParallelModule):
                     f"hidden_size={hidden_size} is no multiple of num_attention_heads="
                     f"{num_attention_heads}; give kv_channels"
                 )
-        self.kv_channels, device = (
-            check_count("kv_channels", kv_channels, 1),
-            resolve_device(device),
-        )
+        self.kv_channels = check_count("kv_channels", kv_channels, 1)
+        device = resolve_device(device)
         core = DotProductAttention(
             num_attention_heads,
             kv_channels,
@@ -237,7 +235,7 @@ class MultiheadAttention(TensorParallelModule):
             raise ValueError(f"{name} is {list(shape)}; expected [{axes}, {self.hidden_size}]")
 
     def _heads(self, x: Tensor, *parts: Part) -> Sequence[Tensor]:
-        """Splits a projection into parts with so many heads for each KV head, and turns them."""
+        """Splits a projection into parts, whose heads are counted per KV head, and rotates them."""
         groups = self.num_gqa_groups // self.tp_size
         if not self.qkv_weight_interleaved:
             groups, parts = 1, tuple(Part(groups * heads, tables) for heads, tables in parts)
@@ -247,15 +245,11 @@ class MultiheadAttention(TensorParallelModule):
     def _normalize(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         if self.q_norm is None or self.k_norm is None:
             return q, k
-        if self.is_split:
-            return self._normalize_own_heads(self.q_norm, q), self._normalize_own_heads(
-                self.k_norm, k
-            )
-        return self.q_norm(q), self.k_norm(k)
+        return self._normalize_heads(self.q_norm, q), self._normalize_heads(self.k_norm, k)
 
-    def _normalize_own_heads(self, module: Any, x: Tensor) -> Any:
-        """All heads have the same parameters, whose gradients are therefore summed over ranks."""
-        if isinstance(module, _L2Normalization):
+    def _normalize_heads(self, module: Any, x: Tensor) -> Any:
+        """All heads share the parameters, so tensor-parallel ranks must sum their gradients."""
+        if not self.is_split or isinstance(module, _L2Normalization):
             return module(x)
         norm = module.normalization()
         beta = None if norm.beta is None else share(norm.beta, self.tp_group)
@@ -265,8 +259,8 @@ class MultiheadAttention(TensorParallelModule):
     def _tables(
         self, x: Tensor, freqs: Tensor, cu_seqlens: Tensor | None, cache: InferenceParams | None
     ) -> Tables:
-        """For the tokens of a projection."""
-        head = x[..., None, : self.kv_channels]
+        """Returns the rotary tables for the tokens of the projection x."""
+        head = x.detach()[..., None, : self.kv_channels]  # only its shape and device are used
         if cache is not None:
             return tables_of(cache.angles_for(head, freqs, self.qkv_format), x.dtype)
         _, size, rank = self.core_attention.context_ranks
@@ -276,17 +270,17 @@ class MultiheadAttention(TensorParallelModule):
     def _queries_keys_values(
         self, projected: Tensor, memory: Tensor, of_q: Tables | None, of_k: Tables | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Normalized and turned. In cross-attention, `memory` is the projection of the encoder."""
-        turns_last = self.qk_norm_before_rope and self.q_norm is not None
+        """Splits, normalizes and rotates. In cross-attention `memory` is the projected encoder."""
+        rotates_last = self.qk_norm_before_rope and self.q_norm is not None
         group = self.num_attention_heads // self.num_gqa_groups
-        queries = Part(group, None if turns_last else of_q)
-        keys, values = Part(1, None if turns_last else of_k), Part(1)
+        queries = Part(group, None if rotates_last else of_q)
+        keys, values = Part(1, None if rotates_last else of_k), Part(1)
         if self.attention_type == "self":
             q, k, v = self._heads(projected, queries, keys, values)
         else:
             (q,), (k, v) = self._heads(projected, queries), self._heads(memory, keys, values)
         q, k = self._normalize(q, k)
-        if turns_last and of_q is not None and of_k is not None:
+        if rotates_last and of_q is not None and of_k is not None:
             interleaved = self.rotary_pos_interleaved
             q, k = rotate(q, of_q, interleaved), rotate(k, of_k, interleaved)
         return q, k, v

@@ -1,4 +1,4 @@
-"""The steps of NVFP4 attention's pre-pass, for those who want its operands themselves.
+"""The steps of NVFP4 attention's pre-pass, for callers who want the quantized operands.
 
 Q, K and V are whole sequences, [batch, length, heads, width]. No gradient passes through.
 """
@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from transformer_engine.pytorch.attention.backends.first_use import check_on_first_use
-from transformer_engine.pytorch.attention.backends.interface import Inputs, Problem
+from transformer_engine.pytorch.attention.backends.layout import aligned
 from transformer_engine.pytorch.attention.backends.native import nvfp4_operands as native
-from transformer_engine.pytorch.attention.backends.native.quantized_attention import NVFP4
-from transformer_engine.pytorch.attention.backends.passes import aligned
+from transformer_engine.pytorch.attention.backends.native.attention import NVFP4
 from transformer_engine.pytorch.attention.backends.reference.quantized import (
     nvfp4_operands as reference,
 )
@@ -22,6 +21,7 @@ from transformer_engine.pytorch.attention.backends.reference.quantized.nvfp4_ope
     Smoothing,
 )
 from transformer_engine.pytorch.attention.checks import check_qkv, check_tensor
+from transformer_engine.pytorch.attention.interface import Inputs, problem_of
 from transformer_engine.pytorch.parallel.collectives import eager
 
 __all__ = ["Nvfp4Operands", "Nvfp4Tiles", "Smoothing", "dequantize", "quantize", "smooth"]
@@ -38,7 +38,7 @@ def _heads_first(x: Tensor) -> Tensor:
 
 
 def smooth(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor, Smoothing]:
-    """Q and K in FP32, centred and with balanced channels, and how they were changed."""
+    """Returns Q and K in FP32, centred and with balanced channels, and the Smoothing applied."""
     _check(q, k, k)
     q, k, smoothing = reference.smooth(_heads_first(q), _heads_first(k))
     return q.transpose(1, 2), k.transpose(1, 2), smoothing
@@ -51,9 +51,7 @@ def quantize(q: Tensor, k: Tensor, v: Tensor) -> Nvfp4Operands:
     The fused kernels do this where they can, and PyTorch elsewhere, to the same bytes.
     """
     _check(q, k, v)
-    (batch, queries, heads, width), (_, keys, kv_heads, width_v) = q.shape, v.shape
-    sizes = batch, heads, kv_heads, queries, keys, width, width_v
-    problem = Problem(q.device, q.dtype, *sizes, scale=1.0, quantization="nvfp4_qk_pv")
+    problem = problem_of(q, v, quantization="nvfp4_qk_pv")
     if NVFP4.why_not(problem) is not None:
         return reference.quantize(_heads_first(q), _heads_first(k), _heads_first(v))
     check_on_first_use(NVFP4, problem)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from transformer_engine.pytorch.attention.backends.interface import FEW_QUERIES
+from transformer_engine.pytorch.attention.interface import FEW_QUERIES
 from transformer_engine.pytorch.attention.layer_cache import LayerCache
 
 
@@ -23,7 +23,7 @@ class Group(NamedTuple):
 
 
 def group_by_length(added: list[int], totals: list[int], device: torch.device) -> list[Group]:
-    """One group for up to FEW_QUERIES new tokens, then one for each power of two."""
+    """Makes one group for up to FEW_QUERIES new tokens, and one for each larger power of two."""
     members: dict[int, list[int]] = {}
     for sequence, count in enumerate(added):
         if count:
@@ -45,7 +45,7 @@ def attend_in_groups(
     groups: list[Group],
     options: dict[str, Any],
 ) -> Tensor:
-    """Each sequence gets a row in its group, and its results go back to its tokens."""
+    """Pads each group's queries to bshd, attends, and scatters the results back to thd."""
     tokens, slopes = q.shape[0], options["alibi_slopes"]
     out = q.new_zeros(tokens + 1, q.shape[1], cache.values.shape[3])  # padding goes to the last
     all_starts = added.cumsum(0) - added

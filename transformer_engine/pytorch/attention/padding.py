@@ -12,7 +12,7 @@ from transformer_engine.pytorch.attention.function import attention
 
 
 def check_padding_source(mask: object, cu_seqlens_q: object, cu_seqlens_kv: object) -> None:
-    """Running sums take the place of the whole mask, so those of one side would lose padding."""
+    """Refuses cu_seqlens for one side only: they replace the mask, so padding would be seen."""
     if cu_seqlens_q is not None and cu_seqlens_kv is None:
         raise ValueError(
             "with cu_seqlens_q alone, padded keys would be seen; give cu_seqlens_kv too, or only "
@@ -26,7 +26,7 @@ def check_padding_source(mask: object, cu_seqlens_q: object, cu_seqlens_kv: obje
 
 
 def as_pair(mask: Any, covers_queries: bool) -> tuple[Any, Any]:
-    """The masks of the queries, or None, and of the keys."""
+    """Returns the queries' mask, or None, and the keys' mask."""
     if not isinstance(mask, (tuple, list)):
         return mask if covers_queries else None, mask
     if len(mask) != 2:
@@ -35,7 +35,7 @@ def as_pair(mask: Any, covers_queries: bool) -> tuple[Any, Any]:
 
 
 def is_padding_mask(mask: object, k: Tensor) -> bool:
-    """Whether it has one entry for each key of a sequence, or is a pair."""
+    """Whether the mask is [b, 1, 1, skv], or a pair for queries and keys."""
     if isinstance(mask, Tensor):
         return mask.dim() == 4 and mask.shape[1:] == (1, 1, k.shape[1])
     return isinstance(mask, (tuple, list))
@@ -54,14 +54,14 @@ def is_of_padded_batch(mask: object, k: Tensor, cu_seqlens: object) -> bool:
 
 
 def without_queries(out: Tensor, mask: object) -> Tensor:
-    """The output, with zeros for the queries that a padding mask hides."""
+    """Zeroes the output of the queries that a padding mask hides."""
     shape = out.shape[0] if out.dim() == 4 else 1, 1, 1, out.shape[-3]
     hidden = check_extra("attention_mask", mask, "bool", shape, out)
     return out.masked_fill(hidden.movedim(3, 1) if out.dim() == 4 else hidden.view(-1, 1, 1), 0)
 
 
 def _real_first(mask: object, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The order [b, s] that moves each sequence's padding to its end, and the real lengths."""
+    """Returns the order [b, s] that moves each sequence's padding to its end, and the lengths."""
     batch, length = x.shape[:2]
     mask = check_tensor("attention_mask", mask)
     if mask.dim() != 4 or mask.shape[-1] != length:
@@ -81,9 +81,9 @@ def _reordered(x: Tensor, order: Tensor) -> Tensor:
 def padded_attention(
     q: Tensor, k: Tensor, v: Tensor, mask_q: object, mask_kv: object, **options: Any
 ) -> Tensor:
-    """As if the hidden tokens were not there; hidden queries give 0. `mask_q` may be None.
+    """Attends as if the hidden tokens were absent; hidden queries give 0. `mask_q` may be None.
 
-    To learn that the padding is at the end already would take a wait for the GPU, so it is moved.
+    Padding is always moved to the end, since finding that it is there already would need a sync.
     """
     check_qkv(q, k, v, packed=False)
     keys, lengths_kv = _real_first(mask_kv, k)

@@ -1,4 +1,4 @@
-"""Which pages of a paged KV cache each sequence holds. All layers share the answer."""
+"""Which pages of a paged KV cache each sequence holds. All layers share the table."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ class PageTable:
         self.count = enough if count is None else check_count("total_num_pages", count, 1)
         self._free = list(range(self.count))
         self._held: dict[Hashable, list[int]] = {}
-        self._tables: dict[torch.device, Tensor] = {}  # updated in place, so that a graph follows
+        self._tables: dict[torch.device, Tensor] = {}  # updated in place, for CUDA graphs
 
     def assign(self, lengths: Mapping[Hashable, int]) -> None:
-        """Makes room for these sequences and frees all others, or raises and changes nothing."""
+        """Gives these sequences their pages and frees all others, or raises and changes nothing."""
         needs = {name: ceil_div(length, self.size) for name, length in lengths.items()}
         if (needed := sum(needs.values())) > self.count:
             raise ValueError(
@@ -54,7 +54,7 @@ class PageTable:
         return self._tables[device]
 
     def locate(self, sequences: Tensor, positions: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
-        """The page and the row in it for each position in a sequence."""
+        """Returns the page, and the row in it, for each position in a sequence."""
         entries = (positions // self.size).where(real, 0)
         pages = self.on(positions.device)[sequences, entries].where(real, self.count)
         return pages, positions % self.size

@@ -26,7 +26,7 @@ _READINGS: weakref.WeakKeyDictionary[Any, dict[Hashable, _Reading]] = weakref.We
 
 
 def can_read(x: Tensor) -> bool:
-    """False in compiled and captured code, which will also run on other values."""
+    """Whether the host may branch on x. Compiled and captured code will also see other values."""
     return not torch.compiler.is_compiling() and is_plain(x) and not is_capturing(x.device)
 
 

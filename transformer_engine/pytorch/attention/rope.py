@@ -13,24 +13,28 @@ from transformer_engine.pytorch.attention.backends.indices import are_malformed
 from transformer_engine.pytorch.attention.checks import (
     check_finite,
     check_indices,
+    check_range,
     check_size,
     check_tensor,
 )
-from transformer_engine.pytorch.attention.context_parallel import cannot_be_shared, places
-from transformer_engine.pytorch.attention.options import FORMATS, check_range
+from transformer_engine.pytorch.attention.context_parallel import (
+    cannot_be_shared,
+    positions_on_rank,
+)
+from transformer_engine.pytorch.attention.options import FORMATS
 from transformer_engine.pytorch.attention.rotary import rotate, tables_of
 from transformer_engine.pytorch.module.base import resolve_device
 from transformer_engine.pytorch.runtime.operators import is_traced
 
 
 class RotaryPositionEmbedding(torch.nn.Module):
-    """The angles by which each position turns each pair of a head's features.
+    """Computes the angle by which each position rotates each pair of a head's features.
 
     Args:
-        dim, rotary_percent: the first dim * rotary_percent features are turned.
+        dim, rotary_percent: the first dim * rotary_percent features are rotated.
         seq_len_interpolation_factor, pretrained_max_position_embeddings: given both, positions are
             divided by the factor, or by more if they would still leave the pretrained range.
-        interleaved: pairs are neighbours, and not i and i + dim / 2.
+        interleaved: pairs neighbours, instead of i and i + dim / 2.
     """
 
     inv_freq: Tensor
@@ -49,7 +53,7 @@ class RotaryPositionEmbedding(torch.nn.Module):
             raise ValueError(f"rotary_percent is {rotary_percent}; expected a fraction in (0, 1]")
         dim = int(check_count("dim", dim, 2) * rotary_percent)
         if dim % 2 or dim == 0:
-            raise ValueError(f"dim * rotary_percent is {dim}; features are turned in pairs")
+            raise ValueError(f"dim * rotary_percent is {dim}; features are rotated in pairs")
         self.rotary_base = check_finite("rotary_base", rotary_base, 1)
         if seq_len_interpolation_factor is not None:
             check_finite("seq_len_interpolation_factor", seq_len_interpolation_factor, 1)
@@ -77,67 +81,62 @@ class RotaryPositionEmbedding(torch.nn.Module):
         return self
 
     def forward(self, max_seq_len: int, offset: int = 0) -> Tensor:
-        """FP32 angles [max_seq_len, 1, 1, dim] for the positions from `offset` on."""
+        """Returns FP32 angles [max_seq_len, 1, 1, dim] for the positions from `offset` on."""
         count, offset = check_size("max_seq_len", max_seq_len), check_size("offset", offset)
         positions = torch.arange(offset, offset + count, device=self.inv_freq.device).float()
         factor, trained = self.seq_len_interpolation_factor, self.pretrained_max_position_embeddings
         if factor is not None and trained is not None:
             positions = positions / max(factor, count / trained)
         angles = positions[:, None] * self.inv_freq
-        return widen(angles, self.interleaved)[:, None, None]
+        return per_feature(angles, self.interleaved)[:, None, None]
 
 
-def widen(per_pair: Tensor, interleaved: bool) -> Tensor:
-    """One value for each pair, as one for each feature."""
+def per_feature(per_pair: Tensor, interleaved: bool) -> Tensor:
+    """Repeats each pair's value for both of its features."""
     return per_pair.repeat_interleave(2, -1) if interleaved else torch.cat([per_pair] * 2, -1)
 
 
 def positions_of(
-    t: Tensor, tensor_format: str, starts: Tensor | None, cu_seqlens: Tensor | None
+    t: Tensor,
+    tensor_format: str,
+    starts: Tensor | None,
+    cu_seqlens: Tensor | None,
+    cp_size: int = 1,
+    cp_rank: int = 0,
 ) -> Tensor:
-    """The position of each of t's tokens, in the shape of its leading axes.
+    """Returns the position of each of t's tokens, in the shape of t's token axes.
 
-    Malformed cu_seqlens that could not be read give -1, for which `angles_at` has NaN.
+    Malformed cu_seqlens on a GPU give -1, which `angles_at` turns into NaN.
     """
-    if tensor_format == "thd":
-        edges = check_indices("cu_seqlens", cu_seqlens, None, t.device)
-        check_range("the steps of cu_seqlens", edges.diff(), t.shape[0] + 1)
-        check_range("cu_seqlens", edges, t.shape[0] + 1)
-        if edges.is_cpu and not is_traced(edges) and edges[0] != 0:
-            raise ValueError(f"cu_seqlens starts at {int(edges[0])}; it must start at 0")
-        edges, batch = edges.to(t.device).long(), edges.shape[0] - 1
-        malformed = are_malformed(edges, t.shape[0])
-        index = torch.arange(t.shape[0], device=t.device)
-        sequence = torch.bucketize(index, edges[1:-1], right=True)
-        positions = index - edges[sequence]
+    if tensor_format != "thd":
+        axis = tensor_format.index("s")
+        if cp_size == 1:
+            positions = torch.arange(t.shape[axis], device=t.device)[None]
+        else:
+            positions = positions_on_rank(t, axis, None, cp_size, cp_rank)[1][None]
         if starts is not None:
-            starts = check_indices("start_positions", starts, batch, t.device)
-            positions = positions + starts.to(t.device)[sequence]
-        return positions.where(index < edges[-1], 0).masked_fill(malformed, -1)
-    batch, length = t.shape[:2] if tensor_format == "bshd" else (t.shape[1], t.shape[0])
-    starts = check_indices("start_positions", starts, batch, t.device).to(t.device)
-    positions = starts[:, None] + torch.arange(length, device=t.device)
-    return positions if tensor_format == "bshd" else positions.T
+            starts = check_indices("start_positions", starts, t.shape[1 - axis], t.device)
+            positions = positions + starts.to(t.device)[:, None]
+        return positions if tensor_format == "bshd" else positions.T
 
-
-def _positions_on_rank(
-    t: Tensor, tensor_format: str, starts: Tensor | None, edges: Tensor | None, size: int, rank: int
-) -> Tensor:
-    """`positions_of` for one rank's chunks of each sequence."""
-    if tensor_format == "thd":
-        edges = check_indices("cu_seqlens", edges, None, t.device)
-        batch, malformed = edges.shape[0] - 1, cannot_be_shared(edges.to(t.device), len(t), size)
-        sequence, positions = places(t, 0, edges, size, rank)
-        if starts is not None:
-            starts = check_indices("start_positions", starts, batch, t.device).to(t.device)
-            positions = positions + torch.nn.functional.pad(starts, (0, 1))[sequence]
-        return positions.where(sequence < batch, 0).masked_fill(malformed, -1)
-    positions = places(t, tensor_format.index("s"), None, size, rank)[1][None]
+    offsets, tokens = check_indices("cu_seqlens", cu_seqlens, None, t.device), t.shape[0]
+    batch = offsets.shape[0] - 1
+    if cp_size == 1:
+        check_range("the steps of cu_seqlens", offsets.diff(), tokens + 1)
+        check_range("cu_seqlens", offsets, tokens + 1)
+        if offsets.is_cpu and not is_traced(offsets) and offsets[0] != 0:
+            raise ValueError(f"cu_seqlens starts at {int(offsets[0])}; it must start at 0")
+        offsets, index = offsets.to(t.device).long(), torch.arange(tokens, device=t.device)
+        sequence = torch.bucketize(index, offsets[1:], right=True)
+        positions, malformed = index - offsets[sequence], are_malformed(offsets, tokens)
+    else:
+        malformed = cannot_be_shared(offsets.to(t.device), tokens, cp_size)
+        sequence, positions = positions_on_rank(t, 0, offsets, cp_size, cp_rank)
     if starts is not None:
-        batch = t.shape[tensor_format.index("b")]
         starts = check_indices("start_positions", starts, batch, t.device).to(t.device)
-        positions = positions + starts[:, None]
-    return positions if tensor_format == "bshd" else positions.T
+        positions = positions + torch.nn.functional.pad(starts, (0, 1))[sequence]
+    # The tokens after the last sequence count as sequence `batch`.
+    return positions.where(sequence < batch, 0).masked_fill(malformed, -1)
 
 
 def check_angles(name: str, freqs: Tensor, t: Tensor) -> None:
@@ -148,11 +147,11 @@ def check_angles(name: str, freqs: Tensor, t: Tensor) -> None:
             f"most the head size, {t.shape[-1]}"
         )
     if freqs.device != t.device:
-        raise ValueError(f"{name} is on {freqs.device} but the tensor to turn on {t.device}")
+        raise ValueError(f"{name} is on {freqs.device} but the tensor to rotate on {t.device}")
 
 
 def angles_at(freqs: Tensor, positions: Tensor) -> Tensor:
-    """Positions that `freqs` lacks give NaN, since a GPU cannot raise without a wait."""
+    """Looks up the angles. A position out of range gives NaN, since raising would need a sync."""
     known = positions.clamp(0, freqs.shape[0] - 1)
     return freqs[:, 0][known].where((known == positions)[..., None, None], torch.nan)
 
@@ -166,14 +165,10 @@ def angles_for(
     cp_size: int,
     cp_rank: int,
 ) -> Tensor:
-    """The angles of t's tokens, which broadcast against its heads."""
+    """Returns the angles of t's tokens, shaped to broadcast against t's heads."""
     check_angles("freqs", freqs, t)
     if tensor_format == "thd" or starts is not None or cp_size > 1:
-        layout = t, tensor_format, starts, cu_seqlens
-        on_one = cp_size == 1
-        positions = (
-            positions_of(*layout) if on_one else _positions_on_rank(*layout, cp_size, cp_rank)
-        )
+        positions = positions_of(t, tensor_format, starts, cu_seqlens, cp_size, cp_rank)
         check_range("the positions to look up in freqs", positions, freqs.shape[0])
         return angles_at(freqs, positions)
     length = t.shape[tensor_format.index("s")]
@@ -193,7 +188,7 @@ def apply_rotary_pos_emb(
     cp_size: int = 1,
     cp_rank: int = 0,
 ) -> Tensor:
-    """Turns `t` by the angles of RotaryPositionEmbedding. It is one kernel, whatever `fused` says.
+    """Rotates `t` by the angles of RotaryPositionEmbedding, in one kernel whatever `fused` is.
 
     Sequence i starts at position `start_positions[i]`, or 0. "thd" needs `cu_seqlens`. With
     `cp_size`, t holds chunks `cp_rank` and 2 * cp_size - 1 - cp_rank of each sequence, while

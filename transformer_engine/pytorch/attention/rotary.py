@@ -1,7 +1,7 @@
-"""Turns the features of heads in pairs, by tables of cosines and sines.
+"""Applies rotary embeddings: rotates pairs of each head's features by tables of cos and sin.
 
-Eager code takes one pass of the core, which can also take a joint projection apart on its way.
-Whatever must see each operation, such as the compiler, gets the formula in plain PyTorch.
+Eager code runs the core's kernel, which also splits a fused QKV projection on the way. The
+compiler, dispatch modes and torch.func must see each operation, and get the formula in PyTorch.
 """
 
 from __future__ import annotations
@@ -12,30 +12,31 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from transformer_engine.pytorch.attention.backends.native.rotary import rotate_into
+from transformer_engine.pytorch.attention.backends.native.rotary import rotate_part
 from transformer_engine.pytorch.quant import WIDE_DTYPES, native
 from transformer_engine.pytorch.quant.routes import backend_for
-from transformer_engine.pytorch.runtime.operators import is_traced
+from transformer_engine.pytorch.runtime import torch_private
+from transformer_engine.pytorch.runtime.operators import is_plain, is_traced
 from transformer_engine.pytorch.runtime.torch_context import is_transforming
 
-# Cosines and sines, which broadcast to [*tokens, 1, width]. The first `width` features turn.
+# Cosines and sines, which broadcast to [*tokens, 1, width]. The first `width` features rotate.
 Tables = tuple[Tensor, Tensor]
 
 
 class Part(NamedTuple):
-    """So many of each group's heads, and their tables if they turn."""
+    """The queries, keys or values in a projection: heads per group, and tables if they rotate."""
 
     heads: int
     tables: Tables | None = None
 
 
 def tables_of(angles: Tensor, dtype: torch.dtype) -> Tables:
-    """For heads of this dtype."""
+    """Returns the tables, in FP32 or, for heads in FP64, in FP64."""
     angles = angles.to(torch.promote_types(dtype, torch.float32))
     return angles.cos(), angles.sin()
 
 
-def _quarter_turn(x: Tensor, interleaved: bool) -> Tensor:
+def _rotate_half(x: Tensor, interleaved: bool) -> Tensor:
     if interleaved:
         return torch.stack([-x[..., 1::2], x[..., ::2]], -1).reshape(x.shape)
     half = x.shape[-1] // 2
@@ -49,14 +50,10 @@ def _formula(t: Tensor, tables: Tables | None, interleaved: bool, transposed: bo
     width = cos.shape[-1]
     x = t.narrow(-1, 0, width)
     if transposed:
-        turned = (x * cos - _quarter_turn(x * sin, interleaved)).to(t.dtype)
+        rotated = (x * cos - _rotate_half(x * sin, interleaved)).to(t.dtype)
     else:
-        turned = (x * cos + _quarter_turn(x, interleaved) * sin).to(t.dtype)
-    return turned if width == t.shape[-1] else torch.cat([turned, t[..., width:]], -1)
-
-
-def _pieces(x: Tensor, parts: Sequence[Part]) -> Sequence[Tensor]:
-    return x.split_with_sizes([part.heads for part in parts], -2)
+        rotated = (x * cos + _rotate_half(x, interleaved) * sin).to(t.dtype)
+    return rotated if width == t.shape[-1] else torch.cat([rotated, t[..., width:]], -1)
 
 
 def _tables_in(parts: Sequence[Part]) -> list[Tensor]:
@@ -64,60 +61,50 @@ def _tables_in(parts: Sequence[Part]) -> list[Tensor]:
 
 
 def _by_formula(x: Tensor, parts: Sequence[Part], interleaved: bool) -> tuple[Tensor, ...]:
+    pieces = x.split_with_sizes([part.heads for part in parts], -2)
     return tuple(
         _formula(piece.flatten(-3, -2), part.tables, interleaved, False)
-        for piece, part in zip(_pieces(x, parts), parts, strict=True)
+        for piece, part in zip(pieces, parts, strict=True)
     )
 
 
-def _run(source: Tensor, target: Tensor, part: Part, interleaved: bool, transposed: bool) -> None:
-    if source.stride(-1) != 1 or source.is_neg():
-        source = source.clone(memory_format=torch.contiguous_format)
-    if source.dim() == 4:  # one axis of tokens
-        source, target = source[None], target[None]
-    tables = None
-    if part.tables is not None:
-        cos, sin = (t.float().contiguous().expand(*source.shape[:2], 1, -1) for t in part.tables)
-        tables = cos, sin
-    rotate_into(source, target, tables, interleaved, transposed)
-
-
-def _by_core(x: Tensor, parts: Sequence[Part], interleaved: bool) -> tuple[Tensor, ...]:
-    outputs = []
-    for piece, part in zip(_pieces(x, parts), parts, strict=True):
-        *tokens, groups, heads, features = piece.shape
-        outputs.append(x.new_empty(*tokens, groups * heads, features))
-        _run(piece, outputs[-1].view(piece.shape), part, interleaved, False)
-    return tuple(outputs)
+def _readable(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format) if x.stride(-1) != 1 or x.is_neg() else x
 
 
 def _forward(x: Tensor, parts: Sequence[Part], interleaved: bool) -> tuple[Tensor, ...]:
-    if not is_traced(x):
-        return _by_core(x, parts, interleaved)
-    # A dispatch mode is watching. It gets what the core would give: dense tensors, and no views.
-    outputs = _by_formula(x, parts, interleaved)
-    return tuple(y.clone(memory_format=torch.contiguous_format) for y in outputs)
+    if is_traced(x):  # a dispatch mode gets what the kernel would give: new contiguous tensors
+        views = _by_formula(x, parts, interleaved)
+        return tuple(y.clone(memory_format=torch.contiguous_format) for y in views)
+    x, outputs, first = _readable(x), [], 0
+    *tokens, groups, _, head_dim = x.shape
+    for heads, tables in parts:
+        outputs.append(x.new_empty(*tokens, groups * heads, head_dim))
+        rotate_part(x, range(first, first + heads), outputs[-1], tables, interleaved, False)
+        first += heads
+    return tuple(outputs)
 
 
 def _backward(
     gradients: Sequence[Tensor], shape: torch.Size, parts: Sequence[Part], interleaved: bool
 ) -> Tensor:
-    first = gradients[0]
-    watched = torch.is_grad_enabled() or is_traced(first) or not _are_plain(gradients)
-    if watched or not _core_takes(first, _tables_in(parts)):  # hooks may have changed the tables
+    dy = gradients[0]
+    is_recorded = torch.is_grad_enabled() or is_traced(dy) or not _are_plain(gradients[1:])
+    if is_recorded or not _core_takes(dy, _tables_in(parts)):  # hooks may have changed the tables
         pieces = [
             _formula(dy, tables, interleaved, True).reshape(*shape[:-2], heads, shape[-1])
             for dy, (heads, tables) in zip(gradients, parts, strict=True)
         ]
         return torch.cat(pieces, -2)
-    dx = first.new_empty(shape)
-    for piece, part, gradient in zip(_pieces(dx, parts), parts, gradients, strict=True):
-        _run(gradient.reshape(piece.shape), piece, part, interleaved, True)
+    dx, first = dy.new_empty(shape), 0
+    for dy, (heads, tables) in zip(gradients, parts, strict=True):
+        rotate_part(dx, range(first, first + heads), _readable(dy), tables, interleaved, True)
+        first += heads
     return dx
 
 
 class _SplitAndRotate(torch.autograd.Function):
-    """It saves the same with a dispatch mode as without, since a checkpoint's passes may differ."""
+    """Saves the same tensors with and without a dispatch mode, which checkpointing requires."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, parts: Sequence[Part], interleaved: bool) -> Any:
@@ -136,14 +123,12 @@ class _SplitAndRotate(torch.autograd.Function):
 
 
 def _are_plain(tensors: Sequence[Tensor]) -> bool:
-    """Whether they are memory that the core can read, and nothing transforms them."""
+    """Whether the core can read the tensors' memory, and no compiler or transform is active."""
     if torch.compiler.is_compiling() or is_transforming():
         return False
+    # Batched gradients and autograd's ZeroTensor have no storage.
     return all(
-        type(x) in (Tensor, torch.nn.Parameter)
-        and torch._C._has_storage(x)  # batched gradients have none
-        and not (x.is_meta or x._is_zerotensor())
-        for x in tensors
+        is_plain(x) and torch_private.has_storage(x) and not x._is_zerotensor() for x in tensors
     )
 
 
@@ -155,10 +140,10 @@ def _core_takes(x: Tensor, tables: Sequence[Tensor]) -> bool:
 
 
 def split_and_rotate(x: Tensor, parts: Sequence[Part], interleaved: bool) -> Sequence[Tensor]:
-    """x is [*tokens, groups, heads, features], with one or two axes of tokens.
+    """Splits the heads of x [*tokens, groups, heads, d] into parts, and rotates those with tables.
 
-    Each part becomes [*tokens, groups * its heads, features]. It is turned in FP32 or better, and
-    rounded once. `interleaved` pairs are neighbours, and not i and i + width / 2.
+    There are one or two token axes. Each part becomes [*tokens, groups * its heads, d], computed in
+    FP32 or better and rounded once. `interleaved` pairs neighbours, instead of i and i + width / 2.
     """
     tables = _tables_in(parts)
     if not tables or not _core_takes(x, tables):
@@ -170,5 +155,5 @@ def split_and_rotate(x: Tensor, parts: Sequence[Part], interleaved: bool) -> Seq
 
 
 def rotate(t: Tensor, tables: Tables, interleaved: bool) -> Tensor:
-    """t is [*tokens, heads, features]."""
+    """Rotates all heads of t [*tokens, heads, d]."""
     return split_and_rotate(t.unsqueeze(-3), [Part(t.shape[-2], tables)], interleaved)[0]

@@ -1,4 +1,4 @@
-"""Block lists as a table, with a cell for each pair of blocks. Nothing here trusts their values."""
+"""Block lists as a table, with a cell for each pair of blocks. Any values are safe here."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from transformer_engine.pytorch.attention.backends.interface import BLOCK, Inputs, count_blocks
+from transformer_engine.pytorch.attention.interface import BLOCK, Inputs, count_blocks
 
 HIDDEN, WHOLE = -2, -1  # any other cell is the index of a pattern
 
 
 def _entries(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
-    """For each entry of the lists: whether it counts, its block of keys, and its pattern."""
+    """Returns for each list entry whether it is in use, its key block and its pattern."""
     counts, indices, chosen = inputs.block_counts, inputs.block_indices, inputs.pattern_indices
     assert counts is not None and indices is not None
     counted = torch.arange(indices.shape[-1], device=counts.device) < counts[..., None]
@@ -25,7 +25,7 @@ def _count_patterns(inputs: Inputs) -> int:
 
 
 def _ranges(inputs: Inputs, keys: int) -> Iterator[tuple[str, Tensor, Tensor, int, int]]:
-    """For each tensor of the lists: its name, its values, which are wrong, and their range."""
+    """Yields for each tensor of the lists its name, values, bad entries and allowed range."""
     counted, indices, chosen = _entries(inputs)
     assert inputs.block_counts is not None
     counts, width = inputs.block_counts[..., None], indices.shape[-1]
@@ -53,7 +53,7 @@ def malformed_lists(inputs: Inputs, keys: int) -> Tensor:
 
 
 def block_table(inputs: Inputs) -> Tensor:
-    """int32 [1 or b, 1 or h, query blocks, key blocks]."""
+    """Returns the table, as int32 [1 or b, 1 or h, query blocks, key blocks]."""
     counted, indices, chosen = _entries(inputs)
     blocks, width = count_blocks(inputs.k.shape[1]), indices.shape[-1]
     valid = counted & (indices >= 0) & (indices < blocks)
@@ -65,7 +65,7 @@ def block_table(inputs: Inputs) -> Tensor:
 
 
 def hidden_by_table(table: Tensor, patterns: Tensor | None, queries: slice, keys: slice) -> Tensor:
-    """[1 or b, 1 or h, queries, keys], where True hides."""
+    """Returns a mask [1 or b, 1 or h, queries, keys], in which True hides."""
     rows = torch.arange(queries.start, queries.stop, device=table.device)
     cells = table[:, :, rows // BLOCK, keys.start // BLOCK : count_blocks(keys.stop)]
     hidden = (cells == HIDDEN)[..., None].expand(*cells.shape, BLOCK)

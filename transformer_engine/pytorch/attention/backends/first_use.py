@@ -1,4 +1,4 @@
-"""Holds an attention kernel against the reference, on cards that this project has never run."""
+"""Compares a kernel with the reference on first use, on GPUs that this project has never run."""
 
 from __future__ import annotations
 
@@ -9,19 +9,18 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from transformer_engine.pytorch.attention.backends.interface import (
+from transformer_engine.pytorch.attention.backends.pages import readable_by
+from transformer_engine.pytorch.attention.backends.reference import attention as reference
+from transformer_engine.pytorch.attention.backends.reference import quantized as quantized_reference
+from transformer_engine.pytorch.attention.interface import (
     BLOCK,
     FEW_QUERIES,
     AttentionBackend,
     ForwardBackend,
     Inputs,
+    Outputs,
     Problem,
     count_blocks,
-)
-from transformer_engine.pytorch.attention.backends.pages import readable_by
-from transformer_engine.pytorch.attention.backends.reference import attention as reference
-from transformer_engine.pytorch.attention.backends.reference import (
-    quantized as quantized_reference,
 )
 from transformer_engine.pytorch.quant.comparison import Finding, relative_error
 from transformer_engine.pytorch.runtime import torch_context
@@ -36,8 +35,8 @@ _QUANTIZED_TOLERANCE = 1.5e-2
 _PASSED: set[tuple[str, Problem]] = set()
 
 
-def card_of(device: torch.device) -> str:
-    """Such as "cpu", "sm120" or "gfx942"."""
+def arch_of(device: torch.device) -> str:
+    """Returns the architecture, such as "cpu", "sm120" or "gfx942"."""
     if device.type != "cuda":
         return device.type
     properties = torch.cuda.get_device_properties(device)
@@ -46,9 +45,9 @@ def card_of(device: torch.device) -> str:
     return f"sm{properties.major}{properties.minor}"
 
 
-def small_twin(problem: Problem) -> Problem:
-    """A problem of the same kind, with a few tiles each way and a ragged last one."""
-    twin = problem._replace(
+def small_problem(problem: Problem) -> Problem:
+    """Returns a small problem for the same kernel: a few tiles each way, the last one partial."""
+    small = problem._replace(
         batch=2,
         heads=4,
         kv_heads=4 if problem.kv_heads == problem.heads else 2,
@@ -60,9 +59,9 @@ def small_twin(problem: Problem) -> Problem:
         right=20 if problem.right > 0 else problem.right,
     )
     if problem.max_q > FEW_QUERIES or problem.training or problem.quantization != "none":
-        return twin
+        return small
     group = problem.heads // problem.kv_heads  # with the queries, it chooses the decoding kernel
-    return twin._replace(max_q=problem.max_q, heads=2 * group, kv_heads=2)
+    return small._replace(max_q=problem.max_q, heads=2 * group, kv_heads=2)
 
 
 def _with_lists(problem: Problem, inputs: Inputs, generator: torch.Generator) -> Inputs:
@@ -86,7 +85,7 @@ def _in_pages(problem: Problem, inputs: Inputs, generator: torch.Generator) -> I
 
 
 def _draw(problem: Problem) -> tuple[Inputs, Tensor]:
-    """Inputs and an output gradient on the CPU, without the global generator."""
+    """Draws inputs and an output gradient on the CPU, leaving the global generator alone."""
     generator = torch.Generator().manual_seed(0)
 
     def rows(length: int, heads: int, width: int) -> Tensor:
@@ -122,13 +121,13 @@ def _results(
     results = {"output": out, "log-sum-exp": lse.masked_fill(lse == -torch.inf, 0)}
     if problem.training:
         backward = cast("AttentionBackend", backend).backward
-        dq, dk, dv, *_ = backward(problem, inputs, out, lse, dout.to(problem.device))
+        dq, dk, dv, *_ = backward(problem, inputs, Outputs(out, lse, dout.to(problem.device)))
         results |= {"query gradient": dq, "key gradient": dk, "value gradient": dv}
     return results
 
 
 def compare_attention(backend: ForwardBackend, problem: Problem) -> Iterator[Finding]:
-    """On its device and by the reference on the CPU. Of extras it may have blocks or a mask."""
+    """Runs the back end and the CPU reference. The only extras allowed are blocks and a mask."""
     oracle: ForwardBackend = reference
     limit = _TOLERANCE * max(torch.finfo(problem.dtype).eps, torch.finfo(torch.float16).eps)
     if problem.quantization != "none":
@@ -142,37 +141,31 @@ def compare_attention(backend: ForwardBackend, problem: Problem) -> Iterator[Fin
 
 
 def _kernel_of(name: str, problem: Problem) -> tuple[object, ...]:
-    return (
-        name,
-        problem.device,
-        problem.dtype,
-        problem.head_dim,
-        problem.extras,
-        problem.quantization,
-    )
+    variant = problem.dtype, problem.head_dim, problem.extras, problem.quantization
+    return name, problem.device, *variant
 
 
 def check_on_first_use(backend: ForwardBackend, problem: Problem) -> None:
-    """Raises for as long as the kernels for this kind of problem are wrong on this card."""
-    name, card, twin = backend.NAME, card_of(problem.device), small_twin(problem)
-    if card in _RUN_BY_US or (name, twin) in _PASSED:
+    """Raises, on every call, if the kernels for this kind of problem are wrong on this GPU."""
+    name, arch, small = backend.NAME, arch_of(problem.device), small_problem(problem)
+    if arch in _RUN_BY_US or (name, small) in _PASSED:
         return
     if torch_context.is_capturing(problem.device):
         # The step before a capture may differ in its mask, as with a KV cache.
-        if any(_kernel_of(*passed) == _kernel_of(name, twin) for passed in _PASSED):
+        if any(_kernel_of(*passed) == _kernel_of(name, small) for passed in _PASSED):
             return
         raise RuntimeError(
-            f"the first {name} attention on {card} checks itself against the reference, which "
+            f"the first {name} attention on {arch} checks itself against the reference, which "
             "cannot be captured; run one step before capturing a CUDA graph"
         )
-    failed = [finding.what for finding in compare_attention(backend, twin) if not finding.passed]
+    failed = [finding.what for finding in compare_attention(backend, small) if not finding.passed]
     if failed:
         raise RuntimeError(
-            f"the {name} attention kernels on {card} disagree with the reference in: "
+            f"the {name} attention kernels on {arch} disagree with the reference in: "
             f"{', '.join(failed)}. Set NVTE_FUSED_ATTN=0 for PyTorch's kernels, and please report "
             "the output of `python -m transformer_engine info --json`."
         )
-    _PASSED.add((name, twin))
+    _PASSED.add((name, small))
 
 
 def forget_attention_checks() -> None:

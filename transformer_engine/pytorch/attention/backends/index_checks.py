@@ -1,7 +1,7 @@
 """Checks the values of attention's cu_seqlens, lengths, page table and block lists.
 
-A mistake in values on the host raises. Reading a GPU's values would wait for it, so there the back
-ends clamp what they index with, and a pass after them turns the affected results into NaN.
+Malformed values on the CPU raise. Reading values on a GPU would synchronize, so there the back ends
+clamp the indices, and a kernel after them turns the affected results into NaN.
 """
 
 from __future__ import annotations
@@ -18,9 +18,9 @@ from torch import Tensor
 from transformer_engine.common.arguments import env_flag
 from transformer_engine.pytorch.attention.backends import indices, pages
 from transformer_engine.pytorch.attention.backends.block_table import check_entries
-from transformer_engine.pytorch.attention.backends.interface import Inputs, Problem
+from transformer_engine.pytorch.attention.backends.native import attention as native_attention
 from transformer_engine.pytorch.attention.backends.native import decode
-from transformer_engine.pytorch.attention.backends.native import indices as native_indices
+from transformer_engine.pytorch.attention.interface import Inputs, Problem
 from transformer_engine.pytorch.quant import native
 from transformer_engine.pytorch.runtime.operators import is_traced
 
@@ -39,7 +39,7 @@ def _has_core(device: torch.device) -> bool:
     return native.why_not(device) is None
 
 
-def _uses_core(device: torch.device) -> bool:
+def uses_core(device: torch.device) -> bool:
     wanted = device.type == "cuda" and os.environ.get("NVTE_BACKEND") != "reference"
     return wanted and _has_core(device)
 
@@ -47,22 +47,22 @@ def _uses_core(device: torch.device) -> bool:
 def _check_values(
     side: str, x: Tensor, longest: int, cu_seqlens: Tensor | None, lengths: Tensor | None
 ) -> None:
-    rooms = None
-    if (edges := _readable(cu_seqlens)) is not None:
-        rooms = [end - start for start, end in itertools.pairwise(edges)]
-        if edges[0] != 0 or min(rooms, default=0) < 0 or edges[-1] > x.shape[0]:
+    sizes = None
+    if (offsets := _readable(cu_seqlens)) is not None:
+        sizes = [end - start for start, end in itertools.pairwise(offsets)]
+        if offsets[0] != 0 or min(sizes, default=0) < 0 or offsets[-1] > x.shape[0]:
             raise ValueError(
-                f"cu_seqlens_{side} is {reprlib.repr(edges)}; it must start at 0, never fall, and "
-                f"end within the {x.shape[0]} tokens"
+                f"cu_seqlens_{side} is {reprlib.repr(offsets)}; it must start at 0, never fall, "
+                f"and end within the {x.shape[0]} tokens"
             )
     if (used := _readable(lengths)) is not None:
-        limits = rooms or [x.shape[-3]] * len(used)
+        limits = sizes or [x.shape[-3]] * len(used)
         if not all(0 <= length <= limit for length, limit in zip(used, limits, strict=True)):
             raise ValueError(
                 f"the {side} lengths are {reprlib.repr(used)}; each must be between 0 and its "
                 f"sequence's room, of {reprlib.repr(limits)}"
             )
-    found = max((rooms if lengths is None else used) or [0])
+    found = max((sizes if lengths is None else used) or [0])
     if found > longest:
         raise ValueError(f"max_seqlen_{side} is {longest}, but a sequence has {found} tokens")
 
@@ -73,7 +73,7 @@ def check_readable_pages(inputs: Inputs, longest: int) -> None:
 
 
 def check_readable(problem: Problem, inputs: Inputs) -> None:
-    """Raises for a mistake in the values that the host can read."""
+    """Raises for malformed indices, if the host can read them."""
     if problem.packed or problem.padded:
         _check_values("q", inputs.q, problem.max_q, inputs.cu_seqlens_q, inputs.lengths_q)
         if inputs.page_table is None:
@@ -91,18 +91,18 @@ def needs_device_check(problem: Problem, inputs: Inputs) -> bool:
 
 def check_on_device(problem: Problem, inputs: Inputs, results: Sequence[Tensor]) -> None:
     """Fills with NaN the [b, rows, heads, width] results of sequences with malformed indices."""
-    backend = native_indices if _uses_core(problem.device) else indices
+    backend = native_attention if uses_core(problem.device) else indices
     backend.check_indices(problem, inputs, results)
 
 
 def append_to_cache(
     caches: tuple[Tensor, Tensor], new: tuple[Tensor, Tensor], lengths: Tensor, table: Tensor | None
 ) -> Tensor:
-    """Writes new keys and values after each sequence's `lengths`, as `pages.append` says."""
+    """Writes new keys and values after each sequence's `lengths`, like `pages.append`."""
     tensors = *caches, *new
     if (
         not any(map(is_traced, (*tensors, lengths)))
-        and _uses_core(lengths.device)
+        and uses_core(lengths.device)
         and all(x.stride(-1) == 1 and x.itemsize <= 4 and x.numel() for x in tensors)
     ):
         return decode.append(caches, new, lengths, table)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from transformer_engine.pytorch.attention.backends.indices import lengths_of
-from transformer_engine.pytorch.attention.backends.interface import ForwardBackend, Inputs
+from transformer_engine.pytorch.attention.interface import ForwardBackend, Inputs
 
 
 def _lengths(inputs: Inputs) -> Tensor:
@@ -17,7 +17,7 @@ def _lengths(inputs: Inputs) -> Tensor:
 
 
 def _used(table: Tensor, size: int, lengths: Tensor) -> Tensor:
-    """Which of the table's entries hold tokens."""
+    """Marks the table's entries that hold tokens."""
     return torch.arange(table.shape[1], device=table.device) * size < lengths[:, None]
 
 
@@ -37,19 +37,19 @@ def check_pages(inputs: Inputs, longest: int) -> None:
 
 
 def lengths_in_pages(pages: Tensor, table: Tensor, lengths: Tensor) -> Tensor:
-    """The lengths, with -1 for a sequence that lacks a page. Attention gives NaN for that."""
+    """Returns the lengths, with -1 for a sequence that lacks a page, which then gives NaN."""
     table, lengths = table.to(pages.device), lengths.to(pages.device)
     lacking = (table != table.clamp(0, len(pages) - 1)) & _used(table, pages.shape[1], lengths)
     return lengths.masked_fill(lacking.any(1), -1)
 
 
 def gather_pages(pages: Tensor, table: Tensor) -> Tensor:
-    """A copy, as [b, room, h, d]."""
+    """Copies each sequence's pages into one [b, capacity, h, d] tensor."""
     return pages[table.to(pages.device).clamp(0, len(pages) - 1)].flatten(1, 2)
 
 
 def without_pages(inputs: Inputs) -> Inputs:
-    """The same call on a plain copy of the cache."""
+    """Returns the same call on a contiguous copy of the cache."""
     if inputs.page_table is None:
         return inputs
     k, v = (gather_pages(x, inputs.page_table) for x in (inputs.k, inputs.v))
@@ -72,23 +72,23 @@ def append(
     """Writes [b, tokens, h, d] keys and values after `lengths`, and returns the new lengths.
 
     Without a table, sequence i has only page i. A sequence whose length is negative or leaves no
-    room gets no token and the length -1, and a token whose page does not exist is not written.
+    space gets no token and the length -1, and a token whose page does not exist is not written.
     """
     (batch, tokens), (pages, size) = new[0].shape[:2], caches[0].shape[:2]
     if table is None:
         table = torch.arange(batch, device=lengths.device)[:, None]
-    room = table.shape[1] * size
-    fits = (lengths >= 0) & (lengths <= room - tokens)
-    if batch and tokens and room and pages:
+    capacity = table.shape[1] * size
+    fits = (lengths >= 0) & (lengths <= capacity - tokens)
+    if batch and tokens and capacity and pages:
         steps = torch.arange(tokens, device=lengths.device)
-        positions = (lengths[:, None] + steps).clamp(0, room - 1)
+        positions = (lengths[:, None] + steps).clamp(0, capacity - 1)
         page = table.gather(1, positions // size)
         writes = (fits[:, None] & (page >= 0) & (page < pages)).flatten()
         # No shape may depend on a value, so a token that is left out repeats the first one's write.
         # If all are left out, they put back what the cache holds.
         source = torch.arange(batch * tokens, device=lengths.device)
         source = source.where(writes, writes.int().argmax())
-        place = page.clamp(0, pages - 1).flatten()[source], positions.flatten()[source] % size
+        slots = page.clamp(0, pages - 1).flatten()[source], positions.flatten()[source] % size
         for cache, x in zip(caches, new, strict=True):
-            cache[place] = x.flatten(0, 1)[source].where(writes.any(), cache[place])
+            cache[slots] = x.flatten(0, 1)[source].where(writes.any(), cache[slots])
     return (lengths + tokens).where(fits, -1)

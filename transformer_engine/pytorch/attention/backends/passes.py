@@ -1,37 +1,37 @@
-"""The two passes of attention: from a caller's tensors to a back end's, and as operators."""
+"""Runs forward and backward on the chosen back end, and registers both as operators."""
 
 from __future__ import annotations
 
-import math
 import typing
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from transformer_engine.pytorch.attention.backends.index_checks import (
-    check_on_device,
-    check_readable,
-    needs_device_check,
-)
-from transformer_engine.pytorch.attention.backends.interface import (
-    UNBOUNDED,
-    Gradients,
-    Inputs,
-    Problem,
+from transformer_engine.pytorch.attention.backends import index_checks
+from transformer_engine.pytorch.attention.backends.layout import (
+    ALIGNMENT,
+    aligned,
     empty_lse,
     empty_rows,
 )
 from transformer_engine.pytorch.attention.backends.pages import readable_by
-from transformer_engine.pytorch.attention.backends.redundant_masks import has_redundant_mask
 from transformer_engine.pytorch.attention.backends.routes import (
     choose,
     choose_backward,
     only_reference,
 )
+from transformer_engine.pytorch.attention.backends.visibility import has_redundant_mask
+from transformer_engine.pytorch.attention.interface import (
+    UNBOUNDED,
+    Gradients,
+    Inputs,
+    Outputs,
+    Problem,
+    effective_window,
+)
 from transformer_engine.pytorch.runtime.operators import define
 
-_ALIGNMENT = 16
 _INTEGERS = (
     *("cu_seqlens_q", "cu_seqlens_kv", "lengths_q", "lengths_kv", "page_table"),
     *("block_counts", "block_indices", "pattern_indices", "patterns"),
@@ -39,7 +39,7 @@ _INTEGERS = (
 
 
 class Options(NamedTuple):
-    """All of a call that its tensors do not say."""
+    """The arguments of a call that are not tensors."""
 
     max_q: int
     max_kv: int
@@ -63,47 +63,28 @@ def _describe(inputs: Inputs, options: Options) -> Problem:
     packed = cu_seqlens is not None
     paged = inputs.page_table is not None
     padded = paged or inputs.lengths_q is not None or inputs.lengths_kv is not None
-    if left >= (max_kv if bottom_right else max_q) - 1:
-        left = UNBOUNDED
-    if right >= (max_q if bottom_right else max_kv) - 1:
-        right = UNBOUNDED
+    left, right = effective_window(left, right, bottom_right, max_q, max_kv)
     square = max_q == max_kv and not packed and not padded
     if square or (left == right == UNBOUNDED and inputs.alibi_slopes is None):
         bottom_right = False
-    extras = (
-        ("bias",) * (inputs.bias is not None)
-        + ("bias_grad",) * options.bias_grad
-        + ("mask",) * (inputs.mask is not None)
-        + ("blocks",) * (inputs.block_counts is not None)
-        + ("alibi",) * (inputs.alibi_slopes is not None)
-        + ("alibi_grad",) * options.alibi_grad
-        + ("softcap",) * (options.softcap > 0)
-        + ("dropout",) * (options.dropout > 0)
-    )
+    features = {
+        "bias": inputs.bias is not None,
+        "bias_grad": options.bias_grad,
+        "mask": inputs.mask is not None,
+        "blocks": inputs.block_counts is not None,
+        "alibi": inputs.alibi_slopes is not None,
+        "alibi_grad": options.alibi_grad,
+        "softcap": options.softcap > 0,
+        "dropout": options.dropout > 0,
+    }
+    extras = tuple([name for name, is_used in features.items() if is_used])
     q_shape, v_shape = q.shape, inputs.v.shape
+    batch = q_shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    sizes = batch, q_shape[-2], v_shape[-2], max_q, max_kv, q_shape[-1], v_shape[-1]
+    mask = left, right, bottom_right, packed, padded
+    mode = options.training, options.deterministic, extras, options.softcap, options.dropout
     return Problem(
-        device=q.device,
-        dtype=q.dtype,
-        batch=q_shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1,
-        heads=q_shape[-2],
-        kv_heads=v_shape[-2],
-        max_q=max_q,
-        max_kv=max_kv,
-        head_dim=q_shape[-1],
-        head_dim_v=v_shape[-1],
-        scale=options.scale,
-        left=left,
-        right=right,
-        bottom_right=bottom_right,
-        packed=packed,
-        padded=padded,
-        training=options.training,
-        deterministic=options.deterministic,
-        extras=extras,
-        softcap=options.softcap,
-        dropout=options.dropout,
-        quantization=options.quantization,
-        paged=paged,
+        q.device, q.dtype, *sizes, options.scale, *mask, *mode, options.quantization, paged
     )
 
 
@@ -111,38 +92,22 @@ def _is_empty(problem: Problem) -> bool:
     return not (problem.batch and problem.max_q and problem.max_kv)
 
 
-def aligned(x: Tensor) -> Tensor:
-    """x, or a copy if its strides or address are not what the back ends are promised."""
-    *strides, last = x.stride()
-    if last == 1:
-        size = x.element_size()
-        if math.gcd(x.data_ptr(), math.gcd(*strides) * size) % _ALIGNMENT == 0 and all(strides):
-            return x
-        if x.shape[-1] * size % _ALIGNMENT:
-            return x
-    return empty_rows(x, x.shape[-1]).copy_(x)
-
-
 def prepared(problem: Problem, inputs: Inputs) -> Inputs:
+    """Moves the indices to the device, and copies the tensors that are not aligned."""
     if problem.packed or problem.padded or inputs.block_counts is not None:
         given = {name: x for name in _INTEGERS if (x := getattr(inputs, name)) is not None}
         inputs = inputs._replace(**{n: x.to(problem.device).contiguous() for n, x in given.items()})
-    if inputs.patterns is not None and inputs.patterns.data_ptr() % _ALIGNMENT:
+    if inputs.patterns is not None and inputs.patterns.data_ptr() % ALIGNMENT:
         inputs = inputs._replace(patterns=inputs.patterns.clone())
     return Inputs(aligned(inputs.q), aligned(inputs.k), aligned(inputs.v), *inputs[3:])
 
 
-def _as_rows(per_row: Tensor) -> Tensor:
-    """[..., h, s] as [..., s, h, 1]."""
-    return per_row.mT[..., None]
-
-
 def forward(inputs: Inputs, sinks: Tensor | None, options: Options) -> tuple[Tensor, Tensor]:
-    """The output and the log-sum-exp. `inputs.rng` may be overwritten."""
+    """Returns the output and the log-sum-exp. `inputs.rng` may be overwritten."""
     problem = _describe(inputs, options)
     if inputs.mask is not None and has_redundant_mask(problem, inputs):
         return forward(inputs._replace(mask=None), sinks, options)
-    check_readable(problem, inputs)
+    index_checks.check_readable(problem, inputs)
     if _is_empty(problem):
         inputs, is_checked = prepared(problem, inputs), False
         out = empty_rows(inputs.q, problem.head_dim_v).zero_()
@@ -152,18 +117,19 @@ def forward(inputs: Inputs, sinks: Tensor | None, options: Options) -> tuple[Ten
         inputs = prepared(problem, readable_by(backend, inputs))
         out, lse = backend.forward(problem, inputs)
         is_checked = not problem.packed and getattr(backend, "CHECKS_LENGTHS", False)
-    if not is_checked and out.numel() and needs_device_check(problem, inputs):
-        check_on_device(problem, inputs, (out, lse.unsqueeze(-3)))
+    if not is_checked and out.numel() and index_checks.needs_device_check(problem, inputs):
+        index_checks.check_on_device(problem, inputs, (out, lse.unsqueeze(-3)))
     if sinks is not None:
         # A sink is one more key, whose value is zero. With the corrected output and log-sum-exp,
         # any back end's backward pass is right for the other keys.
         total = torch.logaddexp(lse, sinks.to(lse.dtype)[:, None])
-        out, lse = out.mul_(_as_rows((lse - total).exp().where(lse != -torch.inf, 0))), total
+        factor = (lse - total).exp().where(lse != -torch.inf, 0)
+        out, lse = out.mul_(factor.mT[..., None]), total
     return out, lse
 
 
 def _learned(inputs: Inputs, options: Options) -> tuple[Tensor | None, Tensor | None]:
-    """The bias and the ALiBi slopes, each if it needs a gradient."""
+    """Returns the bias and the ALiBi slopes, each only if it needs a gradient."""
     return (
         inputs.bias if options.bias_grad else None,
         inputs.alibi_slopes if options.alibi_grad else None,
@@ -171,15 +137,10 @@ def _learned(inputs: Inputs, options: Options) -> tuple[Tensor | None, Tensor | 
 
 
 def backward(
-    inputs: Inputs,
-    sinks: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-    dout: Tensor,
-    dlse: Tensor | None,
-    options: Options,
+    inputs: Inputs, sinks: Tensor | None, outputs: Outputs, options: Options
 ) -> tuple[Gradients, Tensor | None]:
-    """The gradients, and that of the sinks. dout and dlse are those of the two results."""
+    """Returns the gradients of the inputs, and the gradient of the sinks."""
+    out, lse, dout, dlse = outputs
     if options.quantization != "none":
         # The gradients are those of the unrounded function, and need its output and log-sum-exp.
         # Only the reference can draw the dropout of the quantized pass again.
@@ -200,11 +161,10 @@ def backward(
         zeros = [empty_rows(x, x.shape[-1]).zero_() for x in (inputs.q, inputs.k, inputs.v)]
         gradients = Gradients(zeros[0], zeros[1], zeros[2], dbias, dslopes)
     else:
-        gradients = choose_backward(problem, options.switches).backward(
-            problem, inputs, aligned(out), lse.contiguous(), aligned(dout), dlse
-        )
-    if needs_device_check(problem, inputs):
-        check_on_device(problem, inputs, gradients[:3])
+        outputs = Outputs(aligned(out), lse.contiguous(), aligned(dout), dlse)
+        gradients = choose_backward(problem, options.switches).backward(problem, inputs, outputs)
+    if index_checks.needs_device_check(problem, inputs):
+        index_checks.check_on_device(problem, inputs, gradients[:3])
     if sinks is None:
         return gradients, None
     column = sinks.to(lse.dtype)[:, None]
@@ -215,8 +175,8 @@ def backward(
     return gradients, shares.sum_to_size(column.shape).view(-1).to(sinks.dtype)
 
 
-# The operators take the inputs, the sinks and the options in a row. They promise their strides, and
-# an empty tensor stands for a result that is absent.
+# The operators take the inputs, the sinks and the options as one flat list of arguments. Their
+# results have the strides of the fake results. An empty tensor stands for an absent result.
 
 _INPUTS = len(Inputs._fields)
 _ARGUMENTS = ", ".join(
@@ -249,12 +209,12 @@ def _fake_backward(
     )
 
 
-def _conform(
-    results: tuple[Tensor | None, ...], promised: tuple[Tensor, ...]
+def _with_fake_strides(
+    results: tuple[Tensor | None, ...], fakes: tuple[Tensor, ...]
 ) -> tuple[Tensor, ...]:
     return tuple(
         empty if x is None else x if x.stride() == empty.stride() else empty.copy_(x)
-        for x, empty in zip(results, promised, strict=True)
+        for x, empty in zip(results, fakes, strict=True)
     )
 
 
@@ -262,15 +222,19 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, ...]:
     inputs, sinks, options = split_arguments(arguments)
     if inputs.rng is not None:
         inputs = inputs._replace(rng=inputs.rng.clone())
-    return _conform((*forward(inputs, sinks, options), inputs.rng), _fake_forward(*arguments))
+    return _with_fake_strides(
+        (*forward(inputs, sinks, options), inputs.rng), _fake_forward(*arguments)
+    )
 
 
 def _run_backward(
     out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *arguments: Any
 ) -> tuple[Tensor, ...]:
     inputs, sinks, options = split_arguments(arguments)
-    gradients, dsinks = backward(inputs, sinks, out, lse, dout, dlse, options)
-    return _conform((*gradients, dsinks), _fake_backward(out, lse, dout, dlse, *arguments))
+    gradients, dsinks = backward(inputs, sinks, Outputs(out, lse, dout, dlse), options)
+    return _with_fake_strides(
+        (*gradients, dsinks), _fake_backward(out, lse, dout, dlse, *arguments)
+    )
 
 
 FORWARD: Any = define(

@@ -15,62 +15,61 @@ import torch
 from transformer_engine.common.arguments import check_choice
 from transformer_engine.common.library import NotSupportedError, log
 from transformer_engine.pytorch.attention.backends.first_use import (
-    card_of,
+    arch_of,
     check_on_first_use,
     forget_attention_checks,
 )
-from transformer_engine.pytorch.attention.backends.interface import (
+from transformer_engine.pytorch.attention.backends.native import decode
+from transformer_engine.pytorch.attention.backends.native.attention import FP8, NVFP4, SM90, SM120
+from transformer_engine.pytorch.attention.backends.reference import attention as reference
+from transformer_engine.pytorch.attention.backends.reference import quantized as quantized_reference
+from transformer_engine.pytorch.attention.backends.sdpa import cudnn, flash, masked
+from transformer_engine.pytorch.attention.backends.triton import attention as triton
+from transformer_engine.pytorch.attention.interface import (
     FEW_QUERIES,
     AttentionBackend,
     ForwardBackend,
     Problem,
 )
-from transformer_engine.pytorch.attention.backends.native import decode
-from transformer_engine.pytorch.attention.backends.native.attention import SM90, SM120
-from transformer_engine.pytorch.attention.backends.native.quantized_attention import FP8, NVFP4
-from transformer_engine.pytorch.attention.backends.reference import attention as reference
-from transformer_engine.pytorch.attention.backends.reference import (
-    quantized as quantized_reference,
-)
-from transformer_engine.pytorch.attention.backends.sdpa import cudnn, flash, masked
-from transformer_engine.pytorch.attention.backends.triton import attention as triton
+from transformer_engine.pytorch.runtime.checkpoints import pin_checkpoints
+from transformer_engine.pytorch.runtime.state import this_thread
 
 _FUSED, _FLASH, _UNFUSED = _SWITCHES = "NVTE_FUSED_ATTN", "NVTE_FLASH_ATTN", "NVTE_UNFUSED_ATTN"
 
 
 class Row(NamedTuple):
     backend: ForwardBackend
-    switch: str  # the variable that turns it off
-    cards: tuple[str, ...] = ("",)  # how the names start of the cards that take it unasked
-    ours: bool = False  # so it is checked on first use, on a card that we have not run
-    first_on: tuple[str, ...] = ()  # the cards on which it goes before all others
-    fewest_queries: int = 1  # that it takes unasked
+    switch: str  # the environment variable that turns it off
+    archs: tuple[str, ...] = ("",)  # prefixes of the architectures that use it by default
+    ours: bool = False  # our own kernels are checked on first use, on architectures we have not run
+    first_on: tuple[str, ...] = ()  # the architectures on which it precedes all others
+    fewest_queries: int = 1  # outside this range it runs only when forced
     most_queries: float = math.inf
     loses_to_cudnn: Callable[[Problem], bool] = lambda problem: False
 
 
 def _sm90_is_slower(problem: Problem) -> bool:
-    """As `python -m benchmarks hopper_attention` finds. In training, backward makes up for it."""
+    """Measured by `python -m benchmarks hopper_attention`. Training is faster on our kernels."""
     return not problem.training and (problem.max_q <= 512 or 160 < problem.head_dim <= 192)
 
 
 BACKENDS: tuple[Row, ...] = (
-    Row(decode, _FUSED, cards=("sm",), ours=True, most_queries=FEW_QUERIES),
+    Row(decode, _FUSED, archs=("sm",), ours=True, most_queries=FEW_QUERIES),
     # Its tiles hold up to 256 queries and it does not split the keys, so it is slow at decoding.
-    Row(SM120, _FUSED, cards=("sm12",), ours=True, fewest_queries=128),
+    Row(SM120, _FUSED, archs=("sm12",), ours=True, fewest_queries=128),
     Row(
-        SM90, _FUSED, cards=("sm90",), ours=True, fewest_queries=64, loses_to_cudnn=_sm90_is_slower
+        SM90, _FUSED, archs=("sm90",), ours=True, fewest_queries=64, loses_to_cudnn=_sm90_is_slower
     ),
-    Row(cudnn, _FUSED, cards=("sm90", "sm10")),
+    Row(cudnn, _FUSED, archs=("sm90", "sm10")),
     Row(flash, _FLASH),
-    Row(triton, _FUSED, cards=("gfx942", "sm8", "sm90", "sm12"), ours=True, first_on=("gfx942",)),
+    Row(triton, _FUSED, archs=("gfx942", "sm8", "sm90", "sm12"), ours=True, first_on=("gfx942",)),
     Row(masked, _FLASH),
     Row(reference, _UNFUSED),
 )
-# A name that is forced holds for the 16-bit backward pass too, so these share the names above.
+# A forced name also applies to the 16-bit backward pass, so these reuse the names above.
 QUANTIZED_BACKENDS: tuple[Row, ...] = (
-    Row(NVFP4, _FUSED, cards=("sm12",), ours=True),
-    Row(FP8, _FUSED, cards=("sm90",), ours=True),
+    Row(NVFP4, _FUSED, archs=("sm12",), ours=True),
+    Row(FP8, _FUSED, archs=("sm90",), ours=True),
     Row(quantized_reference, _UNFUSED),
 )
 
@@ -89,12 +88,12 @@ class Choice(NamedTuple):
         return "\n".join([self.name, *(f"  not {n}: {why}" for n, why in self.refusals.items())])
 
 
-class _State:
-    forced = ""
+class _Selection:
     last: Choice | None = None
+    epoch = 0  # counts the calls of `forget_attention_routes`
 
 
-_STATE = _State()
+SELECTION = _Selection()
 
 
 def backend_names() -> list[str]:
@@ -103,33 +102,52 @@ def backend_names() -> list[str]:
 
 @contextlib.contextmanager
 def attention_backend(name: str) -> Iterator[None]:
-    """Inside, attention runs on this back end or raises. "auto" leaves the choice free."""
+    """Forces a back end in this thread: attention runs on it or raises. "auto" forces none."""
     check_choice("name", name, ["auto", *backend_names()])
-    before, _STATE.forced = _STATE.forced, name
+    pin_checkpoints()
+    thread = this_thread()
+    before, thread.attention_backend = thread.attention_backend, name
     try:
         yield
     finally:
-        _STATE.forced = before
+        thread.attention_backend = before
 
 
 def last_attention_backend() -> Choice | None:
     """The back end of the latest attention call, and why the others did not run."""
-    return _STATE.last
+    return SELECTION.last
+
+
+# The switches take effect at once, so every call reads them. `os.environ.get` raises and catches
+# KeyError for each unset variable, which costs as much as a launch; its dictionary does not.
+_VARIABLES = (*_SWITCHES, "NVTE_ATTN_BACKEND", "NVTE_ALLOW_NONDETERMINISTIC_ALGO", "NVTE_DEBUG")
+_KEYS = [os.environ.encodekey(name) for name in _VARIABLES]
+_RAW_ENVIRONMENT: dict[object, object] = vars(os.environ)["_data"]
+
+
+def raw_switches() -> tuple[object, ...]:
+    """Returns a cheap value that changes whenever one of attention's switches does."""
+    return this_thread().attention_backend, SELECTION.epoch, *map(_RAW_ENVIRONMENT.get, _KEYS)
+
+
+@functools.lru_cache(maxsize=1)
+def _parse_environment(_raw_switches: object) -> tuple[str, str, str]:
+    get = os.environ.get
+    flags = " ".join([get(name) or "1" for name in _SWITCHES])
+    return get("NVTE_ATTN_BACKEND") or "auto", flags, get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") or "1"
 
 
 @torch.compiler.assume_constant_result
 def _environment() -> tuple[str, str, str]:
-    get = os.environ.get
-    flags = f"{get(_FUSED) or 1} {get(_FLASH) or 1} {get(_UNFUSED) or 1}"
-    return get("NVTE_ATTN_BACKEND") or "auto", flags, get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") or "1"
+    return _parse_environment(raw_switches())
 
 
 def read_switches() -> tuple[str, bool]:
-    """What steers the choice, as text that can cross an operator; and whether to be repeatable."""
+    """Returns the switches as text, which an operator can take, and whether to be deterministic."""
     wanted, flags, nondeterministic = _environment()
     check_choice("NVTE_ALLOW_NONDETERMINISTIC_ALGO", nondeterministic, ("0", "1"))
     deterministic = nondeterministic == "0" or torch.are_deterministic_algorithms_enabled()
-    return f"{flags} {_STATE.forced or wanted}", deterministic
+    return f"{flags} {this_thread().attention_backend or wanted}", deterministic
 
 
 def only_reference(switches: str) -> str:
@@ -138,13 +156,13 @@ def only_reference(switches: str) -> str:
 
 def _why_not(row: Row, problem: Problem, wanted: str, flags: dict[str, str]) -> str | None:
     if wanted == "auto":
-        card = card_of(problem.device)
+        arch = arch_of(problem.device)
         if flags[row.switch] == "0":
             return f"{row.switch}=0"
         if row.ours and os.environ.get("NVTE_BACKEND") == "reference":
             return "NVTE_BACKEND=reference"
-        if not card.startswith(row.cards):
-            return f"{card} takes it only when asked to"
+        if not arch.startswith(row.archs):
+            return f"{arch} takes it only when asked to"
         if problem.max_q < row.fewest_queries:
             return f"it takes fewer than {row.fewest_queries} queries only when asked to"
         if problem.max_q > row.most_queries:
@@ -167,17 +185,17 @@ def _warn_once(device: torch.device, kind: torch.dtype | str, extras: tuple[str,
 
 
 @functools.lru_cache(maxsize=1024)  # lengths change at every step of generation
-def _choose(problem: Problem, switches: str) -> Choice:
+def choice_for(problem: Problem, switches: str) -> Choice:
     *values, wanted = switches.split(" ", len(_SWITCHES))
     flags = dict(zip(_SWITCHES, values, strict=True))
     for name, value in flags.items():
         check_choice(name, value, ("0", "1"))
     check_choice("NVTE_ATTN_BACKEND", wanted, ["auto", *backend_names()])
 
-    chosen, refusals, card = None, {}, card_of(problem.device)
+    chosen, refusals, arch = None, {}, arch_of(problem.device)
     quantized = problem.quantization != "none"
     rows = QUANTIZED_BACKENDS if quantized else BACKENDS
-    for row in sorted(rows, key=lambda row: card not in row.first_on):
+    for row in sorted(rows, key=lambda row: arch not in row.first_on):
         if chosen is not None:
             refusals[row.backend.NAME] = f"{chosen.backend.NAME} comes first"
         elif (reason := _why_not(row, problem, wanted, flags)) is not None:
@@ -193,24 +211,25 @@ def _choose(problem: Problem, switches: str) -> Choice:
     log(f"attention for {problem} runs on {choice!r}")
     if chosen.ours:
         check_on_first_use(chosen.backend, problem)
-    if choice.name == reference.NAME and wanted == "auto" and (quantized or card != "cpu"):
+    if choice.name == reference.NAME and wanted == "auto" and (quantized or arch != "cpu"):
         kind = problem.quantization if quantized else problem.dtype
         _warn_once(problem.device, kind, problem.extras)
     return choice
 
 
 def choose(problem: Problem, switches: str) -> ForwardBackend:
-    _STATE.last = choice = _choose(problem, switches)
+    SELECTION.last = choice = choice_for(problem, switches)
     return choice.backend
 
 
 def choose_backward(problem: Problem, switches: str) -> AttentionBackend:
-    """For a problem that is not quantized."""
+    """Like `choose`, for a problem that is not quantized and so has a backward pass."""
     return cast("AttentionBackend", choose(problem, switches))
 
 
 def forget_attention_routes() -> None:
     """Makes the next call choose and check afresh."""
-    _choose.cache_clear()
+    choice_for.cache_clear()
     _warn_once.cache_clear()
+    SELECTION.epoch += 1
     forget_attention_checks()

@@ -20,7 +20,7 @@ from transformer_engine.pytorch.attention.sparse.top_k_blocks import Blocks, che
 
 
 def _only_selected(mask: Tensor | None, indices: Tensor, keys: int, causal: bool) -> Tensor:
-    """The mask, less the keys that are not among each query's `indices` [b, (h,) sq, top k]."""
+    """Restricts the mask to the keys among each query's `indices` [b, (h,) sq, top k]."""
     indices = indices.long() if indices.dim() == 4 else indices.long()[:, None]
     indices = indices.where((indices >= 0) & (indices < keys), keys)
     selected = indices.new_zeros(*indices.shape[:3], keys + 1, dtype=torch.bool)
@@ -54,12 +54,12 @@ def _attention(
     max_length_k: int | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """Takes [b, h, s, d], and a mask that is added or in which True is seen; gives [b, s, h, d]."""
+    """Takes [b, h, s, d] and returns [b, s, h, d]. The mask is additive, or True where seen."""
     check_arguments(module, others)
-    batch = max(query.shape[0], key.shape[0])
-    q, k, v = (
-        autocast_to(x).transpose(1, 2).expand(batch, -1, -1, -1) for x in (query, key, value)
-    )
+    q, k, v = (autocast_to(x).transpose(1, 2) for x in (query, key, value))
+    batch = max(q.shape[0], k.shape[0])
+    if not q.shape[0] == k.shape[0] == v.shape[0]:
+        q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
     scores = _, heads, queries, keys = batch, q.shape[2], q.shape[1], k.shape[1]
     causal = models.is_causal(module) if is_causal is None else is_causal
     mask = attention_mask
@@ -91,9 +91,8 @@ def _attention(
     options |= layout.options
     if position_bias is not None:
         added = layout.options.get("bias")
-        options["bias"] = (
-            position_bias[..., : layout.keys] if added is None else position_bias + added
-        )
+        bias = position_bias[..., : layout.keys] if added is None else position_bias + added
+        options["bias"] = bias
     if layout.keys < keys:
         k, v = k[:, : layout.keys], v[:, : layout.keys]
     if "cu_seqlens_q" in options:
@@ -102,7 +101,7 @@ def _attention(
         lse = lse.transpose(0, 1)
     else:
         out, lse = attend(q, k, v, **options)
-    if sinks is not None:  # a logit without a value for each query, where s_aux is for each head
+    if sinks is not None:  # one sink logit per query, whereas s_aux has one per head
         sinks = sinks[:, None, None] if sinks.dim() == 1 else sinks
         sinks = check_extra("sinks", sinks, "float", (batch, heads, queries, 1), q)
         out = (out * torch.sigmoid(lse[..., None] - sinks).transpose(1, 2)).to(out.dtype)

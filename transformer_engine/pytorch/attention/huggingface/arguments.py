@@ -1,7 +1,7 @@
 """Refuses the arguments of transformers' attention functions that we would otherwise drop.
 
-A model hands every keyword of its own call down to attention, so most unknown ones mean nothing
-there. Those that do are named by the attention module or by the model's eager attention.
+A model passes every keyword of its own call down to attention, so most unknown keywords are not
+meant for it. A keyword matters if the attention module or the model's eager attention names it.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _HARMLESS = frozenset(
 
 
 def _strings(constants: tuple[object, ...]) -> set[str]:
-    """Those among a function's constants, which include the keywords of the calls it makes."""
+    """Returns the strings among a function's constants, which include its calls' keywords."""
     nested = [_strings(x) for x in constants if isinstance(x, tuple)]
     return {x for x in constants if isinstance(x, str)}.union(*nested)
 

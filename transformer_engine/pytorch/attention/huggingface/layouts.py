@@ -12,20 +12,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from transformer_engine.pytorch.attention.backends.interface import FEW_QUERIES, UNBOUNDED
+from transformer_engine.pytorch.attention.interface import FEW_QUERIES, UNBOUNDED
 from transformer_engine.pytorch.attention.readings import can_read, read_once
 from transformer_engine.pytorch.attention.sparse.mask_lists import mask_options
+from transformer_engine.pytorch.runtime import torch_private
 
 _HIDING_BIAS = -6e4  # FP16 can hold it; an additive mask hides with this or less
 
 
 class Request(NamedTuple):
-    """A call without its tensors."""
+    """The sizes and options of a call."""
 
     batch: int
     queries: int
     keys: int
-    causal: bool  # these two hold where there is no mask
+    causal: bool  # `causal` and `reach` apply only if there is no mask
     reach: int  # of a sliding window, to either side
     can_pack: bool  # the other options allow thd
     as_lists: bool  # a fused kernel takes a mask as block lists
@@ -56,16 +57,16 @@ def _packed(request: Request, documents: Documents) -> Layout:
 
 
 def _documents_from(starts: Tensor, device: torch.device) -> Documents:
-    """From booleans [b, s] on the host, which mark each document's first token."""
-    edges = pad(starts.flatten().nonzero()[:, 0], (0, 1), value=starts.numel())
-    longest, on_device = int(edges.diff().max()), edges.to(device, torch.int32)
+    """Builds cu_seqlens from booleans [b, s] on the CPU that mark each document's first token."""
+    offsets = pad(starts.flatten().nonzero()[:, 0], (0, 1), value=starts.numel())
+    longest, on_device = int(offsets.diff().max()), offsets.to(device, torch.int32)
     return Documents(on_device, on_device, longest, longest)
 
 
 def restarts(positions: Tensor, visible: Tensor | None) -> Tensor:
-    """The tokens [b, s] whose position is the first again, though they see earlier tokens.
+    """Marks the tokens [b, s] whose position starts again although they see earlier tokens.
 
-    Padding does not count, and a mask that keeps such tokens apart is left to say how.
+    Padding is not marked, nor are tokens that the mask already separates from the earlier ones.
     """
     if visible is None:
         return pad(positions[:, 1:] == positions.amin(1, keepdim=True), (1, 0))
@@ -81,15 +82,15 @@ def restarts(positions: Tensor, visible: Tensor | None) -> Tensor:
 def _same_document(
     request: Request, visible: Tensor | None, documents: Documents, positions: Tensor | None
 ) -> Tensor | None:
-    """[b, 1, sq, skv], or None if nothing marks documents."""
+    """Returns booleans [b, 1, sq, skv], or None if nothing marks documents."""
     if documents.cu_seqlens_q is not None and documents.cu_seqlens_kv is not None:
         of_q, of_kv = (
             torch.bucketize(
                 torch.arange(request.batch * length, device=request.device).view(-1, length),
-                edges.to(request.device),
+                offsets.to(request.device),
                 right=True,
             )
-            for edges, length in (
+            for offsets, length in (
                 (documents.cu_seqlens_q, request.queries),
                 (documents.cu_seqlens_kv, request.keys),
             )
@@ -102,8 +103,8 @@ def _same_document(
     return of_q[:, None, :, None] == of_kv[:, None, None, :]
 
 
-def _spelled_out(request: Request) -> Tensor:
-    """The boolean mask that no mask stands for."""
+def _implied_mask(request: Request) -> Tensor:
+    """Materializes the boolean mask that a mask of None stands for."""
     shape = 1, 1, request.queries, request.keys
     visible = torch.ones(shape, dtype=torch.bool, device=request.device)
     return visible.tril(request.keys - request.queries) if request.causal else visible
@@ -127,14 +128,14 @@ def _applied(request: Request, mask: Tensor) -> Layout:
 
 
 def _key_ranges(visible: Tensor) -> Tensor:
-    """On the host, [3, b, h, sq]: each query's first key, the end of its keys, and their number."""
+    """Returns [3, b, h, sq] on the CPU: each query's first key, end of keys and key count."""
     flags = visible.to(torch.uint8)
     end = visible.shape[3] - flags.flip(3).argmax(3)
     return torch.stack([flags.argmax(3), end, torch.count_nonzero(visible, 3)]).cpu()
 
 
 def _without_mask(request: Request, visible: Tensor) -> Layout | None:
-    """The window and documents that show just what the mask shows, if there are such."""
+    """Finds a window and documents that are equivalent to the mask, or returns None."""
     queries = request.queries
     first, end, count = _key_ranges(visible.expand(-1, -1, queries, request.keys))
     if not torch.equal(end - first, count):
@@ -163,7 +164,7 @@ def _without_mask(request: Request, visible: Tensor) -> Layout | None:
 def _read_mask(
     request: Request, mask: Tensor, documents: Documents, positions: Tensor | None
 ) -> Layout | None:
-    """None for an additive mask that does more than hide."""
+    """Reads the mask's values. Returns None for an additive mask that is also a bias."""
     is_bool = mask.dtype == torch.bool
     if not is_bool:
         visible = mask == 0
@@ -182,7 +183,9 @@ def _read_positions(request: Request, positions: Tensor) -> Layout:
         return Layout(_band(request), request.keys)
     if not request.can_pack:
         none = Documents(None, None, None, None)
-        return _applied(request, _within_documents(request, _spelled_out(request), none, positions))
+        return _applied(
+            request, _within_documents(request, _implied_mask(request), none, positions)
+        )
     starts[:, 0] = True
     return _packed(request, _documents_from(starts.expand(request.batch, -1), request.device))
 
@@ -204,17 +207,18 @@ def layout_of(
     documents: Documents,
     position_ids: Tensor | None,
 ) -> Layout:
-    """`mask` has four axes, and is added to the scores or is True for the keys that are seen."""
-    has_edges = documents.cu_seqlens_q is not None
-    if has_edges and documents.cu_seqlens_kv is None:
+    """Returns the options for a call. `mask` is 4-D, and is additive or True for seen keys."""
+    has_offsets = documents.cu_seqlens_q is not None
+    if has_offsets and documents.cu_seqlens_kv is None:
         documents = documents._replace(cu_seqlens_kv=documents.cu_seqlens_q)
-    positions = position_ids if not has_edges and _marks_documents(request, position_ids) else None
+    is_marked = not has_offsets and _marks_documents(request, position_ids)
+    positions = position_ids if is_marked else None
     if mask is None and request.keys != request.queries:
         positions = None  # the tokens continue a cache
-    if mask is None and has_edges:
+    if mask is None and has_offsets:
         if request.can_pack:
             return _packed(request, documents)
-        mask = _spelled_out(request)
+        mask = _implied_mask(request)
     if mask is None:
         if positions is None:
             return Layout(_band(request), request.keys)
@@ -226,7 +230,7 @@ def layout_of(
             "position_ids start again within a row, but attention has no mask that keeps the "
             "documents apart; in compiled or captured code, pass use_cache=False or cu_seq_lens_q"
         )
-        torch._assert_async(~restarts(positions, None).any(), message)
+        torch_private.assert_async(~restarts(positions, None).any(), message)
         return Layout(_band(request), request.keys)
 
     layout = None

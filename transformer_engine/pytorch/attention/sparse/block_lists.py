@@ -9,8 +9,8 @@ from torch import Tensor
 
 from transformer_engine.common.arguments import check_count
 from transformer_engine.pytorch.attention.backends.block_table import HIDDEN
-from transformer_engine.pytorch.attention.backends.interface import BLOCK, count_blocks
 from transformer_engine.pytorch.attention.checks import check_integers, check_tensor
+from transformer_engine.pytorch.attention.interface import BLOCK, count_blocks
 from transformer_engine.pytorch.attention.sparse.flex_masks import table_of_block_mask
 
 MOST_SPARSE = 2**20  # rows of a sequence, entries of a list, and patterns
@@ -91,7 +91,7 @@ def _check_patterns(blocks: BlockLists, q: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def check_lists(blocks: BlockLists, q: Tensor, keys: int) -> BlockLists:
-    """The lists as `Inputs` holds them, if they suit [b, s, h, d] queries and so many keys."""
+    """Checks the lists against [b, s, h, d] queries and `keys`, and returns them as int32."""
     check_sparse_size("the length", max(q.shape[1], keys))
     counts = check_integers("blocks.counts", blocks.counts, q.device)
     indices = check_integers("blocks.indices", blocks.indices, q.device)

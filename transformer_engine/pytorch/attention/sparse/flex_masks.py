@@ -1,4 +1,4 @@
-"""FlexAttention's BlockMask as a table of our blocks, and the patterns within them."""
+"""Converts FlexAttention's BlockMask to a block table and its patterns."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from transformer_engine.pytorch.attention.backends.block_table import HIDDEN, WHOLE
-from transformer_engine.pytorch.attention.backends.interface import BLOCK
+from transformer_engine.pytorch.attention.interface import BLOCK
 
 _BLOCKS_AT_ONCE = 256  # that mask_mod is asked about; each of its int64 temporaries takes 32 MB
 _PATTERN_BYTES = BLOCK * BLOCK // 8
 
 
 def _as_matrix(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
-    """FlexAttention's lists as booleans [b, h, its query blocks, its key blocks]."""
+    """Converts FlexAttention's lists to booleans [b, h, its query blocks, its key blocks]."""
     counted = torch.arange(indices.shape[-1], device=counts.device) < counts[..., None]
     if (wrong := indices[counted & ((indices < 0) | (indices >= columns))]).numel():
         raise ValueError(f"block_mask lists the block {int(wrong[0])}; expected 0 to {columns - 1}")
@@ -25,7 +25,7 @@ def _as_matrix(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
 
 
 def _any_in_our_blocks(matrix: Tensor, block_mask: Any) -> Tensor:
-    """For each of our blocks, whether it meets one of FlexAttention's that is set."""
+    """Marks the 128 x 128 blocks that overlap a FlexAttention block that is set in `matrix`."""
     for length, size in zip(block_mask.seq_lengths, block_mask.BLOCK_SIZE, strict=True):
         first = torch.arange(0, length, BLOCK, device=matrix.device)
         last = (first + BLOCK).clamp(max=length) - 1
@@ -35,7 +35,7 @@ def _any_in_our_blocks(matrix: Tensor, block_mask: Any) -> Tensor:
 
 
 def _evaluate(block_mask: Any, full: Tensor, partial: Tensor, places: Tensor) -> Tensor:
-    """The patterns, as int32 [n, 512], at `places`: (b, h, query block, key block)."""
+    """Evaluates the patterns, as int32 [n, 512], at `places`: (b, h, query block, key block)."""
     from torch.nn.attention.flex_attention import create_mask
 
     device = places.device
@@ -62,7 +62,7 @@ def _evaluate(block_mask: Any, full: Tensor, partial: Tensor, places: Tensor) ->
 
 
 def table_of_block_mask(block_mask: Any, batch: int, heads: int) -> tuple[Tensor, Tensor]:
-    """A table as in `backends/block_table.py`, and its patterns, no two of which are alike."""
+    """Returns a table as in `backends/block_table.py`, and its deduplicated patterns."""
     from torch.nn.attention.flex_attention import noop_mask
 
     columns = -(-block_mask.seq_lengths[1] // block_mask.BLOCK_SIZE[1])

@@ -1,4 +1,4 @@
-"""A boolean mask as block lists, with which the fused kernels apply it."""
+"""Converts a boolean mask to block lists, so that the fused kernels can apply it."""
 
 from __future__ import annotations
 
@@ -13,21 +13,16 @@ from torch.nn.functional import pad
 
 from transformer_engine.common.library import NotSupportedError
 from transformer_engine.pytorch.attention.backends.block_table import WHOLE
-from transformer_engine.pytorch.attention.backends.first_use import card_of
-from transformer_engine.pytorch.attention.backends.interface import (
-    BLOCK,
-    FEW_QUERIES,
-    Problem,
-    count_blocks,
-)
+from transformer_engine.pytorch.attention.backends.first_use import arch_of
 from transformer_engine.pytorch.attention.backends.routes import BACKENDS, choose, read_switches
 from transformer_engine.pytorch.attention.function import attention
+from transformer_engine.pytorch.attention.interface import BLOCK, FEW_QUERIES, Problem, count_blocks
 from transformer_engine.pytorch.attention.sparse.block_lists import MOST_SPARSE, BlockLists
 from transformer_engine.pytorch.runtime.state import STATE
 
 
 def lists_of_mask(mask: Tensor, queries: int, keys: int) -> BlockLists:
-    """Block lists that hide what `mask` [1 or b, 1 or h, 1 or sq, 1 or skv] hides, without a wait.
+    """Converts `mask` [1 or b, 1 or h, 1 or sq, 1 or skv] to block lists, without a sync.
 
     Every block gets a bit pattern, since their number may not depend on the mask's values.
     """
@@ -52,8 +47,8 @@ def _sparse_problem(device: torch.device, dtype: torch.dtype, width: int, width_
 
 @functools.cache
 def _is_taken(problem: Problem) -> bool:
-    card = card_of(problem.device)
-    rows = [row for row in BACKENDS if row.ours and card.startswith(row.cards)]
+    arch = arch_of(problem.device)
+    rows = [row for row in BACKENDS if row.ours and arch.startswith(row.archs)]
     return any(row.backend.why_not(problem) is None for row in rows)
 
 
@@ -82,7 +77,7 @@ def suits_sparse_kernel(q: Tensor, v: Tensor, options: dict[str, Any]) -> bool:
 
 
 def mask_options(mask: Tensor, queries: int, keys: int, as_lists: bool) -> dict[str, Any]:
-    """The options with which `attend` applies a mask with four axes."""
+    """Returns the options that make `attend` apply a 4-D mask."""
     patterns = mask.shape[0] * mask.shape[1] * count_blocks(queries) * count_blocks(keys)
     if as_lists and 0 < patterns <= MOST_SPARSE:
         padding = tuple(mask.all(axis).all(1)[:, :, None, None] for axis in (3, 2))
@@ -93,7 +88,7 @@ def mask_options(mask: Tensor, queries: int, keys: int, as_lists: bool) -> dict[
 def attend(
     q: Tensor, k: Tensor, v: Tensor, padding: tuple[Tensor, Tensor] | None = None, **options: Any
 ) -> tuple[Tensor, Tensor]:
-    """The attention function. `padding` marks the queries and keys that a mask hides altogether.
+    """Calls `attention`, after zeroing the queries and keys that `padding` marks as fully masked.
 
     They may hold NaN, which the block-sparse kernels would multiply by 0 and spread.
     """

@@ -1,21 +1,22 @@
-"""The choice of block lists by its formula. `TopKBlocks` states the rule."""
+"""Chooses block lists in plain PyTorch. `TopKBlocks` states the rule."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from transformer_engine.pytorch.attention.backends.interface import (
-    BLOCK,
-    Inputs,
-    Problem,
-    count_blocks,
-    empty_lists,
-)
 from transformer_engine.pytorch.attention.backends.visibility import Visibility
+from transformer_engine.pytorch.attention.interface import BLOCK, Inputs, Problem, count_blocks
 
 SAMPLE_STEP = 9
 _VALUES_AT_ONCE = 2**26
+
+
+def empty_lists(q: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Allocates block lists, wide enough for the first block and two on the diagonal."""
+    shape = q.shape[0], q.shape[2], count_blocks(q.shape[1])
+    counts = q.new_empty(shape, dtype=torch.int32)
+    return counts, counts.new_empty((*shape, max(count, 3)))
 
 
 def _in_blocks(x: Tensor, fill: float) -> Tensor:
@@ -25,27 +26,27 @@ def _in_blocks(x: Tensor, fill: float) -> Tensor:
 
 
 def block_scores(problem: Problem, inputs: Inputs, step: int = SAMPLE_STEP) -> Tensor:
-    """[b, h, query blocks, key blocks], from every `step`th query of each block.
+    """Returns scores [b, h, query blocks, key blocks], from every `step`th query of each block.
 
     A block's queries share their list, so under a causal mask it may depend on none after the
     first. The sample then runs backwards from that one.
     """
-    seen, wide = Visibility(problem, inputs), torch.promote_types(problem.dtype, torch.float32)
+    seen, dtype = Visibility(problem, inputs), torch.promote_types(problem.dtype, torch.float32)
     rows = torch.arange(0, problem.max_q, BLOCK, device=problem.device)[:, None]
     direction = -1 if problem.right == 0 else 1
     rows = rows + direction * torch.arange(0, BLOCK, step, device=problem.device)
     real = ((rows >= 0) & (rows < seen.q.lengths[:, None, None]))[..., None, None]
     sample = inputs.q[:, rows.clamp(0, problem.max_q - 1)].where(real, 0)
-    pooled = (sample.sum(2, dtype=wide) / real.sum(2).clamp(min=1)).to(problem.dtype).to(wide)
+    pooled = (sample.sum(2, dtype=dtype) / real.sum(2).clamp(min=1)).to(problem.dtype).to(dtype)
     grouped = pooled.transpose(1, 2).reshape(problem.batch, problem.kv_heads, -1, problem.head_dim)
 
     per_key = problem.batch * problem.kv_heads * (grouped.shape[2] + problem.head_dim)
     size = BLOCK * count_blocks(_VALUES_AT_ONCE // per_key + 1)
     parts = []
-    for k, counts in zip(inputs.k.split(size, 1), seen.kv.counts.split(size, 1), strict=True):
+    for k, is_real in zip(inputs.k.split(size, 1), seen.kv.is_real.split(size, 1), strict=True):
         with torch.autocast(problem.device.type, enabled=False):
-            scores = (grouped @ k.to(wide).permute(0, 2, 3, 1)).mul_(problem.scale)
-        scores.masked_fill_(~counts[:, None, None], -torch.inf)
+            scores = (grouped @ k.to(dtype).permute(0, 2, 3, 1)).mul_(problem.scale)
+        scores.masked_fill_(~is_real[:, None, None], -torch.inf)
         parts.append(_in_blocks(scores, -torch.inf).logsumexp(-1))
     return torch.cat(parts, -1).view(problem.batch, problem.heads, len(rows), -1)
 
@@ -62,7 +63,7 @@ def _blocks_in_window(problem: Problem, inputs: Inputs) -> Tensor:
 def keep_best(
     problem: Problem, inputs: Inputs, scores: Tensor, count: int
 ) -> tuple[Tensor, Tensor]:
-    """The counts, and the indices with the best first."""
+    """Returns the counts, and the indices with the best block first."""
     reach = _blocks_in_window(problem, inputs)
     forced = _blocks_in_window(problem._replace(left=0, right=0), inputs)
     forced[..., 0] |= reach[..., 0]

@@ -1,16 +1,38 @@
-"""The choice of block lists, on the core where it can, and as an operator."""
+"""Chooses the block lists of TopKBlocks, with the core's kernel if possible. Also an operator."""
 
 from __future__ import annotations
 
-import os
-
+import torch
 from torch import Tensor
 
-from transformer_engine.pytorch.attention.backends.interface import Inputs, Problem, empty_lists
+from transformer_engine.common.library import core
+from transformer_engine.pytorch.attention.backends.index_checks import uses_core
+from transformer_engine.pytorch.attention.backends.native import fields
 from transformer_engine.pytorch.attention.backends.passes import prepared
-from transformer_engine.pytorch.attention.sparse import native_selection as native
-from transformer_engine.pytorch.attention.sparse import reference_selection as reference
+from transformer_engine.pytorch.attention.interface import Inputs, Problem, problem_of
+from transformer_engine.pytorch.attention.sparse import reference_selection
+from transformer_engine.pytorch.attention.sparse.reference_selection import empty_lists
+from transformer_engine.pytorch.quant.native.fields import enter
 from transformer_engine.pytorch.runtime.operators import define
+
+_MAX_HEAD_DIM = 256
+
+
+def _core_takes(problem: Problem) -> bool:
+    fits = problem.head_dim % 8 == 0 and problem.head_dim <= _MAX_HEAD_DIM and problem.scale > 0
+    return fits and problem.dtype in (torch.float16, torch.bfloat16) and uses_core(problem.device)
+
+
+def _select_in_core(problem: Problem, inputs: Inputs, count: int) -> tuple[Tensor, Tensor]:
+    counts, indices = empty_lists(inputs.q, count)
+    call = fields.problem(problem, inputs._replace(block_indices=indices))
+    size = core.select_blocks_workspace_size(call)
+    _memory, address = fields.workspace(size, problem.device)
+    qk = fields.rows(inputs.q), fields.rows(inputs.k)
+    lengths = fields.address(inputs.lengths_q), fields.address(inputs.lengths_kv)
+    selection = *qk, *lengths, count, counts.data_ptr(), indices.data_ptr()
+    core.select_blocks(call, selection, address, size, enter(call[0]))
+    return counts, indices
 
 
 def select(
@@ -24,17 +46,16 @@ def select(
     bottom_right: bool,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
-    """The counts and the indices."""
+    """Returns the counts and the indices of BlockLists."""
     if q.numel() == 0 or k.numel() == 0:
         counts, indices = empty_lists(q, count)
         return counts.zero_(), indices.fill_(-1)
-    (batch, max_q, heads, width), (_, max_kv, kv_heads, _) = q.shape, k.shape
-    sizes = batch, heads, kv_heads, max_q, max_kv, width, width
     padded = lengths_q is not None or lengths_kv is not None
-    problem = Problem(q.device, q.dtype, *sizes, scale, left, right, bottom_right, padded=padded)
+    window = {"left": left, "right": right, "bottom_right": bottom_right}
+    problem = problem_of(q, k, scale, padded=padded, **window)
     inputs = prepared(problem, Inputs(q, k, k, lengths_q=lengths_q, lengths_kv=lengths_kv))
-    use_core = os.environ.get("NVTE_BACKEND") != "reference" and native.takes(problem)
-    return (native.select if use_core else reference.select)(problem, inputs, count)
+    run = _select_in_core if _core_takes(problem) else reference_selection.select
+    return run(problem, inputs, count)
 
 
 SELECT = define(

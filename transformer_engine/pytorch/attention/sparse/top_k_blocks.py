@@ -7,7 +7,6 @@ import dataclasses
 from torch import Tensor
 
 from transformer_engine.common.arguments import check_count
-from transformer_engine.pytorch.attention.backends.interface import BLOCK, UNBOUNDED
 from transformer_engine.pytorch.attention.checks import (
     check_finite,
     check_indices,
@@ -15,6 +14,7 @@ from transformer_engine.pytorch.attention.checks import (
     check_tensor,
     check_window,
 )
+from transformer_engine.pytorch.attention.interface import BLOCK, UNBOUNDED
 from transformer_engine.pytorch.attention.sparse import selection
 from transformer_engine.pytorch.attention.sparse.block_lists import BlockLists, check_sparse_size
 from transformer_engine.pytorch.runtime.operators import is_traced
@@ -52,7 +52,7 @@ class TopKBlocks:
         lengths_q: Tensor | None = None,
         lengths_kv: Tensor | None = None,
     ) -> BlockLists:
-        """The lists, with the best block first. The arguments are those of `attention`."""
+        """Returns the lists, with the best block first. The arguments are those of `attention`."""
         check_qkv(check_tensor("query", q), check_tensor("key", k), k, packed=False)
         check_sparse_size("the length", max(q.shape[1], k.shape[1]))
         left, right = check_window("window", window)

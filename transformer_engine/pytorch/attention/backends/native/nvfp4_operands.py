@@ -1,4 +1,4 @@
-"""The pre-pass of NVFP4 attention alone, with its results copied out of the kernels' layout."""
+"""Runs only the pre-pass of NVFP4 attention, and copies its results out of the workspace."""
 
 from __future__ import annotations
 
@@ -8,30 +8,24 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.library import core
-from transformer_engine.pytorch.attention.backends.interface import Inputs, Problem
-from transformer_engine.pytorch.attention.backends.native.attention import (
-    problem_fields,
-    rows_fields,
-)
-from transformer_engine.pytorch.attention.backends.native.quantized_attention import NVFP4
-from transformer_engine.pytorch.attention.backends.reference.quantized.common import (
-    padded_width,
-)
+from transformer_engine.pytorch.attention.backends.native import fields
+from transformer_engine.pytorch.attention.backends.native.attention import NVFP4
+from transformer_engine.pytorch.attention.backends.reference.quantized.common import padded_width
 from transformer_engine.pytorch.attention.backends.reference.quantized.nvfp4_operands import (
     TILE,
     Nvfp4Operands,
     Nvfp4Tiles,
     Smoothing,
 )
+from transformer_engine.pytorch.attention.interface import Inputs, Problem
 from transformer_engine.pytorch.quant.native.fields import enter
-from transformer_engine.pytorch.quant.native.gemms import ALIGNMENT, aligned_address
 
 # The bytes of a tile, as in quantized_attn.h.
 _PANEL_CODES, _PANEL, _TAIL = 64 * 32, 64 * 36, 16
 
 
 def _unpack(tiles: Tensor, transposed: bool) -> Nvfp4Tiles:
-    """From [b, h, tiles, bytes]."""
+    """Splits the kernels' [b, h, tiles, bytes] into codes, scales and factors."""
     panels = torch.unflatten(tiles[..., :-_TAIL], -1, (-1, _PANEL))
     codes = torch.unflatten(panels[..., :_PANEL_CODES], -1, (2, 64, 16)).transpose(-3, -2)
     scales = torch.unflatten(panels[..., _PANEL_CODES:], -1, (64, 4))
@@ -44,12 +38,11 @@ def _unpack(tiles: Tensor, transposed: bool) -> Nvfp4Tiles:
 
 def quantize(problem: Problem, inputs: Inputs) -> Nvfp4Operands:
     """For a problem of whole sequences that NVFP4 takes as "nvfp4_qk_pv"."""
-    fields = problem_fields(problem, inputs, NVFP4.family)
-    size = core.quantized_attn_workspace_size(fields, NVFP4.modes[problem.quantization])
-    memory = inputs.q.new_empty(size + ALIGNMENT, dtype=torch.uint8)
-    q, k, v = (rows_fields(x) for x in (inputs.q, inputs.k, inputs.v))
-    stream = enter(memory.get_device())
-    parts = iter(core.nvfp4_attn_quantize(fields, q, k, v, aligned_address(memory), size, stream))
+    call = fields.problem(problem, inputs, NVFP4.family)
+    size = core.quantized_attn_workspace_size(call, NVFP4.modes[problem.quantization])
+    memory, address = fields.workspace(size, problem.device)
+    q, k, v = (fields.rows(x) for x in (inputs.q, inputs.k, inputs.v))
+    parts = iter(core.nvfp4_attn_quantize(call, q, k, v, address, size, enter(call[0])))
 
     def take(dtype: torch.dtype, *sizes: int) -> Tensor:
         shape, start = (problem.batch, *sizes), next(parts) - memory.data_ptr()

@@ -7,16 +7,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from transformer_engine.pytorch.attention.backends.interface import (
-    Gradients,
-    Inputs,
-    Problem,
-    empty_lse,
-)
-from transformer_engine.pytorch.attention.backends.isolation import (
-    isolated_backward,
-    isolated_forward,
-)
+from transformer_engine.pytorch.attention.backends import isolation
+from transformer_engine.pytorch.attention.backends.layout import empty_lse
 from transformer_engine.pytorch.attention.backends.visibility import (
     Block,
     Visibility,
@@ -24,6 +16,7 @@ from transformer_engine.pytorch.attention.backends.visibility import (
     distances,
     slopes_of_rows,
 )
+from transformer_engine.pytorch.attention.interface import Gradients, Inputs, Outputs, Problem
 
 NAME = "reference"
 _BLOCK_SCORES = {"cpu": 2**21, "cuda": 2**26}  # a GPU needs large blocks to hide its launches
@@ -42,7 +35,7 @@ def _scramble(x: Tensor) -> Tensor:
 
 
 class Scores:
-    """What both passes compute alike. Tensors are [b, h, s, d] here."""
+    """The steps that forward and backward share. Tensors are [b, h, s, d] here."""
 
     def __init__(self, problem: Problem, inputs: Inputs) -> None:
         self.problem, self.inputs = problem, inputs
@@ -58,25 +51,25 @@ class Scores:
         return self.seen.blocks(max(budget // per_query, _FEWEST_QUERIES))
 
     def grouped(self, x: Tensor) -> Tensor:
-        """The heads that share a KV head, stacked along the rows."""
+        """Stacks the query heads that share a KV head along the rows."""
         return x.reshape(x.shape[0], self.problem.kv_heads, -1, x.shape[-1])
 
-    def times(self, x: Tensor, kv: Tensor) -> Tensor:
+    def matmul(self, x: Tensor, kv: Tensor) -> Tensor:
         return (self.grouped(x) @ kv).view(*x.shape[:3], -1)
 
-    def products(self, block: Block) -> Tensor:
-        return self.times(self.q[block.query_rows], self.k[block.key_rows].mT)
+    def qk(self, block: Block) -> Tensor:
+        return self.matmul(self.q[block.query_rows], self.k[block.key_rows].mT)
 
     def softmax(self, s: Tensor, block: Block) -> tuple[Tensor, Tensor]:
         return _softmax(s)
 
     def values(self, p: Tensor, block: Block) -> Tensor:
-        return self.times(p, self.v[block.key_rows])
+        return self.matmul(p, self.v[block.key_rows])
 
     def of(self, block: Block) -> tuple[Tensor, Tensor | None]:
-        """The masked scores, and the slope of the soft cap if there is one."""
+        """Returns the masked scores, and the soft cap's derivative if there is a soft cap."""
         problem, inputs, slope = self.problem, self.inputs, None
-        s = self.products(block).mul_(problem.scale)
+        s = self.qk(block).mul_(problem.scale)
         if problem.softcap:
             capped = torch.tanh(s / problem.softcap)
             s, slope = capped * problem.softcap, 1 - capped.square()
@@ -88,7 +81,7 @@ class Scores:
         return s.masked_fill_(block.hidden, -torch.inf), slope
 
     def dropout(self, block: Block) -> Tensor:
-        """0 or 1 / (1 - p) for each score: a hash of its place, so both passes get the same."""
+        """Returns 0 or 1 / (1 - p) per score, from a hash of its index so that backward agrees."""
         assert self.inputs.rng is not None
         seeds, chance = self.inputs.rng.int(), self.problem.dropout
         b, h, sq, _ = self.q.shape
@@ -99,7 +92,7 @@ class Scores:
 
 
 def _softmax(s: Tensor) -> tuple[Tensor, Tensor]:
-    """The probabilities, in s's memory, and the log-sum-exp.
+    """Returns the probabilities, computed in place, and the log-sum-exp.
 
     exp(s - lse) would not do: under a bias of -1e9 on a whole row, lse rounds to the largest score.
     """
@@ -109,8 +102,9 @@ def _softmax(s: Tensor) -> tuple[Tensor, Tensor]:
     return p.div_(total.clamp(min=1)), (peak + total.log()).squeeze(-1)
 
 
+@isolation.isolate_forward
 def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
-    return isolated_forward(lambda *call: attend(Scores(*call)), problem, inputs)
+    return attend(Scores(problem, inputs))
 
 
 def attend(scores: Scores) -> tuple[Tensor, Tensor]:
@@ -128,26 +122,15 @@ def attend(scores: Scores) -> tuple[Tensor, Tensor]:
     return as_rows(out, inputs.q), result
 
 
-def backward(
-    problem: Problem,
-    inputs: Inputs,
-    out: Tensor,
-    lse: Tensor,
-    dout: Tensor,
-    dlse: Tensor | None = None,
-) -> Gradients:
-    return isolated_backward(_differentiate, problem, inputs, out, lse, dout, dlse)
-
-
-def _differentiate(
-    problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None
-) -> Gradients:
+@isolation.isolate_backward
+def backward(problem: Problem, inputs: Inputs, outputs: Outputs) -> Gradients:
+    out, lse, dout, dlse = outputs
     scores = Scores(problem, inputs)
     q, k, v, grouped = scores.q, scores.k, scores.v, scores.grouped
     out, dout = (scores.seen.clean(x, scores.seen.q).to(scores.dtype) for x in (out, dout))
     lse, delta = lse.view(q.shape[:3]), (out * dout).sum(-1, keepdim=True)
     if dlse is not None:
-        delta -= dlse.view(delta.shape).where(scores.seen.q.counts[:, None, :, None], 0)
+        delta -= dlse.view(delta.shape).where(scores.seen.q.is_real[:, None, :, None], 0)
     dq, dk, dv = torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
     bias = inputs.bias if "bias_grad" in problem.extras else None
     dbias = None if bias is None else q.new_zeros(bias.shape)
@@ -159,7 +142,7 @@ def _differentiate(
             p, own_lse = _softmax(s)
             share = (own_lse - lse[rows]).exp()  # below 1 beside a sink
             p = dropped = p.mul_(share.masked_fill(own_lse == -torch.inf, 0)[..., None])
-            dp = scores.times(dout[rows], v[keys].mT)
+            dp = scores.matmul(dout[rows], v[keys].mT)
             if problem.dropout:
                 factor = scores.dropout(block)
                 dropped, dp = p * factor, dp * factor
@@ -170,7 +153,7 @@ def _differentiate(
             if dslopes is not None:
                 dslopes[rows] = -(ds * distances(block)).sum(-1)
             ds *= problem.scale if slope is None else slope * problem.scale
-            dq[rows] = scores.times(ds, k[keys])
+            dq[rows] = scores.matmul(ds, k[keys])
             dk[keys] += grouped(ds).mT @ grouped(q[rows])
     if bias is not None and dbias is not None:
         dbias = dbias.to(bias.dtype)

@@ -5,19 +5,17 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from transformer_engine.pytorch.attention.backends.interface import (
+from transformer_engine.pytorch.attention.backends.sdpa import common
+from transformer_engine.pytorch.attention.interface import (
     UNBOUNDED,
     Gradients,
     Inputs,
+    Outputs,
     Problem,
-    why_not_extras,
 )
-from transformer_engine.pytorch.attention.backends.sdpa.lse_gradient import with_lse_gradient
-from transformer_engine.pytorch.attention.backends.sdpa.support import why_not_by_pytorch
+from transformer_engine.pytorch.runtime import torch_private
 
 NAME = "sdpa_cudnn"
-_FORWARD = torch.ops.aten._scaled_dot_product_cudnn_attention.default
-_BACKWARD = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
 _LENGTH_STEP = 128  # cuDNN builds a plan for each new length, which is slow
 
 
@@ -35,34 +33,24 @@ def why_not(problem: Problem) -> str | None:
     if problem.scale <= 0:
         return "it needs a positive scale"
     can_use = torch.backends.cuda.can_use_cudnn_attention
-    return why_not_extras(problem) or why_not_by_pytorch(can_use, problem)
+    return problem.why_not_extras() or common.why_not_by_pytorch(can_use, problem)
 
 
 def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
     q, k, v = (x.transpose(1, 2) for x in inputs[:3])
-    out, lse = _FORWARD(q, k, v, None, True, 0.0, problem.right == 0, scale=problem.scale)[:2]
+    kernel, causal = torch_private.cudnn_attention, problem.right == 0
+    out, lse = kernel(q, k, v, None, True, 0.0, causal, scale=problem.scale)[:2]
     return out.transpose(1, 2), lse.view(q.shape[:3]).contiguous()
 
 
-def backward(
-    problem: Problem,
-    inputs: Inputs,
-    out: Tensor,
-    lse: Tensor,
-    dout: Tensor,
-    dlse: Tensor | None = None,
-) -> Gradients:
-    return with_lse_gradient(_backward, problem, inputs, out, lse, dout, dlse)
-
-
-def _backward(
-    problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor
-) -> Gradients:
+@common.with_lse_gradient
+def backward(problem: Problem, inputs: Inputs, outputs: Outputs) -> Gradients:
+    out, lse, dout, _ = outputs
     if dout.stride() != out.stride():  # PyTorch's plan holds one layout for both
         dout = torch.empty_like(out).copy_(dout)
     tensors = [x.transpose(1, 2) for x in (dout, inputs.q, inputs.k, inputs.v, out)]
     no_seed = lse.new_empty((), dtype=torch.int64)
-    gradients = _BACKWARD(
+    gradients = torch_private.cudnn_attention_backward(
         *tensors,
         lse[..., None],
         philox_seed=no_seed,

@@ -7,20 +7,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from transformer_engine.pytorch.attention.backends.interface import (
+from transformer_engine.pytorch.attention.backends.sdpa import common
+from transformer_engine.pytorch.attention.backends.visibility import Rows, rows_of
+from transformer_engine.pytorch.attention.interface import (
     UNBOUNDED,
     Gradients,
     Inputs,
+    Outputs,
     Problem,
-    why_not_extras,
 )
-from transformer_engine.pytorch.attention.backends.sdpa.lse_gradient import with_lse_gradient
-from transformer_engine.pytorch.attention.backends.sdpa.support import why_not_by_pytorch
-from transformer_engine.pytorch.attention.backends.visibility import Rows, rows_of
+from transformer_engine.pytorch.runtime import torch_private
 
 NAME = "sdpa_flash"
-_FORWARD = torch.ops.aten._flash_attention_forward.default
-_BACKWARD = torch.ops.aten._flash_attention_backward.default
 _MOST_SEQUENCES = 65535 // 2  # a grid axis, shared with the gaps between them
 
 
@@ -44,30 +42,30 @@ def why_not(problem: Problem) -> str | None:
     if problem.batch > _MOST_SEQUENCES:
         return f"a batch of {problem.batch} is above its {_MOST_SEQUENCES}"
     can_use = torch.backends.cuda.can_use_flash_attention
-    return why_not_extras(problem, "dropout") or why_not_by_pytorch(can_use, problem)
+    return problem.why_not_extras("dropout") or common.why_not_by_pytorch(can_use, problem)
 
 
 class _Packing(NamedTuple):
-    """Ragged rows as packed sequences. Each gap between two is one more, whose results are dropped.
+    """Presents ragged rows as packed sequences. Each gap is a sequence whose results are dropped.
 
-    So the kernel gets edges that are sure to be in order and in bounds, without a wait for the GPU.
+    The kernel thus gets cu_seqlens that are sure to be sorted and in bounds, without a sync.
     """
 
-    edges: Tensor
+    offsets: Tensor
     outside: Tensor  # [tokens]
 
     @staticmethod
     def of(rows: Rows, x: Tensor) -> _Packing:
         starts = rows.starts if x.dim() == 3 else rows.sequence[:, 0] * x.shape[1]
-        edges = torch.stack([starts, starts + rows.lengths], 1).view(-1).int()
-        return _Packing(edges, ~rows.counts.view(-1))
+        offsets = torch.stack([starts, starts + rows.lengths], 1).view(-1).int()
+        return _Packing(offsets, ~rows.is_real.view(-1))
 
     @staticmethod
     def without_gaps(cu_seqlens: Tensor, x: Tensor) -> _Packing:
-        """The same in a third of the launches."""
-        edges = cu_seqlens.clamp(0, x.shape[0]).cummax(0).values
+        """Like `of` for sequences without gaps, in a third of the launches."""
+        offsets = cu_seqlens.clamp(0, x.shape[0]).cummax(0).values
         index = torch.arange(x.shape[0], dtype=torch.int32, device=x.device)
-        return _Packing(edges, (index < edges[0]) | (index >= edges[-1]))
+        return _Packing(offsets, (index < offsets[0]) | (index >= offsets[-1]))
 
     def unpack(self, x: Tensor, like: Tensor) -> Tensor:
         return x.masked_fill_(self.outside[:, None, None], 0).view(like.shape)
@@ -101,45 +99,35 @@ def _settings(problem: Problem) -> dict[str, Any]:
 
 def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
     settings = _settings(problem) | {"return_debug_mask": False}
-    tensors = inputs.q, inputs.k, inputs.v
+    kernel, tensors = torch_private.flash_attention, (inputs.q, inputs.k, inputs.v)
     if problem.packed or problem.padded:
         q, kv = _packings(problem, inputs)
         packed = [x.flatten(0, -3) for x in tensors]
-        out, lse, rng = _FORWARD(*packed, q.edges, kv.edges, **settings)[:3]
+        out, lse, rng = kernel(*packed, q.offsets, kv.offsets, **settings)[:3]
         out = q.unpack(out, inputs.q)
         lse.masked_fill_(q.outside | (lse == torch.inf), -torch.inf)
         if not problem.packed:
             lse = lse.view(problem.heads, problem.batch, -1).transpose(0, 1).contiguous()
     else:
-        out, lse, rng = _FORWARD(*tensors, None, None, **settings)[:3]
+        out, lse, rng = kernel(*tensors, None, None, **settings)[:3]
     if inputs.rng is not None:
         inputs.rng.copy_(rng.view(torch.int64))
     return out, lse
 
 
-def backward(
-    problem: Problem,
-    inputs: Inputs,
-    out: Tensor,
-    lse: Tensor,
-    dout: Tensor,
-    dlse: Tensor | None = None,
-) -> Gradients:
-    return with_lse_gradient(_backward, problem, inputs, out, lse, dout, dlse)
-
-
-def _backward(
-    problem: Problem, inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor
-) -> Gradients:
+@common.with_lse_gradient
+def backward(problem: Problem, inputs: Inputs, outputs: Outputs) -> Gradients:
+    out, lse, dout, _ = outputs
     rng = lse.new_empty(2, dtype=torch.int64) if inputs.rng is None else inputs.rng
     rng = rng.view(torch.uint64)
     settings = _settings(problem) | {"rng_state": rng, "unused": rng[0]}
-    tensors = dout, inputs.q, inputs.k, inputs.v, out
+    kernel, tensors = torch_private.flash_attention_backward, (dout, *inputs[:3], out)
     if not (problem.packed or problem.padded):
-        return Gradients(*_BACKWARD(*tensors, lse, None, None, **settings))
+        return Gradients(*kernel(*tensors, lse, None, None, **settings))
     q, kv = _packings(problem, inputs)
     if not problem.packed:
         lse = lse.transpose(0, 1).reshape(problem.heads, -1)
     lse = lse.masked_fill(lse == -torch.inf, torch.inf)
-    dq, dk, dv = _BACKWARD(*(x.flatten(0, -3) for x in tensors), lse, q.edges, kv.edges, **settings)
+    packed = [x.flatten(0, -3) for x in tensors]
+    dq, dk, dv = kernel(*packed, lse, q.offsets, kv.offsets, **settings)
     return Gradients(q.unpack(dq, inputs.q), kv.unpack(dk, inputs.k), kv.unpack(dv, inputs.v))

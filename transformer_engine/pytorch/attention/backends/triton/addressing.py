@@ -56,7 +56,7 @@ def reach(
     """[begin, end) along the other axis for the OWN rows from `first`, from a tile's edge.
 
     Kernels return early if it is empty: given a way around the loop to the code after it, ptxas
-    makes each of Hopper's products wait for the one before.
+    makes each of Hopper's MMAs wait for the one before.
     """
     begin = tl.maximum(first + low, 0)
     end = tl.minimum(tl.minimum(first + OWN, own_length) + high, other_length)

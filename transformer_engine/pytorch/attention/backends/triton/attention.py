@@ -11,15 +11,7 @@ import torch
 from torch import Tensor
 
 from transformer_engine.pytorch.attention.backends.block_table import HIDDEN, block_table
-from transformer_engine.pytorch.attention.backends.interface import (
-    UNBOUNDED,
-    Gradients,
-    Inputs,
-    Problem,
-    empty_lse,
-    empty_rows,
-    why_not_extras,
-)
+from transformer_engine.pytorch.attention.backends.layout import empty_lse, empty_rows
 from transformer_engine.pytorch.attention.backends.triton.arguments import (
     Axis,
     Band,
@@ -28,6 +20,13 @@ from transformer_engine.pytorch.attention.backends.triton.arguments import (
     Work,
 )
 from transformer_engine.pytorch.attention.backends.triton.tiles import HEAD_DIMS, Tiles, tuning_for
+from transformer_engine.pytorch.attention.interface import (
+    UNBOUNDED,
+    Gradients,
+    Inputs,
+    Outputs,
+    Problem,
+)
 
 NAME = "triton"
 _OLDEST_TRITON = (3, 4)
@@ -39,7 +38,7 @@ _NO_LISTS = Lists(None, None, 0, 0, 0)
 
 
 class _Call(NamedTuple):
-    """What a problem decides about one kernel's launch."""
+    """The part of a kernel's launch that depends only on the problem."""
 
     launch: Callable[..., None]
     tiles: Tiles
@@ -71,7 +70,7 @@ def why_not(problem: Problem) -> str | None:
     arch = _arch(problem.device)
     if tuning_for(arch) is None:
         return f"it needs gfx942, or compute capability 80 or more, not {arch}"
-    if reason := why_not_extras(problem, "blocks"):
+    if reason := problem.why_not_extras("blocks"):
         return reason
     if problem.dtype not in (torch.float16, torch.bfloat16):
         return f"it takes FP16 and BF16, not {problem.dtype}"
@@ -146,7 +145,7 @@ def _strided_lse(lse: Tensor) -> Strided:
 
 
 def _empty_stats(problem: Problem, lse: Tensor) -> Strided:
-    """Two numbers for each query, with a spare tile after each sequence."""
+    """Allocates (lse, delta) for each query, with a spare tile after each sequence."""
     spare, rows = _call(problem, "dq").tiles.m, lse.shape[-1]
     step = spare if problem.packed else rows + spare
     stats = lse.new_empty((problem.heads, problem.batch * step + rows * problem.packed, 2))
@@ -158,7 +157,7 @@ def _within_reach(x: Tensor) -> Tensor:
 
 
 def _result(problem: Problem, like: Tensor) -> Tensor:
-    """No program owns the packed rows that lie outside every sequence."""
+    """Allocates a result. Packed ones are zeroed, as no program writes rows between sequences."""
     rows = empty_rows(like, problem.head_dim)
     return rows.zero_() if problem.packed else rows
 
@@ -197,21 +196,14 @@ def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
     out, lse = _result(problem, q), empty_lse(q)
     if problem.packed:
         lse.fill_(-torch.inf)
-    lists = (
-        _lists(block_table(inputs), inputs.patterns) if "blocks" in problem.extras else _NO_LISTS
-    )
+    is_sparse = "blocks" in problem.extras
+    lists = _lists(block_table(inputs), inputs.patterns) if is_sparse else _NO_LISTS
     _run("forward", problem, inputs, lists, *map(_strided, (q, k, v, out)), _strided_lse(lse))
     return out, lse
 
 
-def backward(
-    problem: Problem,
-    inputs: Inputs,
-    out: Tensor,
-    lse: Tensor,
-    dout: Tensor,
-    dlse: Tensor | None = None,
-) -> Gradients:
+def backward(problem: Problem, inputs: Inputs, outputs: Outputs) -> Gradients:
+    out, lse, dout, dlse = outputs
     given = [_within_reach(x) for x in (inputs.q, inputs.k, inputs.v, out, dout)]
     results = [_result(problem, x) for x in given[:3]]
     q, k, v, o, do, dq, dk, dv = map(_strided, given + results)

@@ -1,7 +1,7 @@
 """Compiles the kernels from a fixed signature, not from the arguments of a call.
 
-So no new shape compiles again, a launch skips Triton's look at each argument, and a machine without
-a GPU can build the very binaries that users run.
+A new shape therefore never recompiles, a launch skips Triton's inspection of each argument, and a
+machine without a GPU can build the same binaries that users run.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from transformer_engine.pytorch.attention.backends.triton import kernels
 from transformer_engine.pytorch.attention.backends.triton.arguments import (
     Axis,
     Band,
@@ -21,14 +22,10 @@ from transformer_engine.pytorch.attention.backends.triton.arguments import (
     Strided,
     Work,
 )
-from transformer_engine.pytorch.attention.backends.triton.backward import (
-    attention_dkv,
-    attention_dq,
-)
-from transformer_engine.pytorch.attention.backends.triton.forward import attention_forward
 from transformer_engine.pytorch.attention.backends.triton.tiles import Tiles
+from transformer_engine.pytorch.runtime import torch_private
 
-KERNELS = {"forward": attention_forward, "dq": attention_dq, "dkv": attention_dkv}
+KERNELS = {name: getattr(kernels, f"attention_{name}") for name in ("forward", "dq", "dkv")}
 _POINTERS = {torch.float16: "*fp16", torch.bfloat16: "*bf16"}
 _AXIS = Axis("i32", "i32", "*i32", "*i32", "i32", "i32")
 _PLAIN = {
@@ -47,7 +44,7 @@ _FP32_WIDTHS = {"lse": 1, "dlse": 1, "stats": 2}
 def build(
     name: str, arch: str | int, dtype: torch.dtype, head_dim: int, tiles: Tiles, sparse: bool
 ) -> Any:
-    """Triton's compiled kernel. This needs no GPU."""
+    """Compiles a kernel for an architecture. This needs no GPU."""
     kernel = KERNELS[name]
     constants = {"D": head_dim, "M": tiles.m, "N": tiles.n, "SPARSE": sparse}
     types = _PLAIN | dict.fromkeys(constants, "constexpr")
@@ -78,10 +75,10 @@ def launcher(kernel: Any, device: int) -> Callable[..., None]:
     fixed = (kernel.function, kernel.packed_metadata, None, None, None)
 
     def launch(programs: int, *arguments: object) -> None:
-        before = torch.cuda._exchange_device(device)
+        before = torch_private.cuda_exchange_device(device)
         try:
-            run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), *fixed, *arguments)
+            run(programs, 1, 1, torch_private.cuda_current_raw_stream(device), *fixed, *arguments)
         finally:
-            torch.cuda._maybe_exchange_device(before)
+            torch_private.cuda_maybe_exchange_device(before)
 
     return launch

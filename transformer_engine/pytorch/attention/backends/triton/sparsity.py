@@ -7,7 +7,7 @@ is. Without SPARSE these functions change nothing.
 import triton
 import triton.language as tl
 
-from transformer_engine.pytorch.attention.backends import interface
+from transformer_engine.pytorch.attention import interface
 from transformer_engine.pytorch.attention.backends.triton.arguments import Lists
 
 BLOCK = tl.constexpr(interface.BLOCK)

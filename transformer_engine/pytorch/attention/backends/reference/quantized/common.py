@@ -17,7 +17,7 @@ _LONGEST_GROUP = 128
 
 
 def sequences(scores: Scores) -> Iterator[tuple[Index, Index]]:
-    """Where the queries and the keys of each sequence that has both lie, in [b, h, s, ...]."""
+    """Yields the indices into [b, h, s, ...] of each non-empty sequence's queries and keys."""
     problem, seen = scores.problem, scores.seen
     spans = [(0, problem.max_q, 0, problem.max_kv)] * problem.batch
     if problem.packed or problem.padded:
@@ -37,7 +37,7 @@ def sequences(scores: Scores) -> Iterator[tuple[Index, Index]]:
 
 
 def key_offsets(scores: Scores, block: Block) -> Tensor:
-    """The place of each of the block's keys in its sequence, [1 or b, 1, 1, keys]."""
+    """Returns the position of each of the block's keys in its sequence, [1 or b, 1, 1, keys]."""
     return scores.seen.kv.offset[:, None, None, block.keys]
 
 
@@ -53,12 +53,12 @@ class KeyGroups:
         self.maxima.scatter_reduce_(-1, self._index, scores, "amax")
 
     def spread(self, per_group: Tensor) -> Tensor:
-        """What is laid out like `maxima`, for each score."""
+        """Broadcasts a tensor that is laid out like `maxima` to each score."""
         return per_group.gather(-1, self._index)
 
 
 def _sum_of_rows(rows: Tensor) -> Tensor:
-    """Of a sample. Adding halves to each other rounds alike on every device."""
+    """Sums a sample's rows pairwise, which rounds the same way on every device."""
     sums = torch.nn.functional.pad(rows, (0, 0, 0, _SAMPLE_ROWS - rows.shape[-2]))
     while sums.shape[-2] > 1:
         sums = torch.add(*sums.chunk(2, -2))
@@ -79,11 +79,11 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor]:
     return mean, _sum_of_rows((rows - mean).square().masked_fill(outlying, 0)) * kept_share
 
 
-def for_each_query_head(per_kv_head: Tensor, q: Tensor) -> Tensor:
+def repeat_kv(per_kv_head: Tensor, q: Tensor) -> Tensor:
     return per_kv_head.repeat_interleave(q.shape[-3] // per_kv_head.shape[-3], -3)
 
 
-def widen(x: Tensor, width: int) -> Tensor:
+def pad_head_dim(x: Tensor, width: int) -> Tensor:
     return torch.nn.functional.pad(x.float(), (0, width - x.shape[-1]))
 
 
@@ -92,7 +92,7 @@ def padded_width(*head_sizes: int) -> int:
 
 
 def rotate(x: Tensor) -> Tensor:
-    """x times Sylvester's Hadamard matrix over sqrt(width), which is its own inverse."""
+    """Multiplies x by Sylvester's Hadamard matrix over sqrt(width), which is its own inverse."""
     width = x.shape[-1]
     for stage in range(width.bit_length() - 1):
         low, high = torch.unflatten(x, -1, (-1, 2, 1 << stage)).unbind(-2)

@@ -8,19 +8,10 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.spec import LARGEST
-from transformer_engine.pytorch.attention.backends.interface import Inputs, Problem
 from transformer_engine.pytorch.attention.backends.reference.attention import Scores
-from transformer_engine.pytorch.attention.backends.reference.quantized.common import (
-    KeyGroups,
-    for_each_query_head,
-    key_offsets,
-    moments,
-    padded_width,
-    rotate,
-    sequences,
-    widen,
-)
+from transformer_engine.pytorch.attention.backends.reference.quantized import common
 from transformer_engine.pytorch.attention.backends.visibility import Block
+from transformer_engine.pytorch.attention.interface import Inputs, Problem
 from transformer_engine.pytorch.quant.reference import elements
 
 _BLOCK = 128  # keys that share a scale, and a running maximum
@@ -32,7 +23,7 @@ def _round(x: Tensor, scale: Tensor | float) -> Tensor:
 
 
 def _scales(x: Tensor, rows: int) -> Tensor:
-    """For each row of [heads, rows, width], amax / 448 of its block of `rows`."""
+    """Returns for each row of x [heads, rows, d] the amax / 448 of its block of `rows`."""
     amax = torch.nn.functional.pad(x.abs().amax(-1), (0, -x.shape[1] % rows))
     amax = amax.view(len(x), -1, rows).amax(-1).repeat_interleave(rows, 1)[:, : x.shape[1], None]
     return (amax * (1 / LARGEST["e4m3"])).clamp(min=torch.finfo(torch.float32).tiny)
@@ -44,37 +35,38 @@ def _round_values(v: Tensor) -> Tensor:
     return _round(v, powers.where(scales.isfinite(), torch.nan))
 
 
-def _weights(below_maximum: Tensor) -> Tensor:
-    """In the place of exp: an E4M3 code is nearly a logarithm, so the score itself is the code."""
+def _probabilities(below_maximum: Tensor) -> Tensor:
+    """Replaces exp: an E4M3 code is nearly a logarithm, so the scaled score is used as a code."""
     codes = (below_maximum * (_CODES_PER_OCTAVE / math.log(2)) + _TOP_CODE).round_().clamp_(min=0)
-    weights = elements.decode(codes.nan_to_num_(_TOP_CODE + 1).to(torch.uint8), "e4m3")
-    return weights.to(below_maximum.dtype).div_(LARGEST["e4m3"])
+    p = elements.decode(codes.nan_to_num_(_TOP_CODE + 1).to(torch.uint8), "e4m3")
+    return p.to(below_maximum.dtype).div_(LARGEST["e4m3"])
 
 
 class Fp8Scores(Scores):
     def __init__(self, problem: Problem, inputs: Inputs) -> None:
         super().__init__(problem, inputs)
-        width = padded_width(problem.head_dim, problem.head_dim_v)
-        q, k, v = widen(self.q, width), widen(self.k, width), self.v.float()
+        width = common.padded_width(problem.head_dim, problem.head_dim_v)
+        q, k = common.pad_head_dim(self.q, width), common.pad_head_dim(self.k, width)
+        v = self.v.float()
         self.q, self.k, self.v = (torch.zeros_like(x, dtype=self.dtype) for x in (q, k, v))
         self.query_terms = self.q.new_zeros(*q.shape[:3], 1)  # what K's mean adds to a row
-        for queries, keys in sequences(self):
-            mean, _ = moments(k[keys])
-            self.query_terms[queries] = (q[queries] * for_each_query_head(mean, q)).sum(-1, True)
-            turned_q, turned_k = rotate(q[queries]), rotate(k[keys] - mean)
-            self.q[queries] = _round(turned_q, _scales(turned_q, 1))
-            self.k[keys] = _round(turned_k, _scales(turned_k, _BLOCK))
+        for queries, keys in common.sequences(self):
+            mean, _ = common.moments(k[keys])
+            self.query_terms[queries] = (q[queries] * common.repeat_kv(mean, q)).sum(-1, True)
+            rotated_q, rotated_k = common.rotate(q[queries]), common.rotate(k[keys] - mean)
+            self.q[queries] = _round(rotated_q, _scales(rotated_q, 1))
+            self.k[keys] = _round(rotated_k, _scales(rotated_k, _BLOCK))
             self.v[keys] = _round_values(v[keys])
 
-    def products(self, block: Block) -> Tensor:
-        return super().products(block).add_(self.query_terms[block.query_rows])
+    def qk(self, block: Block) -> Tensor:
+        return super().qk(block).add_(self.query_terms[block.query_rows])
 
     def softmax(self, s: Tensor, block: Block) -> tuple[Tensor, Tensor]:
-        groups = KeyGroups(s, key_offsets(self, block) % _BLOCK)
+        groups = common.KeyGroups(s, common.key_offsets(self, block) % _BLOCK)
         # The keys are visited from the last.
         running = groups.spread(groups.maxima.flip(-1).cummax(-1).values.flip(-1))
         running.masked_fill_(running == -torch.inf, 0)
         peak = s.amax(-1, keepdim=True).nan_to_num_(torch.nan, torch.inf, 0)
-        p = _weights(s.sub_(running)).mul_(running.sub_(peak).clamp_(max=0).exp_())
+        p = _probabilities(s.sub_(running)).mul_(running.sub_(peak).clamp_(max=0).exp_())
         total = p.sum(-1, keepdim=True)  # at least 1, unless the row sees nothing
         return p.div_(total.clamp(min=1)), (peak + total.log()).squeeze(-1)

@@ -7,25 +7,16 @@ import math
 import torch
 from torch import Tensor
 
-from transformer_engine.pytorch.attention.backends.interface import Inputs, Problem
 from transformer_engine.pytorch.attention.backends.reference.attention import Scores
-from transformer_engine.pytorch.attention.backends.reference.quantized import (
-    nvfp4_operands,
-)
-from transformer_engine.pytorch.attention.backends.reference.quantized.common import (
-    KeyGroups,
-    for_each_query_head,
-    key_offsets,
-    padded_width,
-    sequences,
-)
+from transformer_engine.pytorch.attention.backends.reference.quantized import common, nvfp4_operands
 from transformer_engine.pytorch.attention.backends.visibility import Block
+from transformer_engine.pytorch.attention.interface import Inputs, Problem
 from transformer_engine.pytorch.quant.reference import elements
 
 # Each run of 16 queries takes these in 16 bits: the sequence's first keys, those at the run's own
 # positions, and some before those.
 _FIRST_KEYS, _RUN, _KEYS_BEFORE = 8, 16, 8
-_UNIT_SCALE = 224.0  # of a block of weights whose largest is 1
+_UNIT_SCALE = 224.0  # of a block of probabilities whose largest is 1
 
 
 def _round(x: Tensor, element: str) -> Tensor:
@@ -37,13 +28,13 @@ class Nvfp4Scores(Scores):
         super().__init__(problem, inputs)
         self.with_pv = problem.quantization == "nvfp4_qk_pv"
         q, k, v = self.q, self.k, self.v
-        width = padded_width(problem.head_dim, problem.head_dim_v)
+        width = common.padded_width(problem.head_dim, problem.head_dim_v)
         self.coarse_q, self.coarse_k = (x.new_zeros(*x.shape[:3], width) for x in (q, k))
         self.coarse_v = torch.zeros_like(v)
         self.query_terms = q.new_zeros(q.shape[:3])
         self.key_terms = q.new_zeros(*q.shape[:2], k.shape[2])
         self.shares = k.new_ones(k.shape[:3])  # the factor of a key's tile of V, over the largest
-        for queries, keys in sequences(self):
+        for queries, keys in common.sequences(self):
             operands = nvfp4_operands.quantize(q[queries], k[keys], v[keys])
             coarse = nvfp4_operands.as_multiplied(operands)
             self.coarse_q[queries], self.coarse_k[keys], self.coarse_v[keys] = coarse
@@ -57,13 +48,13 @@ class Nvfp4Scores(Scores):
         run = block.position - self.seen.q.offset[:, None, block.queries, None] % _RUN
         ahead = torch.arange(block.keys.start, block.keys.stop, device=run.device) - run
         near = (ahead >= -_KEYS_BEFORE) & (ahead < _RUN)
-        return near | (key_offsets(self, block) < _FIRST_KEYS)
+        return near | (common.key_offsets(self, block) < _FIRST_KEYS)
 
-    def products(self, block: Block) -> Tensor:
-        coarse = self.times(self.coarse_q[block.query_rows], self.coarse_k[block.key_rows].mT)
+    def qk(self, block: Block) -> Tensor:
+        coarse = self.matmul(self.coarse_q[block.query_rows], self.coarse_k[block.key_rows].mT)
         coarse += self.key_terms[block.key_rows][:, :, None]
         coarse += self.query_terms[block.query_rows][..., None]
-        return super().products(block).where(self._exact(block), coarse)
+        return super().qk(block).where(self._exact(block), coarse)
 
     def softmax(self, s: Tensor, block: Block) -> tuple[Tensor, Tensor]:
         if not self.with_pv:
@@ -71,14 +62,16 @@ class Nvfp4Scores(Scores):
         # The kernel leaves the query terms out, and works in base 2.
         shift = self.query_terms[block.query_rows][..., None] * self.problem.scale
         logs = (s - shift).mul_(math.log2(math.e)).masked_fill_(self._exact(block), -torch.inf)
-        offsets = key_offsets(self, block)
-        groups = KeyGroups(logs, offsets % 32 - (offsets & 4))  # the blocks of the interleaved keys
+        offsets = common.key_offsets(self, block)
+        groups = common.KeyGroups(
+            logs, offsets % 32 - (offsets & 4)
+        )  # the blocks of the interleaved keys
         tops = groups.spread(groups.maxima)
-        shares = for_each_query_head(self.shares[block.key_rows][:, :, None], s)
+        shares = common.repeat_kv(self.shares[block.key_rows][:, :, None], s)
         scales = (tops - logs.amax(-1, keepdim=True).ceil()).exp2_() * (shares * _UNIT_SCALE)
-        weights = (logs - tops).exp2_() * 6
-        unrounded = weights * scales
-        change = _round(weights, "e2m1") * _round(scales, "e4m3") / unrounded
+        scaled_p = (logs - tops).exp2_() * 6
+        unrounded = scaled_p * scales
+        change = _round(scaled_p, "e2m1") * _round(scales, "e4m3") / unrounded
         p, lse = super().softmax(s, block)
         return p.mul_(change.where(unrounded > 0, 1)), lse
 
@@ -86,5 +79,5 @@ class Nvfp4Scores(Scores):
         if not self.with_pv:
             return super().values(p, block)
         exact = self._exact(block)
-        coarse = self.times(p.masked_fill(exact, 0), self.coarse_v[block.key_rows])
+        coarse = self.matmul(p.masked_fill(exact, 0), self.coarse_v[block.key_rows])
         return super().values(p * exact, block) + coarse

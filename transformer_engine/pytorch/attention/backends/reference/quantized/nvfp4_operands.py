@@ -8,13 +8,7 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.spec import NVFP4_RANGE
-from transformer_engine.pytorch.attention.backends.reference.quantized.common import (
-    for_each_query_head,
-    moments,
-    padded_width,
-    rotate,
-    widen,
-)
+from transformer_engine.pytorch.attention.backends.reference.quantized import common
 from transformer_engine.pytorch.quant.reference import elements
 
 TILE = 64  # tokens that share an FP32 factor
@@ -58,12 +52,12 @@ class Nvfp4Operands(NamedTuple):
 
 
 def interleave(tokens: Tensor) -> Tensor:
-    """Swaps places 8i + 2j + e and 8j + 2i + e of each 32, as a warp holds a row of weights."""
+    """Swaps places 8i + 2j + e and 8j + 2i + e of each 32, as a warp holds a row of P."""
     return torch.unflatten(tokens, -1, (-1, 4, 4, 2)).transpose(-3, -2).flatten(-4)
 
 
 def smooth(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor, Smoothing]:
-    (q_mean, q_variance), (k_mean, k_variance) = moments(q), moments(k)
+    (q_mean, q_variance), (k_mean, k_variance) = common.moments(q), common.moments(k)
     first, *others = torch.unflatten(q_variance, -3, (k.shape[-3], -1)).unbind(-3)
     of_group = sum(others, first) * (1 / (1 + len(others)))
     # A float's bits are nearly its logarithm, so this is about the fourth root of the ratio.
@@ -71,16 +65,15 @@ def smooth(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor, Smoothing]:
     bits = exponent.clamp(-_MOST_BALANCE_BITS, _MOST_BALANCE_BITS) + _ONE_BITS
     balance = bits.view(torch.float32)
     return (
-        (q - q_mean) * for_each_query_head(balance, q),
+        (q - q_mean) * common.repeat_kv(balance, q),
         (k - k_mean) * balance.reciprocal(),
         Smoothing(q_mean, k_mean, balance),
     )
 
 
 def _tiles(x: Tensor) -> Tensor:
-    return torch.unflatten(
-        torch.nn.functional.pad(x, (0, 0, 0, -x.shape[-2] % TILE)), -2, (-1, TILE)
-    )
+    padded = torch.nn.functional.pad(x, (0, 0, 0, -x.shape[-2] % TILE))
+    return torch.unflatten(padded, -2, (-1, TILE))
 
 
 def _quantize(tiles: Tensor) -> Nvfp4Tiles:
@@ -93,34 +86,31 @@ def _quantize(tiles: Tensor) -> Nvfp4Tiles:
 
 
 def quantize(q: Tensor, k: Tensor, v: Tensor) -> Nvfp4Operands:
-    """Whole sequences, [..., heads, rows, width]."""
+    """Quantizes whole sequences, [..., heads, rows, width]."""
     head_sizes = k.shape[-1], v.shape[-1]
-    q, k, v = (widen(x, padded_width(*head_sizes)) for x in (q, k, v))
+    q, k, v = (common.pad_head_dim(x, common.padded_width(*head_sizes)) for x in (q, k, v))
     smooth_q, smooth_k, smoothing = smooth(q, k)
     return Nvfp4Operands(
-        _quantize(_tiles(rotate(smooth_q))),
-        _quantize(_tiles(rotate(smooth_k))),
+        _quantize(_tiles(common.rotate(smooth_q))),
+        _quantize(_tiles(common.rotate(smooth_k))),
         _quantize(interleave(_tiles(v).mT)),
         smoothing,
-        (q * for_each_query_head(smoothing.k_mean, q)).sum(-1),
-        (smoothing.q_mean * for_each_query_head(k - smoothing.k_mean, q)).sum(-1),
+        (q * common.repeat_kv(smoothing.k_mean, q)).sum(-1),
+        (smoothing.q_mean * common.repeat_kv(k - smoothing.k_mean, q)).sum(-1),
         head_sizes,
     )
 
 
 def as_multiplied(operands: Nvfp4Operands) -> tuple[Tensor, Tensor, Tensor]:
-    """Q, K and V as the products see them, [..., heads, rows, width]."""
+    """Returns Q, K and V as the MMAs see them, [..., heads, rows, width]."""
     queries, keys = operands.query_terms.shape[-1], operands.key_terms.shape[-1]
-    return (
-        operands.q.dequantize().flatten(-3, -2)[..., :queries, :],
-        operands.k.dequantize().flatten(-3, -2)[..., :keys, :],
-        interleave(operands.v.dequantize()).mT.flatten(-3, -2)[
-            ..., :keys, : operands.head_sizes[1]
-        ],
-    )
+    q, k = (x.dequantize().flatten(-3, -2) for x in (operands.q, operands.k))
+    v = interleave(operands.v.dequantize()).mT.flatten(-3, -2)
+    return q[..., :queries, :], k[..., :keys, :], v[..., :keys, : operands.head_sizes[1]]
 
 
 def dequantize(operands: Nvfp4Operands) -> tuple[Tensor, Tensor, Tensor]:
     (q, k, v), (q_mean, k_mean, balance) = as_multiplied(operands), operands.smoothing
-    q, k = rotate(q) / for_each_query_head(balance, q) + q_mean, rotate(k) * balance + k_mean
+    q = common.rotate(q) / common.repeat_kv(balance, q) + q_mean
+    k = common.rotate(k) * balance + k_mean
     return q[..., : operands.head_sizes[0]], k[..., : operands.head_sizes[0]], v

@@ -1,10 +1,13 @@
-"""The gradients, in two kernels that each recompute p = exp(scale * q k^T - lse).
+"""The Triton kernels: one for the forward pass, and two for the gradients.
 
-With dp = dout v^T, delta = rowsum(dout * out) - dlse and ds = p * (dp - delta):
+The forward pass is an online softmax in base 2. Both gradient kernels recompute
+p = exp(scale * q k^T - lse). With dp = dout v^T, delta = rowsum(dout * out) - dlse and
+ds = p * (dp - delta):
 
     dq = scale * ds k        dk = scale * ds^T q        dv = p^T dout
 
-That is seven products where one kernel needs five, but every sum has one owner and a fixed order.
+That takes seven MMAs per tile where one kernel needs five, but needs no atomics, so the gradients
+are deterministic.
 """
 
 import triton
@@ -38,6 +41,72 @@ from transformer_engine.pytorch.attention.backends.triton.sparsity import (
 
 
 @triton.jit
+def attention_forward(
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    out: Strided,
+    lse: Strided,
+    queries: Axis,
+    keys: Axis,
+    lists: Lists,
+    band: Band,
+    work: Work,
+    group: tl.int32,
+    scale: tl.float32,
+    D: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    SPARSE: tl.constexpr,
+) -> None:
+    """A program keeps M queries of one head, and loops over the keys N at a time."""
+    batch, head, turn = own_tile(work)
+    first = (work.tiles - 1 - turn) * M  # under a causal mask the last tile is the longest
+    q_start, q_length, q_room = sequence(queries, batch)
+    if first >= q_room:
+        return
+    k_start, k_length, _ = sequence(keys, batch)
+    low, high = diagonals(band, q_length, k_length)
+    begin, end = reach(first, q_length, low, high, k_length, M, N)
+    own_list = list_of(lists, batch, head, first, SPARSE)
+    begin, end = steps(own_list, begin, end, SPARSE)
+    rows = first + tl.arange(0, M)
+    out_rows = rows_of(out, batch, head, q_start)
+    lse_row = rows_of(lse, batch, head, q_start)[0]
+    acc = tl.zeros([M, D], tl.float32)
+    if begin >= end:
+        store_tile(out_rows, first, q_length, q_room, acc)
+        tl.store(lse_row + rows, -float("inf"), mask=rows < q_room)
+        return
+
+    k_rows = rows_of(k, batch, head // group, k_start)
+    v_rows = rows_of(v, batch, head // group, k_start)
+    scale2 = scale * LOG2_E
+    q_tile = load_tile(rows_of(q, batch, head, q_start), first, q_length, M, D)
+    row_max = tl.full([M], LOWEST, tl.float32)
+    total = tl.zeros([M], tl.float32)
+    for step in range(begin, end, N):
+        start, pattern = locate(own_list, step, SPARSE)
+        k_tile = load_tile(k_rows, start, k_length, N, D)
+        scores = hide(tl.dot(q_tile, tl.trans(k_tile)), first, start, low, high, k_length)
+        scores = hide_by_pattern(scores, lists, pattern, first, start, 1, SPARSE)
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * scale2)
+        p = tl.exp2(scores * scale2 - new_max[:, None])
+        rescale = tl.exp2(row_max - new_max)
+        row_max = new_max
+        total = total * rescale + tl.sum(p, 1)
+        v_tile = load_tile(v_rows, start, k_length, N, D)
+        acc = tl.dot(p.to(v_tile.dtype), v_tile, acc * rescale[:, None])
+
+    no_keys = total == 0
+    total = tl.where(no_keys, 1.0, total)
+    store_tile(out_rows, first, q_length, q_room, acc * (1 / total)[:, None])
+    log_sum = (row_max + tl.log2(total)) * (1 / LOG2_E)
+    log_sum = tl.where(no_keys | (rows >= q_length), -float("inf"), log_sum)
+    tl.store(lse_row + rows, log_sum, mask=rows < q_room)
+
+
+@triton.jit
 def _pairs(M: tl.constexpr) -> tl.tensor:
     """Where a tile's (lse in base 2, delta) lie in `stats`, which has room for whole tiles."""
     return 2 * tl.arange(0, M)[:, None] + tl.arange(0, 2)[None, :]
@@ -67,7 +136,7 @@ def attention_dq(
     N: tl.constexpr,
     SPARSE: tl.constexpr,
 ) -> None:
-    """A program keeps M queries and walks the keys. It also writes their `stats`."""
+    """A program keeps M queries and loops over the keys. It also writes their `stats`."""
     batch, head, turn = own_tile(work)
     first = (work.tiles - 1 - turn) * M
     q_start, q_length, q_room = sequence(queries, batch)
@@ -96,9 +165,8 @@ def attention_dq(
         delta -= tl.load(rows_of(dlse, batch, head, q_start)[0] + rows)
     log_sum = tl.load(rows_of(lse, batch, head, q_start)[0] + rows)
     log_sum = tl.maximum(log_sum * LOG2_E, LOWEST)
-    tl.store(
-        rows_of(stats, batch, head, q_start)[0] + 2 * first + _pairs(M), tl.join(log_sum, delta)
-    )
+    head_stats = rows_of(stats, batch, head, q_start)[0]
+    tl.store(head_stats + 2 * first + _pairs(M), tl.join(log_sum, delta))
 
     for step in range(begin, end, N):
         start, pattern = locate(own_list, step, SPARSE)
@@ -133,7 +201,7 @@ def attention_dkv(
     N: tl.constexpr,
     SPARSE: tl.constexpr,
 ) -> None:
-    """A program keeps N keys and walks the queries of every head in their group.
+    """A program keeps N keys and loops over the queries of every head in their group.
 
     Scores are [N, M] here, so that p and ds are left operands as they come.
     """
