@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 import transformer_engine.pytorch as te
 from transformer_engine.common.library import core
 from transformer_engine.pytorch.attention.backends.routes import forget_attention_routes
-from transformer_engine.pytorch.linear.recordings import RECORDINGS
+from transformer_engine.pytorch.linear import core_pass
 from transformer_engine.pytorch.quant import native, reference
 from transformer_engine.pytorch.quant.first_use import forget_checks
 from transformer_engine.pytorch.quant.routes import forget_routes
@@ -21,7 +21,7 @@ def forget_choices():
     forget_routes()
     forget_attention_routes()
     forget_checks()
-    RECORDINGS.forget()
+    core_pass.plan_fields.cache_clear()
 
 
 @pytest.fixture(autouse=True)
@@ -98,7 +98,7 @@ def any_target(request):
 
 @pytest.fixture(params=["sm90", "sm120", CUDA])
 def target(request):
-    """A device that has recordings, with none made yet."""
+    """A device on which the core has a linear pass."""
     if request.param == "cuda":
         forget_choices()
         return request.getfixturevalue("gpu")

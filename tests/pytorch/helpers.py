@@ -13,7 +13,6 @@ from transformer_engine.common.recipe import (
     NVFP4BlockScaling,
 )
 from transformer_engine.pytorch.quant.comparison import relative_error
-from transformer_engine.pytorch.quant.delayed.first_scales import FirstScales
 
 # With stochastic rounding off, so that two runs can be compared bit for bit.
 STEADY_RECIPES = {
@@ -58,11 +57,6 @@ def train_step(model, x, recipe, dy=None, forward=None):
         y = model(x) if forward is None else forward(x)
     y.backward(torch.ones_like(y) if dy is None else dy)
     return [y.detach(), x.grad, *(p.grad for p in model.parameters())]
-
-
-def count_scales_as_started(monkeypatch):
-    """As delayed scales are after some steps. Only then are their passes recorded."""
-    monkeypatch.setattr(FirstScales, "__call__", lambda self, index: None)
 
 
 def mlp(device, width=48):

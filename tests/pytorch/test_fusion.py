@@ -11,7 +11,7 @@ from helpers import assert_same
 import transformer_engine.pytorch as te
 from transformer_engine.common.activations import ACTIVATIONS
 from transformer_engine.common.spec import FP8, FP8_BLOCK, MXFP8_E4M3, NVFP4
-from transformer_engine.pytorch.linear import dense
+from transformer_engine.pytorch.linear import core_pass, stepwise
 from transformer_engine.pytorch.linear.norm import Normalization, normalize
 from transformer_engine.pytorch.quant import (
     WIDE_DTYPES,
@@ -166,14 +166,15 @@ def test_a_chain_frees_each_layers_operands_unless_the_graph_is_kept(monkeypatch
     x = torch.randn(32, 64, device=device, requires_grad=True)
     with te.autocast():
         loss = te.LayerNormMLP(64, 128, device=device)(x).square().sum()
-    operands, alive, backward = [], [], dense.backward
+    module = core_pass if device.type == "cuda" else stepwise
+    operands, alive, backward = [], [], module.backward
 
-    def watched(dy, x_kept, *others):
+    def watched(dy, saved, *others):
         alive.extend(operand() is not None for operand in operands)
-        operands.append(weakref.ref(x_kept.data))
-        return backward(dy, x_kept, *others)
+        operands.append(weakref.ref(saved[0] if module is core_pass else saved[0].data))
+        return backward(dy, saved, *others)
 
-    monkeypatch.setattr(dense, "backward", watched)
+    monkeypatch.setattr(module, "backward", watched)
     (first,) = torch.autograd.grad(loss, x, retain_graph=retain)
     assert alive == [retain]
     if retain:

@@ -304,4 +304,4 @@ def test_the_original_input_can_be_kept(device, recipe, name):
     assert_same(train_step(layer, x, recipe, dy), expected)
     with te.autocast(recipe=recipe):
         y = layer(x)
-    assert y.grad_fn.saved_tensors[0].data_ptr() == x.data_ptr()
+    assert x.data_ptr() in [t.data_ptr() for t in y.grad_fn.saved_tensors if t is not None]

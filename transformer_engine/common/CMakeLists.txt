@@ -14,6 +14,8 @@ set(host_sources
     gemm/probes.cpp
     gemm/request.cpp
     gemm/weight_only/weight_only.cpp
+    linear/linear.cpp
+    linear/steps.cpp
     runtime/error.cpp
     runtime/platform.cpp
     runtime/tensor.cpp
@@ -31,6 +33,7 @@ set(portable_sources
     gemm/finish.cu
     gemm/operands.cu
     gemm/outliers.cu
+    linear/side_streams.cu
     norm/norm.cu
     rotary/rotate.cu
     runtime/vector.cu)

@@ -1,4 +1,5 @@
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 # The addresses of data, scales and amax.
 CopyFields: TypeAlias = tuple[int, int, int]
@@ -19,6 +20,18 @@ QuantizeCall: TypeAlias = tuple[TensorFields, TensorFields, ConfigFields, Fusion
 GemmCall: TypeAlias = tuple[
     bool, bool, TensorFields, TensorFields, TensorFields, int, float, float, int, bool
 ]
+SpecFields: TypeAlias = tuple[int, int, int, bool, bool, bool, bool, bool, float]
+# The specs of x, w and dy, and the precision.
+PlanFields: TypeAlias = tuple[SpecFields, SpecFields, SpecFields, int]
+# NVTELinear, without the number of groups.
+LayerFields: TypeAlias = tuple[PlanFields, int, int, int, Sequence[int], bool, bool, bool]
+StateFields: TypeAlias = tuple[int, int, int, int] | None
+ForwardGroup: TypeAlias = tuple[TensorFields, int, StateFields, StateFields]
+BackwardGroup: TypeAlias = tuple[
+    TensorFields | None, VectorFields, float, VectorFields, StateFields
+]
+# Takes a number of bytes, and returns a tensor and its address.
+Allocate: TypeAlias = Callable[[int], tuple[Any, int]]
 FactsFields: TypeAlias = tuple[int, int, int, bool, bool]
 # The fields of NVTEAttnProblem, NVTEAttnTensor and NVTEAttnTensors.
 AttnProblem: TypeAlias = tuple[
@@ -34,13 +47,7 @@ AttnTensors: TypeAlias = tuple[
 # The fields of NVTEDecodeCache.
 DecodeCache: TypeAlias = tuple[int, int, int, int, int, int, int, tuple[int, ...]]
 
-PROGRAM_OFFSET_BITS: int
-
 class NotSupportedError(RuntimeError): ...
-
-class Program:
-    def __init__(self, calls: list[QuantizeCall | GemmCall], /) -> None: ...
-    def run(self, buffers: list[int], workspace: int, size: int, stream: int, /) -> None: ...
 
 def quantize(call: QuantizeCall, stream: int, /) -> None: ...
 def dequantize(input: TensorFields, output: TensorFields, stream: int, /) -> None: ...
@@ -151,16 +158,31 @@ def attn_check_indices(
     stream: int,
     /,
 ) -> None: ...
-def weight_only_workspace_size(rows: int, w: TensorFields, /) -> int: ...
-def weight_only_gemm(
+def linear_fwd(
+    layer: LayerFields,
     x: TensorFields,
-    w: TensorFields,
-    bias: int,
-    y: TensorFields,
-    workspace: int,
-    size: int,
-    stream: int,
+    norm: NormFields | None,
+    activation: ActivationFields | None,
+    y: VectorFields,
+    groups: list[ForwardGroup],
+    allocate: Allocate,
+    streams: list[int],
     /,
+) -> Any: ...
+def linear_bwd(
+    layer: LayerFields,
+    dy: TensorFields,
+    activation: ActivationFields | None,
+    y: TensorFields | None,
+    dx: VectorFields,
+    groups: list[BackwardGroup],
+    saved: int,
+    allocate: Allocate,
+    streams: list[int],
+    /,
+) -> None: ...
+def weight_only_gemm(
+    x: TensorFields, w: TensorFields, bias: int, y: TensorFields, allocate: Allocate, stream: int, /
 ) -> None: ...
 def set_host_threads(count: int, /) -> None: ...
 def built_archs() -> str: ...

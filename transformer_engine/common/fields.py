@@ -14,7 +14,7 @@ from transformer_engine.common.library import (
 from transformer_engine.common.spec import CastSpec
 
 if TYPE_CHECKING:
-    from transformer_engine.common._core import ConfigFields, CopyFields, TensorFields
+    from transformer_engine.common._core import ConfigFields, CopyFields, SpecFields, TensorFields
 
 BOTH_PASSES, FIRST_PASS, SECOND_PASS = range(3)  # NVTECastPasses
 ROWS_PER_PARTIAL_SUM = 128  # of a cast's column sums
@@ -31,6 +31,13 @@ def _format_fields(spec: CastSpec) -> tuple[int, int, int, int]:
         else SCALING_MODES[spec.format]
     )
     return element, mode, LAYOUTS[spec.layout], scale
+
+
+def spec_fields(spec: CastSpec) -> SpecFields:
+    """An NVTECastSpec."""
+    dtype, scaling, layout, _ = _format_fields(spec)
+    options = spec.square, spec.floor, spec.keep_nonfinite, spec.epsilon
+    return dtype, scaling, layout, spec.hadamard, spec.power_of_two, *options
 
 
 def tensor_fields(

@@ -48,6 +48,12 @@ def is_chosen(device: int, m: int, k: int, n: int) -> bool:
     return m * k * n >= _least_work.get(device, math.inf)
 
 
+def least_work(device: int) -> int:
+    """The M x K x N from which a GEMM runs as MXFP8, or 0 if none does."""
+    least = _least_work.get(device, math.inf)
+    return 0 if least == math.inf else max(int(least), 1)
+
+
 def compare(device: int, step: Callable[[], T], same: Callable[[T, T], bool]) -> Comparison:
     """Times a step of per-tensor FP8 GEMMs both ways. A step returns once its results are there."""
     seconds: dict[float, list[float]] = {math.inf: [], 0: []}  # by the least work, as above

@@ -59,6 +59,7 @@ struct Scenario {
   Platform platform;
   bool refuse_bias = false;
   bool refuse_all = false;
+  bool refuse_checks = false;
   bool refuse_narrow = false;
   bool only_66_is_narrow = false;
   int32_t variants_of_66 = 1;
@@ -115,7 +116,7 @@ Algo make_algo(State& s, const Plan& plan) {
   return {{kAlgoTag, s.plans.size() - 1}};
 }
 
-const Plan& plan_of(const State& s, const Algo& algo) {
+Plan& plan_of(State& s, const Algo& algo) {
   require_valid(algo.data[0] == kAlgoTag && algo.data[1] < s.plans.size(),
                 "the algo did not come from the heuristic");
   return s.plans[algo.data[1]];
@@ -256,6 +257,21 @@ Status cublasLtMatmulAlgoGetHeuristic(Handle handle, DescHandle desc, LayoutHand
   return status == kNotSupported && zero_count ? kSuccess : status;
 }
 
+Status cublasLtMatmulAlgoCheck(Handle handle, DescHandle desc, LayoutHandle a_layout,
+                               LayoutHandle b_layout, LayoutHandle c_layout, LayoutHandle d_layout,
+                               const Algo* algo, HeuristicResult* result) {
+  return guarded([&](State& s) {
+    s.handles.at(handle);
+    require_valid(algo && result, "the check needs an algo and room for a result");
+    const Problem problem = gather(s, desc, a_layout, b_layout, c_layout, d_layout);
+    check_problem(s.scenario.platform, problem);
+    require_kernel(!s.scenario.refuse_checks, "double_refuse_checks is on");
+    Plan& plan = plan_of(s, *algo);
+    plan.accepted.push_back(problem);
+    *result = {{}, plan.preference.workspace_bytes, kSuccess, 1.0f, {}};
+  });
+}
+
 Status cublasLtMatmulAlgoConfigGetAttribute(const Algo* algo, int32_t attribute, void* buffer,
                                             size_t size, size_t* written) {
   return guarded([&](State& s) {
@@ -317,6 +333,10 @@ void double_only_66_is_narrow(int on) {
 
 void double_refuse_narrow(int refuse) {
   locked([&](State& s) { s.scenario.refuse_narrow = refuse != 0; });
+}
+
+void double_refuse_checks(int refuse) {
+  locked([&](State& s) { s.scenario.refuse_checks = refuse != 0; });
 }
 
 void double_refuse_all(int refuse) {

@@ -103,6 +103,10 @@ Status cublasLtMatmulPreferenceSetAttribute(PreferenceHandle preference,
 
 // Offers algorithm 66, then algorithm 21. Each relies on all the workspace and alignment that the
 // preference offers, as a real one may.
+// An algo serves another problem than its own only after this has accepted the pair.
+Status cublasLtMatmulAlgoCheck(Handle handle, DescHandle desc, LayoutHandle a_layout,
+                               LayoutHandle b_layout, LayoutHandle c_layout, LayoutHandle d_layout,
+                               const Algo* algo, HeuristicResult* result);
 Status cublasLtMatmulAlgoGetHeuristic(Handle handle, DescHandle desc, LayoutHandle a_layout,
                                       LayoutHandle b_layout, LayoutHandle c_layout,
                                       LayoutHandle d_layout, PreferenceHandle preference,
@@ -132,6 +136,8 @@ void double_shape_algorithm_66(int variants, int splits, int stages_id);
 void double_only_66_is_narrow(int on);
 // The heuristic finds no 8- or 4-bit kernel.
 void double_refuse_narrow(int refuse);
+// cublasLtMatmulAlgoCheck accepts nothing.
+void double_refuse_checks(int refuse);
 // The heuristic finds no kernel at all.
 void double_refuse_all(int refuse);
 // The heuristic reports "no kernel" as success with a count of 0 instead of kNotSupported.

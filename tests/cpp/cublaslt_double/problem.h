@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 #include "api.h"
 
@@ -109,6 +110,7 @@ struct Plan {
   Problem problem;
   Preference preference;
   int32_t id, splits, stages_id;
+  std::vector<Problem> accepted = {};  // by cublasLtMatmulAlgoCheck
 };
 
 }  // namespace lt_double

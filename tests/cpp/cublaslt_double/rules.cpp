@@ -217,8 +217,10 @@ void check_buffers(const Problem& problem, const Buffers& buffers) {
 void check_plan(const Plan& plan, const Problem& problem, const Buffers& buffers) {
   const std::string planned = signature(plan.problem);
   const std::string given = signature(problem);
-  require_kernel(planned == given, "the algo was made for another problem: (", planned, "), not (",
-                 given, ")");
+  bool accepted = planned == given;
+  for (const Problem& other : plan.accepted) accepted = accepted || signature(other) == given;
+  require_kernel(accepted, "the algo was made for another problem: (", planned, "), not (", given,
+                 ")");
   require_valid(buffers.workspace_size >= plan.preference.workspace_bytes, "the algo needs ",
                 plan.preference.workspace_bytes, " bytes of workspace, not ",
                 buffers.workspace_size);

@@ -27,17 +27,17 @@ inline NVTEAttnProblem to_problem(const ProblemFields& fields) {
 
 inline NVTEAttnTensor to_rows(const RowsFields& fields) {
   const auto [data, batch_stride, row_stride, head_stride] = fields;
-  return {Memory{}.pointer(data), batch_stride, row_stride, head_stride};
+  return {to_pointer(data), batch_stride, row_stride, head_stride};
 }
 
-inline const int32_t* to_integers(Address address) { return Memory{}.pointer<int32_t>(address); }
+inline const int32_t* to_integers(Address address) { return to_pointer<int32_t>(address); }
 
 inline NVTEAttnBlocks to_blocks(const BlocksFields& fields) {
   const auto [counts, indices, pattern_indices, patterns, batch_stride, head_stride] = fields;
   return {to_integers(counts),
           to_integers(indices),
           to_integers(pattern_indices),
-          Memory{}.pointer<uint32_t>(patterns),
+          to_pointer<uint32_t>(patterns),
           batch_stride,
           head_stride};
 }
@@ -48,7 +48,7 @@ inline NVTEAttnTensors to_tensors(const TensorsFields& fields) {
           to_rows(k),
           to_rows(v),
           to_rows(out),
-          Memory{}.pointer<float>(lse),
+          to_pointer<float>(lse),
           to_integers(starts_q),
           to_integers(starts_kv),
           to_integers(lengths_q),
@@ -73,8 +73,7 @@ inline void forward(const ProblemFields& problem_fields, const TensorsFields& te
                     Address workspace, size_t bytes, Address stream) {
   const NVTEAttnProblem problem = to_problem(problem_fields);
   const NVTEAttnTensors tensors = to_tensors(tensors_fields);
-  check(nvte_fused_attn_fwd(&problem, &tensors, {Memory{}.pointer(workspace), bytes},
-                            to_stream(stream)));
+  check(nvte_fused_attn_fwd(&problem, &tensors, {to_pointer(workspace), bytes}, to_stream(stream)));
 }
 
 inline void backward_with_dlse(const ProblemFields& problem_fields,
@@ -85,8 +84,8 @@ inline void backward_with_dlse(const ProblemFields& problem_fields,
   const NVTEAttnTensors tensors = to_tensors(tensors_fields);
   const auto& [dout, dq, dk, dv] = gradients_fields;
   const NVTEAttnGradients gradients{to_rows(dout), to_rows(dq), to_rows(dk), to_rows(dv),
-                                    Memory{}.pointer<float>(dlse)};
-  check(nvte_fused_attn_bwd(&problem, &tensors, &gradients, {Memory{}.pointer(workspace), bytes},
+                                    to_pointer<float>(dlse)};
+  check(nvte_fused_attn_bwd(&problem, &tensors, &gradients, {to_pointer(workspace), bytes},
                             to_stream(stream)));
 }
 

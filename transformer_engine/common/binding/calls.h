@@ -8,7 +8,6 @@
 #include <optional>
 #include <stdexcept>
 #include <tuple>
-#include <variant>
 #include <vector>
 
 namespace te::binding {
@@ -40,67 +39,59 @@ inline void check(NVTEStatus status) {
   if (status != kNVTESuccess) throw std::runtime_error(nvte_last_error());
 }
 
-// Turns addresses into pointers. With `buffers`, an address is (buffer + 1) << 48 plus an offset.
-struct Memory {
-  static constexpr int kOffsetBits = 48;
-  const std::vector<Address>* buffers = nullptr;
+template <class T = void>
+T* to_pointer(Address address) {
+  return reinterpret_cast<T*>(address);
+}
 
-  template <class T = void>
-  T* pointer(Address address) const {
-    if (buffers && address != 0) {
-      address = buffers->at((address >> kOffsetBits) - 1) + address % (Address{1} << kOffsetBits);
-    }
-    return reinterpret_cast<T*>(address);
-  }
+inline NVTECopy to_copy(const std::optional<CopyFields>& fields) {
+  if (!fields) return {};
+  const auto [data, scales, amax] = *fields;
+  return {to_pointer(data), to_pointer(scales), to_pointer<float>(amax)};
+}
 
-  NVTECopy copy(const std::optional<CopyFields>& fields) const {
-    if (!fields) return {};
-    const auto [data, scales, amax] = *fields;
-    return {pointer(data), pointer(scales), pointer<float>(amax)};
-  }
+inline NVTETensor to_tensor(const TensorFields& fields) {
+  const auto& [device, dtype, scaling, layout, hadamard, rows, cols, row_stride, col_stride,
+               rowwise, columnwise, power_of_two_scales] = fields;
+  return {device,
+          static_cast<NVTEDType>(dtype),
+          static_cast<NVTEScalingMode>(scaling),
+          static_cast<NVTELayout>(layout),
+          hadamard,
+          rows,
+          cols,
+          row_stride,
+          col_stride,
+          to_copy(rowwise),
+          to_copy(columnwise),
+          power_of_two_scales};
+}
 
-  NVTETensor tensor(const TensorFields& fields) const {
-    const auto& [device, dtype, scaling, layout, hadamard, rows, cols, row_stride, col_stride,
-                 rowwise, columnwise, power_of_two_scales] = fields;
-    return {device,
-            static_cast<NVTEDType>(dtype),
-            static_cast<NVTEScalingMode>(scaling),
-            static_cast<NVTELayout>(layout),
-            hadamard,
-            rows,
-            cols,
-            row_stride,
-            col_stride,
-            copy(rowwise),
-            copy(columnwise),
-            power_of_two_scales};
-  }
+inline NVTEVector to_vector(const VectorFields& fields) {
+  return {to_pointer(std::get<0>(fields)), static_cast<NVTEDType>(std::get<1>(fields))};
+}
 
-  NVTEVector vector(const VectorFields& fields) const {
-    return {pointer(std::get<0>(fields)), static_cast<NVTEDType>(std::get<1>(fields))};
-  }
+inline NVTENorm to_norm(const NormFields& fields) {
+  const auto& [mean, rstd, gamma, beta, zero_centered] = fields;
+  return {to_pointer<float>(mean), to_pointer<float>(rstd), to_vector(gamma), to_vector(beta),
+          zero_centered};
+}
 
-  NVTENorm norm(const NormFields& fields) const {
-    const auto& [mean, rstd, gamma, beta, zero_centered] = fields;
-    return {pointer<float>(mean), pointer<float>(rstd), vector(gamma), vector(beta), zero_centered};
-  }
-
-  NVTEQuantizationConfig config(const ConfigFields& fields) const {
-    const auto [block_length, scale_dtype, square_blocks, floor_scales, keep_nonfinite, seed,
-                epsilon, scale, amax, skip, passes] = fields;
-    return {block_length,
-            static_cast<NVTEDType>(scale_dtype),
-            square_blocks,
-            floor_scales,
-            keep_nonfinite,
-            pointer<uint64_t>(seed),
-            epsilon,
-            pointer<float>(scale),
-            pointer<float>(amax),
-            pointer<uint8_t>(skip),
-            passes};
-  }
-};
+inline NVTEQuantizationConfig to_config(const ConfigFields& fields) {
+  const auto [block_length, scale_dtype, square_blocks, floor_scales, keep_nonfinite, seed, epsilon,
+              scale, amax, skip, passes] = fields;
+  return {block_length,
+          static_cast<NVTEDType>(scale_dtype),
+          square_blocks,
+          floor_scales,
+          keep_nonfinite,
+          to_pointer<uint64_t>(seed),
+          epsilon,
+          to_pointer<float>(scale),
+          to_pointer<float>(amax),
+          to_pointer<uint8_t>(skip),
+          passes};
+}
 
 inline NVTEStream to_stream(Address stream) { return reinterpret_cast<NVTEStream>(stream); }
 
@@ -109,23 +100,21 @@ inline NVTEActivation to_activation(const ActivationFields& fields) {
   return {static_cast<NVTEActivationFunction>(function), gated, alpha, limit, offset};
 }
 
-inline void quantize(const QuantizeCall& call, const Memory& memory, Address stream) {
+inline void quantize(const QuantizeCall& call, Address stream) {
   const auto& [input, output, config_fields, fusion_fields] = call;
-  const NVTETensor from = memory.tensor(input), to = memory.tensor(output);
-  const NVTEQuantizationConfig config = memory.config(config_fields);
+  const NVTETensor from = to_tensor(input), to = to_tensor(output);
+  const NVTEQuantizationConfig config = to_config(config_fields);
   if (!fusion_fields) return check(nvte_quantize_v2(&from, &to, &config, to_stream(stream)));
 
   const auto& [norm_fields, activation_fields, gradient_fields, sums, scratch] = *fusion_fields;
-  const auto norm = norm_fields ? memory.norm(*norm_fields) : NVTENorm{};
+  const auto norm = norm_fields ? to_norm(*norm_fields) : NVTENorm{};
   const auto activation = activation_fields ? to_activation(*activation_fields) : NVTEActivation{};
-  const auto gradient = gradient_fields ? memory.tensor(*gradient_fields) : NVTETensor{};
+  const auto gradient = gradient_fields ? to_tensor(*gradient_fields) : NVTETensor{};
   const NVTEFusion fusion{norm_fields ? &norm : nullptr, activation_fields ? &activation : nullptr,
-                          gradient_fields ? &gradient : nullptr, memory.vector(sums),
-                          memory.pointer<float>(scratch)};
+                          gradient_fields ? &gradient : nullptr, to_vector(sums),
+                          to_pointer<float>(scratch)};
   check(nvte_quantize_fused(&from, &to, &config, &fusion, to_stream(stream)));
 }
-
-inline NVTETensor to_tensor(const TensorFields& fields) { return Memory{}.tensor(fields); }
 
 template <auto kFunction>
 void unary(const TensorFields& input, const TensorFields& output, Address stream) {
@@ -141,14 +130,14 @@ inline void decode(const TensorFields& input, bool columnwise, const TensorField
 
 // C is D.
 struct Gemm {
-  Gemm(const GemmCall& call, const Memory& memory) {
+  explicit Gemm(const GemmCall& call) {
     const auto& [trans_a, trans_b, A, B, D, bias, scale_product, scale_d, precision, as_mxfp8] =
         call;
     std::tie(transa, transb, alpha, beta) = std::tie(trans_a, trans_b, scale_product, scale_d);
-    a = memory.tensor(A);
-    b = memory.tensor(B);
-    d = memory.tensor(D);
-    config = {static_cast<NVTEMatmulPrecision>(precision), memory.pointer(bias), false, as_mxfp8};
+    a = to_tensor(A);
+    b = to_tensor(B);
+    d = to_tensor(D);
+    config = {static_cast<NVTEMatmulPrecision>(precision), to_pointer(bias), false, as_mxfp8};
   }
 
   size_t workspace_size() const {
@@ -170,24 +159,7 @@ struct Gemm {
 };
 
 inline void gemm(const GemmCall& call, Address workspace, size_t bytes, Address stream) {
-  Gemm(call, {}).run(workspace, bytes, stream);
+  Gemm(call).run(workspace, bytes, stream);
 }
-
-// Calls that are converted once and run many times, on other buffers each time.
-struct Program {
-  std::vector<std::variant<QuantizeCall, GemmCall>> calls;
-
-  void run(const std::vector<Address>& buffers, Address workspace, size_t bytes,
-           Address stream) const {
-    const Memory memory{&buffers};
-    for (const auto& call : calls) {
-      if (const auto* cast = std::get_if<QuantizeCall>(&call)) {
-        quantize(*cast, memory, stream);
-      } else {
-        Gemm(std::get<GemmCall>(call), memory).run(workspace, bytes, stream);
-      }
-    }
-  }
-};
 
 }  // namespace te::binding

@@ -1,8 +1,7 @@
-// The kernels of generation for Python: decoding attention, its cache and the weight-only GEMM.
+// The kernels of generation for Python: decoding attention and its cache.
 #pragma once
 
 #include <transformer_engine/decode_attn.h>
-#include <transformer_engine/weight_only.h>
 
 #include <array>
 
@@ -23,7 +22,7 @@ inline NVTEDecodeCache to_cache(const CacheFields& fields) {
           pages,
           page_size,
           table_width,
-          Memory{}.pointer<uint8_t>(mask),
+          to_pointer<uint8_t>(mask),
           {strides[0], strides[1], strides[2], strides[3]}};
 }
 
@@ -46,7 +45,7 @@ inline void decode(const ProblemFields& problem_fields,
   const NVTEAttnProblem problem = to_problem(problem_fields);
   const NVTEAttnTensors tensors = attention::to_tensors(tensors_fields);
   const NVTEDecodeCache cache = to_cache(cache_fields);
-  check(nvte_decode_attn(&problem, &tensors, &cache, {Memory{}.pointer(workspace), bytes},
+  check(nvte_decode_attn(&problem, &tensors, &cache, {to_pointer(workspace), bytes},
                          to_stream(stream)));
 }
 
@@ -74,24 +73,8 @@ inline void append_to_cache(int device, int element_size, const std::array<int64
                                page_size,
                                table_width,
                                to_integers(lengths),
-                               Memory{}.pointer<int32_t>(new_lengths)};
+                               to_pointer<int32_t>(new_lengths)};
   check(nvte_append_to_cache(&append, to_stream(stream)));
-}
-
-inline size_t product_workspace_size(int64_t rows, const TensorFields& w_fields) {
-  const NVTETensor w = Memory{}.tensor(w_fields);
-  size_t bytes = 0;
-  check(nvte_weight_only_workspace_size(rows, &w, &bytes));
-  return bytes;
-}
-
-inline void product(const TensorFields& x_fields, const TensorFields& w_fields, Address bias,
-                    const TensorFields& y_fields, Address workspace, size_t bytes, Address stream) {
-  const Memory memory;
-  const NVTETensor x = memory.tensor(x_fields), w = memory.tensor(w_fields);
-  const NVTETensor y = memory.tensor(y_fields);
-  check(nvte_weight_only_gemm(&x, &w, memory.pointer(bias), &y, {memory.pointer(workspace), bytes},
-                              to_stream(stream)));
 }
 
 inline void define(pybind11::module_& module) {
@@ -100,8 +83,6 @@ inline void define(pybind11::module_& module) {
   module.def("decode_attn_workspace_size", decode_workspace_size);
   module.def("decode_attn", decode, without_gil);
   module.def("append_to_cache", append_to_cache, without_gil);
-  module.def("weight_only_workspace_size", product_workspace_size);
-  module.def("weight_only_gemm", product, without_gil);
 }
 
 }  // namespace te::binding::generation

@@ -8,6 +8,7 @@
 #include "attn_indices.h"
 #include "calls.h"
 #include "generation.h"
+#include "linear.h"
 #include "quantized_attention.h"
 #include "rotary.h"
 #include "select_blocks.h"
@@ -27,27 +28,25 @@ bool probe(int device) {
 void norm_statistics(const TensorFields& input, float epsilon, const NormFields& fields,
                      Address stream) {
   const NVTETensor x = to_tensor(input);
-  const NVTENorm norm = Memory{}.norm(fields);
+  const NVTENorm norm = to_norm(fields);
   check(nvte_norm_statistics(&x, epsilon, &norm, to_stream(stream)));
 }
 
 void norm_bwd(const TensorFields& gradient, const TensorFields& input, const NormFields& fields,
               const TensorFields& output, const VectorFields& dgamma, const VectorFields& dbeta,
               Address scratch, Address stream) {
-  const Memory memory;
   const NVTETensor dy = to_tensor(gradient), x = to_tensor(input), dx = to_tensor(output);
-  const NVTENorm norm = memory.norm(fields);
-  check(nvte_norm_bwd(&dy, &x, &norm, &dx, memory.vector(dgamma), memory.vector(dbeta),
-                      memory.pointer<float>(scratch), to_stream(stream)));
+  const NVTENorm norm = to_norm(fields);
+  check(nvte_norm_bwd(&dy, &x, &norm, &dx, to_vector(dgamma), to_vector(dbeta),
+                      to_pointer<float>(scratch), to_stream(stream)));
 }
 
 void update_delayed_scales(const std::vector<std::tuple<Address, Address, Address, int>>& fields,
                            int steps, bool most_recent, float target, int device, Address stream) {
-  const Memory memory;
   std::vector<NVTEAmaxHistory> histories;
   for (const auto& [scale, amax, past, tensors] : fields) {
-    histories.push_back({memory.pointer<float>(scale), memory.pointer<float>(amax),
-                         memory.pointer<float>(past), tensors});
+    histories.push_back(
+        {to_pointer<float>(scale), to_pointer<float>(amax), to_pointer<float>(past), tensors});
   }
   const NVTEScaleUpdate update{steps, most_recent, target};
   check(nvte_update_delayed_scales(histories.data(), histories.size(), &update, device,
@@ -88,9 +87,7 @@ PYBIND11_MODULE(_core, module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
   py::register_exception<NotSupported>(module, "NotSupportedError", PyExc_RuntimeError);
 
-  module.def(
-      "quantize", [](const QuantizeCall& call, Address stream) { quantize(call, {}, stream); },
-      without_gil);
+  module.def("quantize", quantize, without_gil);
   module.def("dequantize", unary<nvte_dequantize>, without_gil);
   module.def("decode", decode, without_gil);
   module.def("swizzle_scaling_factors", unary<nvte_swizzle_scaling_factors>, without_gil);
@@ -102,11 +99,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("rotate", rotate_heads, without_gil);
   module.def("gemm", gemm, without_gil);
   module.def("gemm_workspace_size",
-             [](const GemmCall& call) { return Gemm(call, {}).workspace_size(); });
-  py::class_<Program>(module, "Program")
-      .def(py::init<decltype(Program::calls)>())
-      .def("run", &Program::run, without_gil);
-  module.attr("PROGRAM_OFFSET_BITS") = Memory::kOffsetBits;
+             [](const GemmCall& call) { return Gemm(call).workspace_size(); });
   module.def("copy_sizes", copy_sizes);
   module.def("set_host_threads", nvte_set_host_threads);
   module.def("fused_attn_why_not", attention::why_not);
@@ -118,6 +111,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("select_blocks", attention::select_blocks, without_gil);
   quantized_attention::define(module);
   generation::define(module);
+  linear::define(module);
 
   module.def("built_archs", nvte_built_archs);
   module.def("device_count", nvte_device_count);

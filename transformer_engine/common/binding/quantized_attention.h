@@ -32,7 +32,7 @@ inline void forward(const ProblemFields& problem_fields, int mode,
   const NVTEAttnProblem problem = attention::to_problem(problem_fields);
   const NVTEAttnTensors tensors = attention::to_tensors(tensors_fields);
   check(nvte_quantized_attn_fwd(&problem, NVTEAttnQuantization(mode), &tensors,
-                                {Memory{}.pointer(workspace), bytes}, to_stream(stream)));
+                                {to_pointer(workspace), bytes}, to_stream(stream)));
 }
 
 // The addresses of NVTENvfp4AttnOperands.
@@ -43,7 +43,7 @@ inline std::vector<Address> quantize(const ProblemFields& fields, const RowsFiel
   const NVTEAttnProblem problem = attention::to_problem(fields);
   NVTENvfp4AttnOperands made{};
   check(nvte_nvfp4_attn_quantize(&problem, to_rows(q), to_rows(k), to_rows(v), &made,
-                                 {Memory{}.pointer(workspace), bytes}, to_stream(stream)));
+                                 {to_pointer(workspace), bytes}, to_stream(stream)));
   return {Address(made.q),           Address(made.k),        Address(made.v),
           Address(made.q_mean),      Address(made.k_mean),   Address(made.balance),
           Address(made.query_terms), Address(made.key_terms)};

@@ -15,7 +15,7 @@ using TableFields = std::tuple<int64_t, Address, Address, int64_t, int64_t>;
 
 inline NVTEHeads to_heads(const HeadsFields& fields) {
   const auto& [data, strides] = fields;
-  return {Memory{}.pointer(data), {strides[0], strides[1], strides[2], strides[3]}};
+  return {to_pointer(data), {strides[0], strides[1], strides[2], strides[3]}};
 }
 
 inline void rotate_heads(int device, int dtype, const std::array<int64_t, 5>& shape,
@@ -29,8 +29,8 @@ inline void rotate_heads(int device, int dtype, const std::array<int64_t, 5>& sh
                               width,
                               interleaved,
                               transposed,
-                              Memory{}.pointer<float>(cos),
-                              Memory{}.pointer<float>(sin),
+                              to_pointer<float>(cos),
+                              to_pointer<float>(sin),
                               {outer_stride, inner_stride}};
   const NVTEHeads input = to_heads(from), output = to_heads(to);
   check(nvte_rotate(&rotation, &input, &output, to_stream(stream)));

@@ -26,10 +26,10 @@ inline void select_blocks(const ProblemFields& problem_fields, const SelectionFi
                                     to_integers(lengths_q),
                                     to_integers(lengths_kv),
                                     count,
-                                    Memory{}.pointer<int32_t>(counts),
-                                    Memory{}.pointer<int32_t>(indices)};
-  check(nvte_select_blocks(&problem, &selection, {Memory{}.pointer(workspace), bytes},
-                           to_stream(stream)));
+                                    to_pointer<int32_t>(counts),
+                                    to_pointer<int32_t>(indices)};
+  check(
+      nvte_select_blocks(&problem, &selection, {to_pointer(workspace), bytes}, to_stream(stream)));
 }
 
 }  // namespace te::binding::attention

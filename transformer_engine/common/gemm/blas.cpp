@@ -8,6 +8,17 @@ namespace {
 constexpr size_t kMaxCachedAlgorithms = 32768;
 // A short list is quicker to get. A long one reaches past the variants of a faulty algorithm.
 constexpr int kFewCandidates = 8, kManyCandidates = 256;
+
+// The heuristic takes tens of microseconds, and a batch's row count, which is n here, may be new in
+// every step. So nearby counts share the algorithm of the next larger round count: a multiple of 16
+// with six significant bits at most. Which counts came earlier has no effect on the choice.
+int64_t round_count(int64_t n) {
+  if (n <= 32) return n;
+  int64_t step = 16;
+  while (n > 64 * step) step *= 2;
+  return (n + step - 1) / step * step;
+}
+
 }  // namespace
 
 Blas::Blas(const lt::Api& api, int device, const NVTEDeviceFacts& facts)
@@ -47,6 +58,22 @@ std::optional<lt::Algo> Blas::ask_heuristic(const Matmul& matmul, const Descript
   return std::nullopt;
 }
 
+std::optional<lt::Algo> Blas::borrow_algorithm(const Matmul& matmul,
+                                               const Descriptors& descriptors) {
+  Matmul rounded = matmul;
+  rounded.n = round_count(matmul.n);
+  if (rounded.n == matmul.n || matmul.b.transposed) return std::nullopt;  // n would exceed B's ld
+  const std::optional<lt::Algo> algo = choice_for(rounded).algo;  // no known fault depends on n
+  if (!algo) return std::nullopt;
+  lt::HeuristicResult result{};
+  const lt::Status status = api_.MatmulAlgoCheck(
+      handle_, descriptors.operation.get(), descriptors.a.get(), descriptors.b.get(),
+      descriptors.c.get(), descriptors.d.get(), &*algo, &result);
+  const bool fits = status == lt::kSuccess && result.state == lt::kSuccess &&
+                    result.workspace_size <= kCublasWorkspaceBytes;
+  return fits ? algo : std::nullopt;
+}
+
 Blas::Choice& Blas::choice_for(const Matmul& matmul) {
   const Matmul::Key key = matmul.key();
   if (const auto known = choices_.find(key); known != choices_.end()) {
@@ -55,12 +82,13 @@ Blas::Choice& Blas::choice_for(const Matmul& matmul) {
   }
   const SetupScope setup(device_);
   Choice choice{Descriptors(api_, matmul), std::nullopt};
+  choice.algo = borrow_algorithm(matmul, choice.descriptors);
   // The other schemes round the partial sums of a split K to the output type.
   for (const auto& [schemes, candidates] : {std::pair{lt::kReduceInComputeType, kFewCandidates},
                                             {lt::kReduceInComputeType, kManyCandidates},
                                             {lt::kNoSplit, kManyCandidates}}) {
-    choice.algo = ask_heuristic(matmul, choice.descriptors, schemes, candidates);
     if (choice.algo) break;
+    choice.algo = ask_heuristic(matmul, choice.descriptors, schemes, candidates);
   }
   if (choices_.size() >= kMaxCachedAlgorithms) choices_.clear();
   return choices_.emplace(key, std::move(choice)).first->second;
@@ -80,7 +108,7 @@ bool Blas::run(const Matmul& matmul, void* workspace, NVTEStream stream) {
                     descriptors.a.get(), matmul.b.data, descriptors.b.get(), matmul.beta, matmul.c,
                     descriptors.c.get(), matmul.d, descriptors.d.get(), &*algo, workspace,
                     kCublasWorkspaceBytes, static_cast<lt::Stream*>(stream)),
-        "the product");
+        "the GEMM");
   return true;
 }
 

@@ -32,6 +32,8 @@ class Blas {
   Choice& choice_for(const Matmul& matmul);
   std::optional<lt::Algo> ask_heuristic(const Matmul& matmul, const Descriptors& descriptors,
                                         lt::ReductionScheme schemes, int candidates) const;
+  // The algorithm of a GEMM with slightly more rows, if cuBLASLt accepts it for this one.
+  std::optional<lt::Algo> borrow_algorithm(const Matmul& matmul, const Descriptors& descriptors);
   AlgoConfig config_of(const lt::Algo& algo) const;
 
   const lt::Api api_;

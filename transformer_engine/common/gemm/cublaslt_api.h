@@ -82,6 +82,8 @@ struct HeuristicResult {
   X(MatmulAlgoGetHeuristic, Status,                                                                \
     (Handle*, Desc*, Layout*, Layout*, Layout*, Layout*, Preference*, int, HeuristicResult*,       \
      int*))                                                                                        \
+  X(MatmulAlgoCheck, Status,                                                                       \
+    (Handle*, Desc*, Layout*, Layout*, Layout*, Layout*, const Algo*, HeuristicResult*))           \
   X(MatmulAlgoConfigGetAttribute, Status, (const Algo*, AlgoAttribute, void*, size_t, size_t*))    \
   X(Matmul, Status,                                                                                \
     (Handle*, Desc*, const void*, const void*, Layout*, const void*, Layout*, const void*,         \

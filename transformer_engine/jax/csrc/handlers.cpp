@@ -165,8 +165,6 @@ xla::Error* handle(const xla::CallFrame& frame, void (*function)(Arguments...)) 
   }
 }
 
-void cast(const QuantizeCall& call, Address stream) { quantize(call, {}, stream); }
-
 }  // namespace
 
 #ifdef _WIN32
@@ -175,7 +173,7 @@ void cast(const QuantizeCall& call, Address stream) { quantize(call, {}, stream)
 #define TE_HANDLER extern "C" xla::Error*
 #endif
 
-TE_HANDLER te_quantize(xla::CallFrame* frame) { return handle(*frame, cast); }
+TE_HANDLER te_quantize(xla::CallFrame* frame) { return handle(*frame, quantize); }
 TE_HANDLER te_dequantize(xla::CallFrame* frame) { return handle(*frame, unary<nvte_dequantize>); }
 TE_HANDLER te_decode(xla::CallFrame* frame) { return handle(*frame, decode); }
 TE_HANDLER te_gemm(xla::CallFrame* frame) { return handle(*frame, gemm); }

@@ -1,9 +1,10 @@
 """The one autograd function behind every linear layer.
 
-It runs a chain, [norm] dense [activation dense], or a group of dense layers on consecutive rows. A
-norm or an activation in a chain is computed by the cast of the product that follows it, and an
-activation's gradient by the cast of the dy that it becomes, so neither is ever stored. Where
-ranks share a layer of a chain, `sharded_product` puts collectives around its products.
+It runs a chain, [norm] dense [activation dense], or a group of experts on consecutive rows. Each
+dense layer of a chain is a stage, and a group is a single stage. A norm or an activation is
+computed by the cast of the stage that follows it, and an activation's gradient by the cast of the
+dy that it becomes, so neither is ever stored. A stage runs in `core_pass` if it can, and else in
+`stepwise`.
 """
 
 from __future__ import annotations
@@ -17,26 +18,38 @@ from torch import Tensor
 
 from transformer_engine.common.activations import Activation
 from transformer_engine.common.plan import LinearPlan
-from transformer_engine.pytorch.linear import dense, experts, saving
-from transformer_engine.pytorch.linear.dense import Dense, Note, Wanted
+from transformer_engine.pytorch.linear import core_pass, saving, stepwise
+from transformer_engine.pytorch.linear.arguments import BackwardInfo, WeightArgs, backward_info
 from transformer_engine.pytorch.linear.main_grad import Handle, passed_over
 from transformer_engine.pytorch.linear.norm import Normalization, normalize
-from transformer_engine.pytorch.quant import WIDE_DTYPES, Norm, norm_backward, norm_of, place
+from transformer_engine.pytorch.quant import (
+    WIDE_DTYPES,
+    Delayed,
+    Norm,
+    norm_backward,
+    norm_of,
+    place,
+)
+from transformer_engine.pytorch.quant.delayed.amax_history import GRADIENT_ENTRIES
 from transformer_engine.pytorch.quant.reference.activations import apply as activate
 from transformer_engine.pytorch.runtime import torch_context
+from transformer_engine.pytorch.runtime.operators import is_plain, is_traced
 
-__all__ = ["Dense", "Normalization", "activate", "linear"]
+__all__ = ["Normalization", "WeightArgs", "activate", "linear"]
 
 
-class _Job(NamedTuple):
-    layers: Sequence[Dense]
+class _Call(NamedTuple):
+    weights: Sequence[WeightArgs]
     plan: LinearPlan | None
     dtype: torch.dtype
     norm: Normalization | None
     activation: Activation | None
-    # In a group, layer i takes the rows from bounds[i] to bounds[i + 1].
-    bounds: Sequence[int] | None
+    offsets: Sequence[int] | None  # in a group, expert i has rows offsets[i] to offsets[i + 1]
 
+
+# For backward: each weight's info, the core's description of the stage if the saved values are in
+# the core's form, the number of those values, and the width of dx.
+_Stage = tuple[list[BackwardInfo], Any, int, int]
 
 _FIRST_WEIGHT = 4  # among the function's arguments
 _WAY_OUT = (
@@ -45,87 +58,107 @@ _WAY_OUT = (
 )
 
 
-def _wanted(layer: Dense, dx: torch.dtype | None, needs: Sequence[bool], index: int) -> Wanted:
-    at = _FIRST_WEIGHT + 2 * index
-    dbias = layer.bias.dtype if needs[at + 1] and layer.bias is not None else None
-    return Wanted(dx, layer.weight.dtype if needs[at] else None, dbias)
+def _saves_like_the_core(x: Tensor) -> bool:
+    """Whether a traced pass must save what the core would have saved.
+
+    A checkpoint's two passes must save the same tensors, and a dispatch mode such as a FLOP counter
+    may be active in only one of them. A selective checkpoint's own mode is active in both.
+    """
+    if torch.compiler.is_compiling():
+        return False
+    return is_plain(x) and not torch_context.in_selective_checkpoint()
 
 
-def _chain_forward(
-    job: _Job, x: Tensor, needs: Sequence[bool]
-) -> tuple[Tensor, list[Any], list[Note]]:
-    """The output; what each layer keeps, three values apiece, then what a norm keeps; the notes."""
-    norm = None
-    if job.norm is not None:
-        gamma, beta, epsilon, centred, zero_centered = job.norm
+def _forward(
+    call: _Call, x: Tensor, needs: Sequence[bool]
+) -> tuple[Tensor, list[Any], list[_Stage]]:
+    """Runs the stages in order. Returns y, the values to save, and the stages.
+
+    The values are a norm's mean, rstd, gamma and beta, then for each stage the input of its fused
+    norm or activation and what its pass saved.
+    """
+    all_weights, plan, dtype, normalization, _, offsets = call
+    norm = activation = None
+    saved: list[Any] = []
+    if normalization is not None:
+        gamma, beta, epsilon, centred, zero_centered = normalization
         gamma, beta = gamma.contiguous(), beta if beta is None else beta.contiguous()
         norm = norm_of(x, gamma, beta, epsilon, centred, zero_centered)
-    kept: list[Any] = []
-    notes = []
-    for index, layer in enumerate(job.layers):
-        dx = x.dtype if any(needs[: _FIRST_WEIGHT + 2 * index]) else None
-        producer = (norm, None) if index == 0 else (None, job.activation)
-        y, x_kept, w_kept, note = dense.forward(
-            x, layer, job.plan, job.dtype, _wanted(layer, dx, needs, index), *producer
-        )
-        # The gradient of a norm or an activation needs its input.
-        produced = producer[0] is not None or producer[1] is not None
-        kept += (x_kept, w_kept, x if produced and dx is not None else None)
-        notes.append(note)
-        x = y
-    if norm is not None:
-        kept += (norm.mean, norm.rstd, norm.gamma, norm.beta)
-    return x, kept, notes
+        saved += (norm.mean, norm.rstd, gamma, beta)
+    stages, at, traced = [], _FIRST_WEIGHT, is_traced(x)
+    may_use_core = not traced or _saves_like_the_core(x)
+    for weights in zip(all_weights) if offsets is None else (all_weights,):
+        dx, infos = x.dtype if any(needs[:at]) else None, []
+        for args in weights:
+            infos.append(backward_info(args, plan, dx, needs[at], needs[at + 1]))
+            at += 2
+        layer = core_pass.describe(x, weights, infos, offsets) if may_use_core else None
+        if layer is not None and plan is not None and not traced:
+            y, values = core_pass.forward(x, weights, plan, layer, dtype, norm, activation)
+        else:
+            y, values = stepwise.forward(x, weights, infos, offsets, dtype, norm, activation)
+            values = values if layer is None else core_pass.pack(values, weights, layer)
+        is_fused = norm is not None or activation is not None
+        saved += (x if is_fused and dx is not None else None, *values)
+        stages.append((infos, layer, len(values), x.shape[1]))
+        x, norm, activation = y, None, call.activation
+    return x, saved, stages
 
 
-def _for_this_pass(ctx: Any, notes: list[Note]) -> list[Note]:
-    """A pass that does not ask for a weight's gradient must leave its main_grad alone."""
-    if torch.compiler.is_compiling() or not ctx.accumulates:
-        return notes
+def _without_unasked_main_grads(ctx: Any, infos: list[BackwardInfo]) -> list[BackwardInfo]:
+    """A backward pass that does not ask for a weight's gradient must leave its main_grad alone."""
     unasked = passed_over(ctx)
     return [
-        note._replace(main_grad_of=None) if id(note.main_grad_of) in unasked else note
-        for note in notes
+        info._replace(main_grad_of=None) if id(info.main_grad_of) in unasked else info
+        for info in infos
     ]
 
 
-def _chain_backward(ctx: Any, dy: Tensor, kept: list[Any]) -> list[Tensor | None]:
-    notes = _for_this_pass(ctx, ctx.notes)
-    count = len(notes)
-    gradients: list[Tensor | None] = [None] * (2 * count)
-    activation = y = None
-    for index in reversed(range(count)):
-        note, (x_kept, w_kept, x) = notes[index], kept[3 * index : 3 * index + 3]
-        kept[3 * index : 3 * index + 3] = None, None, None  # the next layer reuses their memory
-        dy, gradients[2 * index], gradients[2 * index + 1] = dense.backward(
-            dy, x_kept, w_kept, note, note.gradient_scales(), None, activation, y
-        )
-        if dy is None:
-            return [None, None, None, *gradients]
-        activation, y = ctx.activation, x
-    if y is None:
+def _gradient_scales(infos: Sequence[BackwardInfo]) -> Sequence[Delayed | None]:
+    """Each weight's entry. An idle expert's is opened too, so that all ranks reduce the same."""
+    first = infos[0]
+    if first.scaling is None or first.plan is None:
+        return [None] * len(infos)
+    opened = first.scaling.for_gradient(first.plan.dy)
+    return [opened.at(GRADIENT_ENTRIES * info.gemm_index) for info in infos]
+
+
+def _backward(ctx: Any, dy: Any, saved: list[Any], compiling: bool) -> list[Tensor | None]:
+    """Runs the stages in reverse. Returns the gradients of x, gamma, beta and the weights."""
+    gradients: list[Tensor | None] = []
+    activation = fused_input = None
+    for infos, layer, count, width in reversed(ctx.stages):
+        if dy is None:  # nothing before the last stage needs a gradient
+            gradients = [None, None, *gradients]
+            continue
+        if infos[0].accumulation is not None and not compiling:
+            infos = _without_unasked_main_grads(ctx, infos)
+        y, fused_input, values = fused_input, saved[-count - 1], saved[-count:]
+        saved[-count - 1 :] = []  # the next stage reuses their memory
+        scales = _gradient_scales(infos)
+        if layer is not None and not is_traced(dy) and core_pass.can_read(values, infos, y):
+            dy, *own = core_pass.backward(dy, values, infos, layer, scales, activation, y)
+        else:
+            values = values if layer is None else core_pass.unpack(values, infos[0].plan, layer, dy)
+            dy, *own = stepwise.backward(
+                dy, values, infos, ctx.offsets, scales, width, activation, y
+            )
+        gradients, activation = own + gradients, ctx.activation
+    if dy is None or fused_input is None:
         return [dy, None, None, *gradients]
-    mean, rstd, gamma, beta = kept[3 * count :]
-    return [*norm_backward(dy, y, Norm(mean, rstd, gamma, beta, ctx.zero_centered)), *gradients]
-
-
-def _forward(job: _Job, x: Tensor, needs: Sequence[bool]) -> tuple[Tensor, list[Any], Any]:
-    if job.bounds is None:
-        return _chain_forward(job, x, needs)
-    dx = x.dtype if needs[1] else None
-    wanted = [_wanted(layer, dx, needs, index) for index, layer in enumerate(job.layers)]
-    return experts.forward(x, job.layers, job.plan, job.dtype, wanted, job.bounds)
+    mean, rstd, gamma, beta = saved
+    norm = Norm(mean, rstd, gamma, beta, ctx.zero_centered)
+    return [*norm_backward(dy, fused_input, norm), *gradients]
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, job: _Job, x: Tensor, *parameters: Tensor | None) -> Tensor:
-        """`parameters` shows autograd the job's gamma and beta, then its weights and biases."""
-        y, kept, notes = _forward(job, x, ctx.needs_input_grad)
-        saving.save(ctx, kept)
-        ctx.notes, ctx.activation, ctx.grouped = notes, job.activation, job.bounds is not None
-        ctx.accumulates = any(layer.accumulation is not None for layer in job.layers)
-        ctx.zero_centered = job.norm is not None and job.norm.zero_centered_gamma
+    def forward(ctx: Any, call: _Call, x: Tensor, *parameters: Tensor | None) -> Tensor:
+        """`parameters` shows autograd the call's gamma and beta, then its weights and biases."""
+        y, saved, ctx.stages = _forward(call, x, ctx.needs_input_grad)
+        saving.save(ctx, saved)
+        ctx.activation, ctx.offsets = call.activation, call.offsets
+        ctx.zero_centered = call.norm is not None and call.norm.zero_centered_gamma
         return y
 
     @staticmethod
@@ -135,59 +168,62 @@ class _Linear(torch.autograd.Function):
                 "create_graph=True needs a second derivative, which a quantized layer does not "
                 f"have; {_WAY_OUT}"
             )
-        if not torch.compiler.is_compiling() and dy._is_zerotensor():
-            dy = torch.zeros(dy.shape, dtype=dy.dtype, device=dy.device)  # that kind has no memory
-        kept = saving.restore(ctx)
-        if ctx.grouped:
-            notes, bounds, width, batch = ctx.notes
-            group = experts.Group(_for_this_pass(ctx, notes), bounds, width, batch)
-            dx, *gradients = experts.backward(dy, kept, group)
-            return (None, dx, None, None, *gradients)
-        if len(ctx.notes) > 1 and not torch.compiler.is_compiling():
+        compiling = torch.compiler.is_compiling()
+        if not compiling and dy._is_zerotensor():
+            # Autograd's ZeroTensor has no storage, and the kernels need a pointer.
+            dy = torch.zeros(dy.shape, dtype=dy.dtype, device=dy.device)
+        saved = saving.restore(ctx)
+        if len(ctx.stages) > 1 and not compiling:
             ctx.maybe_clear_saved_tensors()  # unless the graph is retained
-        return (None, *_chain_backward(ctx, dy, kept))
+        return (None, *_backward(ctx, dy, saved, compiling))
 
 
 # `apply` without its Python wrapper, which only serves transforms that are refused below.
 _apply_eagerly = super(torch.autograd.Function, _Linear).apply
 
 
-def _check_vector(name: str, vector: Tensor | None, size: int, device: torch.device) -> None:
-    if vector is not None and (vector.shape != (size,) or vector.device != device):
+def _check_vector(name: str, vector: Tensor, size: int, device: torch.device, cast: bool) -> None:
+    if vector.shape != (size,) or vector.device != device:
         raise ValueError(
             f"{name} is {list(vector.shape)} on {vector.device}; expected [{size}] on {device}"
         )
+    if cast and vector.dtype not in WIDE_DTYPES:
+        raise _dtype_error(vector)
 
 
-def _parameters_of(job: _Job, x: Tensor) -> list[Tensor | None]:
+def _dtype_error(parameter: Tensor) -> TypeError:
+    return TypeError(
+        f"a parameter has dtype {parameter.dtype}; expected float32, float16 or bfloat16"
+    )
+
+
+def _parameters_of(call: _Call, x: Tensor) -> list[Tensor | None]:
     """Checked, since parameters can be reassigned and native code reads what it is pointed at."""
-    device, width = x.device, x.shape[1]
+    weights, plan, _, norm, activation, offsets = call
+    device, width, cast = x.device, x.shape[1], plan is not None
     parameters: list[Tensor | None] = [None, None]
-    if job.norm is not None:
-        parameters = [job.norm.gamma, job.norm.beta]
-        _check_vector("layer_norm_weight", job.norm.gamma, width, device)
-        _check_vector("layer_norm_bias", job.norm.beta, width, device)
-    height = job.layers[0].weight.shape[0]
-    for layer in job.layers:
-        weight = layer.weight
+    if norm is not None:
+        parameters = [norm.gamma, norm.beta]
+        _check_vector("layer_norm_weight", norm.gamma, width, device, cast)
+        if norm.beta is not None:
+            _check_vector("layer_norm_bias", norm.beta, width, device, cast)
+    for args in weights:
+        weight, bias = args.weight, args.bias
         if x.layout != torch.strided or weight.layout != torch.strided:
             raise TypeError(f"inp is {x.layout} and weight is {weight.layout}; both must be dense")
-        if job.bounds is None:
-            height = weight.shape[0]
+        height = (weight if offsets is None else weights[0].weight).shape[0]
         if weight.shape != (height, width) or weight.device != device:
             raise ValueError(
                 f"a weight is {list(weight.shape)} on {weight.device}; expected "
                 f"[{height}, {width}] on {device}"
             )
-        _check_vector("bias", layer.bias, height, device)
-        parameters += (weight, layer.bias)
-        if job.bounds is None:
-            width = height if job.activation is None else job.activation.output_width(height)
-    for parameter in parameters if job.plan is not None else ():
-        if parameter is not None and parameter.dtype not in WIDE_DTYPES:
-            raise TypeError(
-                f"a parameter has dtype {parameter.dtype}; expected float32, float16 or bfloat16"
-            )
+        if cast and weight.dtype not in WIDE_DTYPES:
+            raise _dtype_error(weight)
+        if bias is not None:
+            _check_vector("bias", bias, height, device, cast)
+        parameters += (weight, bias)
+        if offsets is None:
+            width = height if activation is None else activation.output_width(height)
     return parameters
 
 
@@ -202,86 +238,99 @@ def _distinct(parameters: list[Tensor | None]) -> list[Tensor | None]:
     return distinct
 
 
-def _tokens_after_sharding(job: _Job, x: Tensor) -> Sequence[int]:
-    tokens: Sequence[int] = x.shape[:-1]
-    for layer in job.layers:
-        if layer.sharding is not None:
-            tokens = layer.sharding.output_tokens(tokens, x.device)
-    return tokens
-
-
-def _apply(job: _Job, x: Tensor) -> Tensor:
+def _apply(call: _Call, x: Tensor) -> Tensor:
     compiling = torch.compiler.is_compiling()
     if not compiling:
         torch_context.refuse_transforms("a quantized layer", _WAY_OUT)
-    matrix = x if x.dim() == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
-    parameters = _parameters_of(job, matrix)
-    tokens: Sequence[int] | None = None
-    if job.layers[0].sharding is not None or job.layers[-1].sharding is not None:
-        tokens = _tokens_after_sharding(job, x)
+    is_matrix = x.dim() == 2
+    tokens: Sequence[int] = x.shape[:-1]
+    matrix = x if is_matrix else x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    parameters = _parameters_of(call, matrix)
+    for args in call.weights:
+        if args.sharding is not None:
+            tokens = args.sharding.output_tokens(tokens, x.device)
     y: Tensor
-    if torch.is_grad_enabled():
-        run = _Linear.apply if compiling else _apply_eagerly
-        y = run(job, matrix, *(_distinct(parameters) if compiling else parameters))
+    if not torch.is_grad_enabled():
+        y = _forward(call, matrix, [False] * (2 + len(parameters)))[0]
+    elif compiling:
+        y = _Linear.apply(call, matrix, *_distinct(parameters))
     else:
-        y = _forward(job, matrix, [False] * (2 + len(parameters)))[0]
-    for layer in job.layers if compiling else ():
-        if isinstance(layer.accumulation, Handle) and layer.accumulation.zero is not None:
-            y = y + layer.accumulation.zero
-    return y if x.dim() == 2 else y.view(*(tokens or x.shape[:-1]), y.shape[1])
+        y = _apply_eagerly(call, matrix, *parameters)
+    for args in call.weights if compiling else ():
+        if isinstance(args.accumulation, Handle) and args.accumulation.zero is not None:
+            y = y + args.accumulation.zero
+    return y if is_matrix else y.view(*tokens, y.shape[1])
 
 
-def _unfused(x: Tensor, layer: Dense, plan: LinearPlan | None, dtype: torch.dtype) -> Tensor:
-    if plan is None and layer.scaling is not None:
-        layer.scaling.calibrate(layer.product, x, layer.weight)
-    if plan is None and not layer.packed and layer.accumulation is None and layer.sharding is None:
-        return torch.nn.functional.linear(x, layer.weight, layer.bias)
-    return _apply(_Job([layer], plan, dtype, None, None, None), x)
+def _unfused(x: Tensor, args: WeightArgs, plan: LinearPlan | None, dtype: torch.dtype) -> Tensor:
+    if plan is None and args.scaling is not None:
+        args.scaling.calibrate(args.gemm_index, x, args.weight)
+    if (
+        plan is None
+        and not args.is_quantized
+        and args.accumulation is None
+        and args.sharding is None
+    ):
+        return torch.nn.functional.linear(x, args.weight, args.bias)
+    return _apply(_Call([args], plan, dtype, None, None, None), x)
 
 
-def _watched_group(x: Tensor, y: Tensor, layers: Sequence[Dense], splits: Sequence[int]) -> Tensor:
-    inputs, outputs = (torch.atleast_2d(t).flatten(0, -2).split(list(splits)) for t in (x, y))
+def _rows_of_experts(x: Tensor, splits: Sequence[int]) -> Sequence[Tensor]:
+    rows: Sequence[Tensor] = torch.atleast_2d(x).flatten(0, -2).split(list(splits))
+    return rows
+
+
+def _experts(
+    x: Tensor,
+    weights: Sequence[WeightArgs],
+    plan: LinearPlan | None,
+    dtype: torch.dtype,
+    splits: Sequence[int],
+) -> Tensor:
+    if plan is None and weights[0].scaling is not None:
+        for args, rows in zip(weights, _rows_of_experts(x, splits), strict=True):
+            weights[0].scaling.calibrate(args.gemm_index, rows, args.weight)
+    y = _apply(_Call(weights, plan, dtype, None, None, [0, *itertools.accumulate(splits)]), x)
+    if weights[0].observer is None:
+        return y
+    inputs, outputs = _rows_of_experts(x, splits), _rows_of_experts(y, splits)
     parts = [
-        part if layer.watcher is None else layer.watcher(rows, part)
-        for layer, rows, part in zip(layers, inputs, outputs, strict=True)
+        part if args.observer is None else args.observer(rows, part)
+        for args, rows, part in zip(weights, inputs, outputs, strict=True)
     ]
     return torch.cat(parts).view(y.shape)
 
 
 def linear(
     x: Tensor,
-    layers: Sequence[Dense],
+    weights: Sequence[WeightArgs],
     plan: LinearPlan | None,
     dtype: torch.dtype,
     norm: Normalization | None = None,
     activation: Activation | None = None,
     splits: Sequence[int] | None = None,
 ) -> Tensor:
-    """The layers along x's last axis, with a result in `dtype`. Without a plan nothing is cast.
+    """Applies the weights along x's last axis, giving `dtype`. Without a plan nothing is cast.
 
-    They follow one another, after `norm` and with `activation` between them. With `splits`, which
-    goes with neither, each instead takes that many of x's rows.
+    The weights follow one another, after `norm` and with `activation` between them. With `splits`,
+    which goes with neither, each weight instead takes that many of x's rows.
     """
     if plan is not None:
         plan = place(plan, x.device)
     if splits is not None:
-        if plan is None and layers[0].scaling is not None:
-            for layer, rows in zip(
-                layers, torch.atleast_2d(x).flatten(0, -2).split(list(splits)), strict=True
-            ):
-                layers[0].scaling.calibrate(layer.product, rows, layer.weight)
-        y = _apply(_Job(layers, plan, dtype, None, None, [0, *itertools.accumulate(splits)]), x)
-        return y if layers[0].watcher is None else _watched_group(x, y, layers, splits)
-    keeps_inputs = plan is None or plan.backward_override is not None
-    if not (keeps_inputs or any(layer.keep_input or layer.watcher for layer in layers)):
-        return _apply(_Job(layers, plan, dtype, norm, activation, None), x)
+        return _experts(x, weights, plan, dtype, splits)
+    can_fuse = plan is not None and plan.backward_override is None
+    for args in weights:
+        can_fuse = can_fuse and not args.save_input and args.observer is None
+    if can_fuse:
+        return _apply(_Call(weights, plan, dtype, norm, activation, None), x)
 
-    # Backward or a watcher needs each product's input in high precision, so nothing is fused.
+    # Backward or an observer needs each GEMM's input in high precision.
     if norm is not None:
         x = normalize(x, norm, x.dtype)
-    for index, layer in enumerate(layers):
+    for index, args in enumerate(weights):
         if index > 0 and activation is not None:
             x = activate(x, activation)
-        y = _unfused(x, layer, plan, dtype)
-        x = y if layer.watcher is None else layer.watcher(x, y)
+        y = _unfused(x, args, plan, dtype)
+        x = y if args.observer is None else args.observer(x, y)
     return x

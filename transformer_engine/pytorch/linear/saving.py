@@ -12,28 +12,22 @@ from transformer_engine.pytorch.quant import Operand
 
 def save(ctx: Any, values: Sequence[Operand | Tensor | None]) -> None:
     tensors: list[Tensor | None] = []
-    forms: list[Any] = []
-    for value in values:
+    operands: list[Any] = []  # the position of each one among the values, and its other fields
+    for position, value in enumerate(values):
         if isinstance(value, Operand):
             data, scale, amax, spec, columnwise, rows, cols = value
             tensors += (data, scale, amax)
-            forms.append((spec, columnwise, rows, cols))
+            operands.append((position, (spec, columnwise, rows, cols)))
         else:
             tensors.append(value)
-            forms.append(None)
     ctx.save_for_backward(*tensors)
-    ctx.forms = forms
+    ctx.operands = operands
 
 
 def restore(ctx: Any) -> list[Any]:
-    tensors, values, at = ctx.saved_tensors, [], 0
-    for form in ctx.forms:
-        if form is None:
-            values.append(tensors[at])
-            at += 1
-        else:
-            # A saved-tensor hook need not give back the same strides.
-            data, scale = tensors[at].contiguous(), tensors[at + 1].contiguous()
-            values.append(Operand(data, scale, tensors[at + 2], *form))
-            at += 3
+    values = list(ctx.saved_tensors)
+    for at, fields in ctx.operands:
+        data, scale, amax = values[at : at + 3]
+        # A saved-tensor hook need not give back the same strides.
+        values[at : at + 3] = [Operand(data.contiguous(), scale.contiguous(), amax, *fields)]
     return values

@@ -1,7 +1,7 @@
-"""`product`'s passes with collectives around their casts and products, for one rank's `Sharding`.
+"""The functions of `passes` with collectives around their casts and GEMMs, for one rank's shard.
 
 Each collective starts as soon as its input exists, and is waited for when its result is needed.
-Of a gathered x only this rank's rows are kept, and backward gathers them again.
+Of a gathered x only this rank's rows are saved, and backward gathers them again.
 """
 
 from __future__ import annotations
@@ -15,8 +15,7 @@ from torch import Tensor
 from transformer_engine.common.plan import LinearPlan
 from transformer_engine.common.spec import CastSpec, has_maxima
 from transformer_engine.pytorch.linear import passes
-from transformer_engine.pytorch.linear.passes import Kept
-from transformer_engine.pytorch.linear.sequences import Kernels
+from transformer_engine.pytorch.linear.passes import Gradients, Saved, Target
 from transformer_engine.pytorch.parallel.collectives import (
     Pending,
     gather,
@@ -35,8 +34,6 @@ from transformer_engine.pytorch.quant import (
     quantize,
 )
 from transformer_engine.pytorch.quant.reference.casts import produce
-
-_Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
 def _ready(value: Any) -> Pending[Any]:
@@ -78,10 +75,10 @@ def _gather_then_cast(
 
 
 def _input_copies(
-    on: Sharding, x: Tensor, fusion: Fusion, plan: LinearPlan, keep: bool
-) -> tuple[Pending[Quantized], Kept]:
-    """The row copy to multiply, and what the weight's gradient needs."""
-    col = keep and plan.backward_override is None
+    on: Sharding, x: Tensor, fusion: Fusion, plan: LinearPlan, save: bool
+) -> tuple[Pending[Quantized], Saved]:
+    """The rowwise copy to multiply, and what the weight's gradient needs."""
+    col = save and plan.backward_override is None
     if not on.gathers_x:
         copies = _cast(on, x, plan.x, True, col, fusion, on.holders(split_by="row"))
         return _ready(copies), copies.col if col else copies.row
@@ -90,7 +87,7 @@ def _input_copies(
         return gather(Quantized(copies.row, None), on.group), copies.col if col else copies.row
     x = produce(x, fusion)
     whole = _gather_then_cast(on, x, plan.x, True, False, fusion.delayed)
-    if keep and not col:
+    if save and not col:
         row, first = whole.wait().row, on.group.rank() * len(x)
         assert row is not None
         x = dequantize(row, x.dtype)[first : first + len(x)].clone()
@@ -98,7 +95,7 @@ def _input_copies(
 
 
 def _finish_forward(on: Sharding, y: Tensor | None, bias: Tensor | None) -> Tensor | None:
-    """A row layer's product is one term of a sum, to which the bias is added once."""
+    """A row layer's GEMM is one term of a sum, to which the bias is added once."""
     if on.mode != "row" or y is None:
         return y
     y = add_up(y, on.group, on.sequence).wait()
@@ -116,31 +113,31 @@ def forward(
     x: Tensor,
     w: Tensor | Operand | None,
     bias: Tensor | None,
-    y: Tensor | torch.dtype,
+    y: Target,
     fusion: Fusion,
     plan: LinearPlan,
-    keep_x: bool,
-    keep_w: bool,
-) -> tuple[Tensor | None, Kept, Operand | None]:
+    save_x: bool,
+    save_w: bool,
+) -> tuple[Tensor | None, Saved, Operand | None]:
     by_column = plan.backward_override is None
-    x_copies, x_kept = _input_copies(on, x, fusion, plan, keep_x)
+    x_copies, x_saved = _input_copies(on, x, fusion, plan, save_x)
     if isinstance(w, Tensor):
         w_fusion = Fusion(delayed=None if fusion.delayed is None else fusion.delayed.next())
         groups = () if on.mode is None else (on.group,)
-        w_row, w_col = _cast(on, w, plan.w, True, keep_w and by_column, w_fusion, groups)
+        w_row, w_col = _cast(on, w, plan.w, True, save_w and by_column, w_fusion, groups)
     else:
         w_row, w_col = w, None
     x_row = x_copies.wait().row
     assert x_row is not None and w_row is not None
     epilogue = Epilogue(None if on.mode == "row" else bias)
-    made = passes.multiply(Kernels(), x_row, w_row, plan.precision, y, epilogue)
-    return _finish_forward(on, made, bias), x_kept, w_col if by_column else w_row
+    made = passes.multiply(x_row, w_row, plan.precision, y, epilogue)
+    return _finish_forward(on, made, bias), x_saved, w_col if by_column else w_row
 
 
 def _gradient_copies(
     on: Sharding, dy: Tensor, fusion: Fusion, spec: CastSpec, row: bool, col: bool
 ) -> tuple[Pending[Quantized], Pending[Quantized]]:
-    """The row copy, then the column copy, which can travel during the first one's product."""
+    """The rowwise copy, then the columnwise copy, which can travel during the GEMM for dx."""
     if not on.gathers_dy:
         copies = _ready(_cast(on, dy, spec, row, col, fusion, on.holders(split_by="column")))
         return copies, copies
@@ -155,10 +152,10 @@ def _gradient_copies(
     return rows, gather(Quantized(None, own.col), on.group) if col else _ready(own)
 
 
-def _input_columns(on: Sharding, x: Kept, spec: CastSpec) -> Pending[Quantized]:
+def _input_columns(on: Sharding, x: Saved, spec: CastSpec) -> Pending[Quantized]:
     if not isinstance(x, Tensor):
-        kept = Quantized(None, x)
-        return gather(kept, on.group) if on.gathers_x and x is not None else _ready(kept)
+        saved = Quantized(None, x)
+        return gather(saved, on.group) if on.gathers_x and x is not None else _ready(saved)
     if on.gathers_x:
         return _gather_then_cast(on, x, spec, False, True)
     return _ready(_cast(on, x, spec, False, True, NO_FUSION, on.holders(split_by="row")))
@@ -168,14 +165,14 @@ def backward(
     on: Sharding,
     dy: Tensor,
     fusion: Fusion,
-    x: Kept,
+    x: Saved,
     w_col: Operand | None,
     plan: LinearPlan,
     dx: Any,
     dw: Any,
     dw_beta: float,
     dbias: torch.dtype | None,
-) -> _Gradients:
+) -> Gradients:
     sums = None if dbias is None else dy.new_empty(dy.shape[1], dtype=dbias)
     by_row = w_col is not None or x is None  # the sums come with a cast
     fusion = fusion._replace(sums=sums)
@@ -184,39 +181,43 @@ def backward(
     made_dx = made_dw = None
     dy_row = dy_rows.wait().row
     if dy_row is not None and w_col is not None:
-        made_dx = passes.multiply(Kernels(), dy_row, w_col, plan.precision, dx, Epilogue())
+        made_dx = passes.multiply(dy_row, w_col, plan.precision, dx, Epilogue())
     summed = _finish_dx(on, made_dx)
     dy_col, x_col = dy_cols.wait().col, x_cols.wait().col
     if dy_col is not None and x_col is not None:
         epilogue = Epilogue(beta=dw_beta)
-        made_dw = passes.multiply(Kernels(), dy_col, x_col, plan.precision, dw, epilogue)
+        made_dw = passes.multiply(dy_col, x_col, plan.precision, dw, epilogue)
     return summed.wait(), made_dw, sums
 
 
-def wide_forward(
-    on: Sharding, x: Tensor, w: Tensor | Operand, bias: Tensor | None, y: Tensor | torch.dtype
+def high_precision_forward(
+    on: Sharding, x: Tensor, w: Tensor | Operand, bias: Tensor | None, y: Target
 ) -> Tensor | None:
     if on.gathers_x:
         x = gather_rows(x.to(y if isinstance(y, torch.dtype) else y.dtype), on.group).wait()
-    made = passes.wide_forward(x, w, None if on.mode == "row" else bias, y)
+    made = passes.high_precision_forward(x, w, None if on.mode == "row" else bias, y)
     return _finish_forward(on, made, bias)
 
 
-def wide_backward(
+def high_precision_backward(
     on: Sharding,
     dy: Tensor,
-    x: Kept,
-    w: Kept,
+    x: Saved,
+    w: Saved,
     dx: Any,
     dw: Any,
     dw_beta: float,
     dbias: torch.dtype | None,
-) -> _Gradients:
+) -> Gradients:
     dys = gather_rows(dy, on.group) if on.gathers_dy else _ready(dy)
     xs = _ready(x)
     if on.gathers_x and x is not None:
-        xs = gather_rows(passes.widen(x, dy.dtype), on.group)
+        xs = gather_rows(passes.values_of(x, dy.dtype), on.group)
     sums = None if dbias is None else dy.sum(0, dtype=dbias)
-    summed = _finish_dx(on, passes.wide_backward(dys.wait(), None, w, dx, None, 0.0, None)[0])
-    made_dw = passes.wide_backward(dys.wait(), xs.wait(), None, None, dw, dw_beta, None)[1]
+    summed = _finish_dx(
+        on, passes.high_precision_backward(dys.wait(), None, w, dx, None, 0.0, None)[0]
+    )
+    made_dw = passes.high_precision_backward(dys.wait(), xs.wait(), None, None, dw, dw_beta, None)[
+        1
+    ]
     return summed.wait(), made_dw, sums

@@ -13,17 +13,17 @@ from transformer_engine.common.arguments import check_callable, check_choice, ch
 from transformer_engine.common.plan import LinearPlan
 from transformer_engine.common.spec import CastSpec, has_maxima
 from transformer_engine.pytorch.linear import main_grad
-from transformer_engine.pytorch.linear.function import Dense
+from transformer_engine.pytorch.linear.arguments import WeightArgs
 from transformer_engine.pytorch.module import extra_state, packed_weights, shard_init, shared_scales
 from transformer_engine.pytorch.module.base import TransformerEngineBaseModule, materialize
 from transformer_engine.pytorch.module.weight_cache import WeightCache
 from transformer_engine.pytorch.parallel.collectives import eager
 from transformer_engine.pytorch.parallel.sharding import Sharding, divide
-from transformer_engine.pytorch.quant import Delayed, Quantized, place
+from transformer_engine.pytorch.quant import Delayed, Fusion, Quantized, place, quantize
 from transformer_engine.pytorch.quant.casts import quantize_with_amax
 from transformer_engine.pytorch.quant.delayed.state import FORWARD_ENTRIES, DelayedState, of_product
 from transformer_engine.pytorch.runtime import torch_context
-from transformer_engine.pytorch.runtime.operators import is_traced
+from transformer_engine.pytorch.runtime.operators import is_plain, is_traced
 from transformer_engine.pytorch.runtime.state import STATE
 from transformer_engine.pytorch.tensor import QuantizedTensor
 
@@ -66,8 +66,8 @@ def scaling_of(layer: TransformerEngineBaseModule) -> DelayedState | None:
 
 
 class DenseModule(TransformerEngineBaseModule):
-    """A subclass adds its parameters, calls `initialize`, and in forward hands `dense(...)` of
-    each weight to `linear`."""
+    """A subclass adds its parameters, calls `initialize`, and in forward hands the `weight_args`
+    of each weight to `linear`."""
 
     sequence_parallel = False
     _is_replica = False  # PyTorch sets it; a missing attribute of a module is slow to look up
@@ -259,17 +259,24 @@ class DenseModule(TransformerEngineBaseModule):
     def _cached_copies(
         self, product: int, weight: Tensor, plan: LinearPlan, delayed: Delayed | None, refresh: bool
     ) -> Quantized | None:
-        """None where a cache's Python would not run again, or where there is nothing to cast."""
+        """Returns the cached quantized weight.
+
+        Returns None under compilation or graph capture, whose replays skip the staleness check, for
+        an empty weight, and for shards that share an amax.
+        """
         device = weight.device
-        if is_traced(weight) or weight.numel() == 0 or is_replica(self):
+        if torch.compiler.is_compiling() or not is_plain(weight) or weight.numel() == 0:
             return None
-        if torch_context.is_capturing(device):
+        if is_replica(self) or torch_context.is_capturing(device):
             return None
         # The ranks' shards have one amax, but each rank would decide alone whether to cast again.
         entry = None if delayed is None else delayed.next()
         if self.is_split and _finds_amax(plan.w, entry):
             return None
-        return self._weight_cache.copies_of(product, weight, place(plan, device).w, entry, refresh)
+        spec = place(plan, device).w
+        if is_traced(weight):  # a checkpoint's other pass may use the cache, and must save the same
+            return quantize(weight, spec, True, torch.is_grad_enabled(), Fusion(delayed=entry))
+        return self._weight_cache.copies_of(product, weight, spec, entry, refresh)
 
     def _shared_copies(self, weight: Tensor, plan: LinearPlan) -> Quantized | None:
         amax = shared_scales.peers_amax(self._scale_peers, weight)
@@ -278,7 +285,7 @@ class DenseModule(TransformerEngineBaseModule):
         col = torch.is_grad_enabled() and plan.backward_override is None
         return quantize_with_amax(weight, place(plan, weight.device).w, col, amax)
 
-    def dense(
+    def weight_args(
         self,
         product: int,
         weight: Tensor,
@@ -287,7 +294,7 @@ class DenseModule(TransformerEngineBaseModule):
         is_first_microbatch: bool | None = None,
         mode: str | None = None,
         opened: Delayed | None = None,
-    ) -> Dense:
+    ) -> WeightArgs:
         """A weight with its copies, its scales and its gradient's place, under this autocast.
 
         `opened` is the `delayed` of another of this call's weights.
@@ -317,7 +324,7 @@ class DenseModule(TransformerEngineBaseModule):
             sharding = self._sharding(mode, plan, delayed)
         keep = self.save_original_input
         watcher = None if self._watchers is None else self._watchers.get(product)
-        return Dense(
+        return WeightArgs(
             weight,
             bias,
             copies,

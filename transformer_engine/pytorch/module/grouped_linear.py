@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.arguments import check_callable, check_count, refuse
-from transformer_engine.pytorch.linear.function import Dense, linear
+from transformer_engine.pytorch.linear.function import WeightArgs, linear
 from transformer_engine.pytorch.module import expert_state, extra_state
 from transformer_engine.pytorch.module.base import (
     output_dtype,
@@ -147,11 +147,13 @@ class GroupedLinear(DenseModule):
         inp = plain_input(inp, (weights[0].shape[1],), "in_features")
         splits = _checked_splits(m_splits, self.num_gemms, inp.shape[:-1].numel())
         dtype = output_dtype(inp, weights[0], plan is not None)
-        layers: list[Dense] = []
+        layers: list[WeightArgs] = []
         for i in experts:
             bias = None if self.return_bias else biases[i]
             opened = layers[0].delayed if layers else None
-            layers.append(self.dense(i, weights[i], bias, plan, is_first_microbatch, opened=opened))
+            layers.append(
+                self.weight_args(i, weights[i], bias, plan, is_first_microbatch, opened=opened)
+            )
         y = linear(inp, layers, plan, dtype, splits=splits)
         return (y, [bias_to_return(bias, y) for bias in biases]) if self.return_bias else y
 

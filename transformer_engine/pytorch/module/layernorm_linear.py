@@ -106,5 +106,5 @@ class LayerNormLinear(OpensWithNorm, Projection):
         dtype = output_dtype(inp, weight, plan is not None)
         x, norm = self.open(inp)
         added = None if self.return_bias else bias
-        layer = self.dense(0, weight, added, plan, is_first_microbatch, self.parallel_mode)
+        layer = self.weight_args(0, weight, added, plan, is_first_microbatch, self.parallel_mode)
         return self.results(linear(x, [layer], plan, dtype, norm), bias, x)

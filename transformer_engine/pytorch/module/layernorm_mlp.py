@@ -132,8 +132,8 @@ class LayerNormMLP(OpensWithNorm):
             outer = self.for_own_tokens(outer)
         added = None if self.return_bias else outer
         layers = [
-            self.dense(0, first, inner, plan, is_first_microbatch, "column"),
-            self.dense(1, second, added, plan, is_first_microbatch, "row"),
+            self.weight_args(0, first, inner, plan, is_first_microbatch, "column"),
+            self.weight_args(1, second, added, plan, is_first_microbatch, "row"),
         ]
         return self.results(linear(x, layers, plan, dtype, norm, self._activation), outer, x)
 

@@ -125,6 +125,6 @@ class Linear(Projection):
         inp = plain_input(inp, (weight.shape[1],), "in_features")
         dtype = output_dtype(inp, weight, plan is not None)
         added = None if self.return_bias else bias
-        layer = self.dense(0, weight, added, plan, is_first_microbatch, self.parallel_mode)
+        layer = self.weight_args(0, weight, added, plan, is_first_microbatch, self.parallel_mode)
         y = linear(inp, [layer], plan, dtype)
         return (y, bias_to_return(bias, y)) if self.return_bias else y

@@ -165,7 +165,7 @@ def run_fused(
         dtype = output_dtype(x, weight, plan is not None)
         if op.is_split and op.parallel_mode == "row" and bias is op.bias:
             bias = op.for_own_tokens(bias)
-        layers.append(op.dense(0, weight, bias, plan, None, op.parallel_mode))
+        layers.append(op.weight_args(0, weight, bias, plan, None, op.parallel_mode))
     if activation is not None:
         activation.check_width(first.weight.shape[0])
     return linear(

@@ -24,7 +24,8 @@ from transformer_engine.common.recipe import (
 )
 from transformer_engine.common.spec import CastSpec
 from transformer_engine.pytorch import quant
-from transformer_engine.pytorch.linear import dense
+from transformer_engine.pytorch.linear import stepwise
+from transformer_engine.pytorch.linear.arguments import BackwardInfo, WeightArgs
 from transformer_engine.pytorch.models.conversion import check_model, survey
 from transformer_engine.pytorch.models.layer_names import fused_groups
 from transformer_engine.pytorch.models.weight_gemms import (
@@ -49,8 +50,6 @@ Progress = Callable[[int, int], object]
 
 _LARGEST_CODES = {"e2m1": 0x77, "e4m3": 0x7E, "e5m2": 0x7B}  # a byte holds two of E2M1
 _ROUNDING = 1 + 2**-20  # of the FP32 products that give a block's range
-_GRADIENTS = dense.Wanted(torch.float32, torch.float32, None)
-_NO_GRADIENTS = dense.Wanted(None, None, None)
 
 
 def _named(recipes: Recipes) -> dict[str, Any]:
@@ -125,13 +124,16 @@ def _measure(
 ) -> None:
     """`given` is x, w and perhaps dy; `exact` is y and, with dy, dx and dw."""
     x, w, *dy = given
-    layer = dense.Dense(w, None, _weight_copies(w, plan.w, amax))
-    made = dense.forward(x, layer, plan, torch.float32, _GRADIENTS if dy else _NO_GRADIENTS)
-    assert layer.copies is not None
-    results = [made.y]
-    copies = [quant.quantize(x, plan.x, True, False).row, layer.copies.row]
+    w_copies = _weight_copies(w, plan.w, amax)
+    gradient = torch.float32 if dy else None
+    infos = [BackwardInfo(plan, gradient, gradient, None)]
+    y, saved = stepwise.forward(
+        x, [WeightArgs(w, None, w_copies)], infos, None, torch.float32, None, None
+    )
+    results: list[Any] = [y]
+    copies = [quant.quantize(x, plan.x, True, False).row, w_copies.row]
     if dy:
-        results += dense.backward(dy[0], made.x, made.w, made.note, None)[:2]
+        results += stepwise.backward(dy[0], saved, infos, None, [None], x.shape[1], None, None)[:2]
     if dy and plan.backward_override is None:
         copies.append(quant.quantize(dy[0], plan.dy, True, False).row)
     for position, (got, expected) in enumerate(zip(results, exact, strict=True)):

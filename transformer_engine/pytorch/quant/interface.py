@@ -98,18 +98,6 @@ class Delayed(NamedTuple):
     def next(self) -> Delayed:
         return self.at(self.index + 1)
 
-    def at_front(self) -> Delayed:
-        """This entry and the next as the only ones, so that products can share a recording.
-
-        Those of them that are cast must have started.
-        """
-        if self.ticket is not None:
-            return self
-        if self.index == 0:
-            return Delayed(self.scales, self.amaxes, 0)
-        both = slice(self.index, self.index + 2)
-        return Delayed(self.scales[both], self.amaxes[both], 0)
-
 
 class AmaxHistory(NamedTuple):
     """The delayed scales of several tensors. They change in place, since a graph may hold them."""
@@ -225,32 +213,21 @@ def storage_of(spec: CastSpec, rows: int, cols: int, columnwise: bool) -> Storag
 
 
 def empty_operand(
-    spec: CastSpec,
-    rows: int,
-    cols: int,
-    columnwise: bool,
-    device: torch.device,
-    empty: Callable[..., Tensor] = torch.empty,
+    spec: CastSpec, rows: int, cols: int, columnwise: bool, device: torch.device
 ) -> Operand:
     data_shape, scale_shape, scale_dtype, has_amax = storage_of(spec, rows, cols, columnwise)
-    data = empty(*data_shape, dtype=torch.uint8, device=device)
-    scale = empty(*scale_shape, dtype=scale_dtype, device=device)
-    amax = empty(1, dtype=torch.float32, device=device) if has_amax else None
+    data = torch.empty(*data_shape, dtype=torch.uint8, device=device)
+    scale = torch.empty(*scale_shape, dtype=scale_dtype, device=device)
+    amax = torch.empty(1, dtype=torch.float32, device=device) if has_amax else None
     return Operand(data, scale, amax, spec, columnwise, rows, cols)
 
 
 def empty_copies(
-    spec: CastSpec,
-    rows: int,
-    cols: int,
-    row: bool,
-    col: bool,
-    device: torch.device,
-    empty: Callable[..., Tensor] = torch.empty,
+    spec: CastSpec, rows: int, cols: int, row: bool, col: bool, device: torch.device
 ) -> Quantized:
     return Quantized(
-        empty_operand(spec, rows, cols, False, device, empty) if row else None,
-        empty_operand(spec, rows, cols, True, device, empty) if col else None,
+        empty_operand(spec, rows, cols, False, device) if row else None,
+        empty_operand(spec, rows, cols, True, device) if col else None,
     )
 
 

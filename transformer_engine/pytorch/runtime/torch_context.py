@@ -9,6 +9,8 @@ import torch
 
 from transformer_engine.pytorch.runtime import torch_private
 
+_NO_CONTEXT = contextlib.nullcontext()
+
 
 def is_capturing(device: torch.device) -> bool:
     """Whether a CUDA graph is being captured."""
@@ -28,13 +30,17 @@ def backward_id() -> int:
     return torch_private.current_graph_task_id()
 
 
+def in_selective_checkpoint() -> bool:
+    """Whether either pass of a selective activation checkpoint is running."""
+    return torch_private.len_dispatch_stack() > 0 and any(
+        type(mode).__module__ == "torch.utils.checkpoint"
+        for mode in torch_private.dispatch_mode_stack()
+    )
+
+
 def unseen_by_checkpoints() -> contextlib.AbstractContextManager[Any]:
     """A selective checkpoint refuses operations that only one of its passes runs."""
-    if torch_private.len_dispatch_stack() > 0:
-        modes = torch_private.dispatch_mode_stack()
-        if any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes):
-            return torch_private.disable_current_modes()
-    return contextlib.nullcontext()
+    return torch_private.disable_current_modes() if in_selective_checkpoint() else _NO_CONTEXT
 
 
 def is_transforming() -> bool:

@@ -148,12 +148,11 @@ class DelayedState:
             return Delayed(self._handle, self._handle, first, ticket)
         return self._open_forward(setting, device).at(first)
 
-    def for_gradient(self, product: int, spec: CastSpec) -> Delayed:
-        """The entry of the gradient of a product's output, during backward."""
-        first = GRADIENT_ENTRIES * product
+    def for_gradient(self, spec: CastSpec) -> Delayed:
+        """The first entry of the gradients' scales, during backward."""
         if torch.compiler.is_compiling():
-            return Delayed(self._handle, self._handle, first, _GRADIENT)
-        return self._open_gradient(spec).at(first)
+            return Delayed(self._handle, self._handle, 0, _GRADIENT)
+        return self._open_gradient(spec)
 
     @torch.compiler.disable
     def calibrate(self, product: int, x: Tensor, w: Tensor) -> None:

@@ -29,7 +29,7 @@ def _cast(
     x: Tensor, copies: Quantized, seed: Tensor | None, fusion: Fusion, share: Share | None
 ) -> None:
     index = x.get_device()
-    scratch = scratch_for(x, copies.spec, fusion, torch.empty, x.device)
+    scratch = scratch_for(x, copies.spec, fusion)
     if share is None:
         core.quantize(quantize_call(x, copies, seed, fusion, scratch, index), enter(index))
         return

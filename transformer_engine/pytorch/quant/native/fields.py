@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from transformer_engine.common import fp8_as_mxfp8
-from transformer_engine.common.activations import FUNCTIONS
+from transformer_engine.common.activations import FUNCTIONS, Activation
 from transformer_engine.common.fields import (
     BOTH_PASSES,
     ROWS_PER_PARTIAL_SUM,
@@ -24,6 +25,8 @@ from transformer_engine.pytorch.runtime import torch_private
 
 if TYPE_CHECKING:
     from transformer_engine.common._core import (
+        ActivationFields,
+        Allocate,
         CopyFields,
         FusionFields,
         GemmCall,
@@ -55,6 +58,27 @@ def enter(index: int) -> int:
     return torch_private.cuda_current_raw_stream(index)
 
 
+@functools.cache
+def _allocators(index: int, is_current_gpu: bool) -> tuple[Callable[..., Tensor], Allocate]:
+    def on_any_device(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+        device = "cpu" if index == HOST else index
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    # What PyTorch's compiled code allocates with. It skips the dispatcher, and takes half the time.
+    empty = torch_private.empty_strided_cuda if is_current_gpu else on_any_device
+
+    def allocate(size: int) -> tuple[Tensor, int]:
+        memory = empty((size,), (1,), torch.uint8)
+        return memory, memory.data_ptr()
+
+    return empty, allocate
+
+
+def allocators(index: int) -> tuple[Callable[..., Tensor], Allocate]:
+    """Returns `empty(shape, strides, dtype)` for a device, and the core's `allocate(size)`."""
+    return _allocators(index, index != HOST and index == torch_private.cuda_current_device())
+
+
 def matrix_fields(x: Tensor, index: int) -> TensorFields:
     rows, cols = x.shape
     row_stride, col_stride = x.stride()
@@ -75,6 +99,10 @@ def norm_fields(norm: Norm) -> NormFields:
     return _address(mean), rstd.data_ptr(), vector_fields(gamma), vector_fields(beta), zero_centered
 
 
+def activation_fields(activation: Activation) -> ActivationFields:
+    return FUNCTIONS.index(activation.function), *activation[1:]
+
+
 def _copy_fields(operand: Operand | None) -> CopyFields | None:
     if operand is None:
         return None
@@ -90,14 +118,12 @@ def quantized_fields(first: Operand, index: int, second: Operand | None = None) 
     return tensor_fields(spec, rows, cols, row, col, index)
 
 
-def scratch_for(
-    x: Tensor, spec: CastSpec, fusion: Fusion, empty: Callable[..., Tensor], device: torch.device
-) -> Tensor | None:
+def scratch_for(x: Tensor, spec: CastSpec, fusion: Fusion) -> Tensor | None:
     """What a cast needs for partial column sums and, after them, for a tensor's amax."""
     floats = int(spec.block == 0 and fusion.delayed is None)
     if fusion.sums is not None:
         floats += ceil_div(x.shape[0], ROWS_PER_PARTIAL_SUM) * fusion.sums.shape[0]
-    return empty(floats, dtype=torch.float32, device=device) if floats else None
+    return x.new_empty(floats, dtype=torch.float32) if floats else None
 
 
 def _fusion_fields(fusion: Fusion, scratch: Tensor | None, index: int) -> FusionFields | None:
@@ -106,7 +132,7 @@ def _fusion_fields(fusion: Fusion, scratch: Tensor | None, index: int) -> Fusion
         return None
     return (
         norm and norm_fields(norm),
-        activation and (FUNCTIONS.index(activation.function), *activation[1:]),
+        activation and activation_fields(activation),
         None if gradient is None else matrix_fields(gradient, index),
         vector_fields(sums),
         _address(scratch),

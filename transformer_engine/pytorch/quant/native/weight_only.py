@@ -1,4 +1,4 @@
-"""The core's product of a few 16-bit rows and a quantized weight."""
+"""The core's GEMM of a few 16-bit rows and a quantized weight."""
 
 from __future__ import annotations
 
@@ -10,8 +10,12 @@ from torch import Tensor
 from transformer_engine.common.library import core
 from transformer_engine.common.spec import CastSpec
 from transformer_engine.pytorch.quant.interface import Operand
-from transformer_engine.pytorch.quant.native.fields import enter, matrix_fields, quantized_fields
-from transformer_engine.pytorch.quant.native.gemms import ALIGNMENT, aligned_address
+from transformer_engine.pytorch.quant.native.fields import (
+    allocators,
+    enter,
+    matrix_fields,
+    quantized_fields,
+)
 
 MOST_ROWS = 64  # kNVTEMaxWeightOnlyRows
 
@@ -27,11 +31,7 @@ def multiply(x: Tensor, w: Operand, bias: Tensor | None, out: Tensor) -> None:
     index = x.get_device()
     if x.stride(1) != 1:
         x = x.contiguous()
-    weight = quantized_fields(w, index)
-    workspace, size = 0, core.weight_only_workspace_size(x.shape[0], weight)
-    if size:
-        memory = x.new_empty(size + ALIGNMENT, dtype=torch.uint8)
-        workspace = aligned_address(memory)
-    bias_address = 0 if bias is None else bias.data_ptr()
     rows, results = matrix_fields(x, index), matrix_fields(out, index)
-    core.weight_only_gemm(rows, weight, bias_address, results, workspace, size, enter(index))
+    bias_address = 0 if bias is None else bias.data_ptr()
+    weight, allocate = quantized_fields(w, index), allocators(index)[1]
+    core.weight_only_gemm(rows, weight, bias_address, results, allocate, enter(index))

@@ -1,7 +1,8 @@
-"""Experts that run as one batch give the bits of experts that run one by one."""
+"""The core's linear pass gives the bits of the step-by-step pass, for dense layers and experts."""
 
 import contextlib
 import copy
+import functools
 import random
 
 import pytest
@@ -9,7 +10,6 @@ import torch
 from helpers import (
     RECIPES,
     assert_same,
-    count_scales_as_started,
     each_of_five,
     each_recipe,
     train_step,
@@ -20,8 +20,10 @@ from torch.utils.checkpoint import CheckpointError, checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import transformer_engine.pytorch as te
-from transformer_engine.pytorch.linear import batches, experts, recordings
-from transformer_engine.pytorch.quant import native
+from transformer_engine.common.library import core
+from transformer_engine.common.plan import PRECISIONS
+from transformer_engine.pytorch.linear import core_pass
+from transformer_engine.pytorch.quant.comparison import relative_error
 
 EXPERTS, WIDTH, HEIGHT = 6, 48, 32
 SPLITS = [5, 0, 33, 1, 8, 5]
@@ -29,11 +31,7 @@ MXFP8 = RECIPES["mxfp8"]
 
 
 def make_layer(device, width=WIDTH, height=HEIGHT, **options):
-    layer = te.GroupedLinear(EXPERTS, width, height, device=device, **options)
-    for name, parameter in layer.named_parameters():
-        if name.startswith("bias"):
-            parameter.data.normal_()
-    return layer
+    return with_random_biases(te.GroupedLinear(EXPERTS, width, height, device=device, **options))
 
 
 def step(layer, recipe, splits=SPLITS, seed=0, wrap=lambda forward: forward, **options):
@@ -48,21 +46,113 @@ def step(layer, recipe, splits=SPLITS, seed=0, wrap=lambda forward: forward, **o
 
 @pytest.fixture
 def compare(monkeypatch):
-    """compare(make, steps) runs steps(make()) both ways. Returns the batches that were launched."""
-    count_scales_as_started(monkeypatch)
+    """compare(make, steps) runs steps(make()) both ways. Returns how many passes the core ran."""
 
     def run(make, steps):
         torch.manual_seed(0)
         with monkeypatch.context() as patch:
-            patch.setattr(experts, "has_recordings", lambda device: False)
+            patch.setattr(core_pass, "describe", lambda *arguments: None)
             expected = steps(make())
-        launches, launch = [], batches._launch
-        monkeypatch.setattr(batches, "_launch", lambda *a: launches.append(launch(*a)))
+        calls = []
+        for name in ("linear_fwd", "linear_bwd"):
+            function = getattr(core, name)
+            monkeypatch.setattr(core, name, lambda *a, f=function: calls.append(f) or f(*a))
         torch.manual_seed(0)
         assert_same(steps(make()), expected)
-        return len(launches)
+        return len(calls)
 
     return run
+
+
+def with_random_biases(layer):
+    for name, parameter in layer.named_parameters():
+        if "bias" in name:
+            parameter.data.normal_()
+    return layer
+
+
+def dense_steps(recipe, rows, width):
+    """Delayed scales have no history in the first step, and from the third the host knows that."""
+
+    def steps(layer):
+        like = next(layer.parameters())
+        results = []
+        for _ in range(3):
+            x = torch.randn(rows, width, device=like.device, dtype=like.dtype)
+            results.append(train_step(layer, x, recipe, forward=lambda x: layer(x).square()))
+        return [*results, layer.get_extra_state()]
+
+    return steps
+
+
+@each_recipe
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(("m", "k", "n"), [(50, 100, 37), (128, 64, 32)])
+def test_dense_layers(target, compare, recipe, precision, m, k, n):
+    te.set_matmul_precision(precision)
+    make = functools.partial(te.Linear, k, n, device=target)
+    assert compare(lambda: with_random_biases(make()), dense_steps(recipe, m, k)) == 6
+
+
+@each_recipe
+@pytest.mark.parametrize(("norm", "activation"), [("LayerNorm", "gelu"), ("RMSNorm", "swiglu")])
+def test_fused_norms_and_activations(target, compare, recipe, norm, activation):
+    options = {"normalization": norm, "activation": activation, "params_dtype": torch.bfloat16}
+    make = functools.partial(te.LayerNormMLP, 40, 24, device=target, **options)
+    assert compare(lambda: with_random_biases(make()), dense_steps(recipe, 35, 40)) == 12
+
+
+@pytest.mark.parametrize(("m", "k"), [(0, 32), (4, 0)])
+def test_empty_matrices_run_step_by_step(target, compare, m, k):
+    assert compare(lambda: te.Linear(k, 8, device=target), dense_steps(MXFP8, m, k)) == 0
+
+
+@pytest.mark.parametrize("needs", ["x", "weight", "bias", "nothing"])
+def test_each_gradient_alone(target, compare, needs):
+    def steps(layer):
+        x = torch.randn(40, 64, device=target).requires_grad_(needs == "x")
+        layer.weight.requires_grad_(needs == "weight"), layer.bias.requires_grad_(needs == "bias")
+        with te.autocast(recipe=RECIPES["nvfp4"]):
+            y = layer(x)
+        if y.requires_grad:
+            y.square().sum().backward()
+        return y.detach(), x.grad, layer.weight.grad, layer.bias.grad
+
+    assert compare(lambda: te.Linear(64, 48, device=target), steps) == 1 + (needs != "nothing")
+
+
+def test_inputs_and_gradients_with_other_strides_and_alignments(target):
+    layer, values = te.Linear(64, 64, device=target), torch.randn(64 * 64 + 1, device=target)
+    aligned, misaligned = values[:-1].view(64, 64), values[1:].view(64, 64)
+    for x in (misaligned, aligned.T, torch._neg_view(aligned)):
+        plain = x.resolve_neg().contiguous().clone()
+        assert_same(train_step(layer, x, MXFP8, x), train_step(layer, plain, MXFP8, plain))
+
+
+@pytest.mark.parametrize("accepted", [True, False])
+def test_nearby_row_counts_share_cublaslts_choice_if_it_agrees(emulate, accepted):
+    layer, recipe = te.Linear(32, 32, device="cpu"), RECIPES["current"]
+    inputs = [torch.randn(rows, 32) for rows in (128, 113, 120, 127)]
+    expected = [train_step(layer, x, recipe) for x in inputs]
+    double = emulate(90)
+    double.double_refuse_checks(not accepted)
+    got = [train_step(layer, inputs[0], recipe)]
+    asked = double.double_heuristic_calls()
+    got += [train_step(layer, x, recipe) for x in inputs[1:]]
+    assert (double.double_heuristic_calls() == asked) == accepted
+    torch.testing.assert_close(got, expected)
+
+
+@each_of_five
+def test_row_counts_that_borrow_an_algorithm_give_the_exact_gemms_result(gpu, recipe):
+    layer = te.Linear(1024, 768, bias=False, device=gpu)
+    for rows in range(33, 5000, 419):
+        x, results = torch.randn(rows, 1024, device=gpu), []
+        for precision in ("default", "exact"):
+            te.set_matmul_precision(precision)
+            results.append(train_step(copy.deepcopy(layer), x, recipe, x[:, :768]))
+        # Hopper's FP8 tensor cores keep about 13 bits of a partial sum.
+        assert max(map(relative_error, *results)) < 1e-3
 
 
 def three_steps(recipe, **options):
@@ -79,25 +169,8 @@ def test_changing_routes(target, compare, recipe, sizes):
     def steps(layer):
         return [step(layer, recipe, splits, seed) for seed, splits in enumerate(routes)]
 
-    launched = compare(lambda: make_layer(target, *sizes[:2], params_dtype=sizes[2]), steps)
-    assert launched == 2 * (len(routes) - 1)
-
-
-def test_a_new_count_needs_no_step_of_its_own(monkeypatch, target):
-    layer, splits = make_layer(target), [3, 4, 0, 6, 7, 9]
-    expected = step(copy.deepcopy(layer), MXFP8, splits)
-    recordings.RECORDINGS.forget()
-    step(layer, MXFP8)
-    monkeypatch.setattr(native, "quantize", None)
-    monkeypatch.setattr(native, "gemm", None)
-    assert_same(step(layer, MXFP8, splits), expected)
-
-
-@pytest.mark.parametrize("limit", [3, 6, 9])
-def test_recordings_are_forgotten_at_the_limit(monkeypatch, target, compare, limit):
-    monkeypatch.setattr(recordings, "MAX_REMEMBERED", limit)
-    assert compare(lambda: make_layer(target), three_steps(MXFP8)) > 0
-    assert sum(1 + len(known) for known in recordings.RECORDINGS.by_form.values()) <= limit
+    passes = compare(lambda: make_layer(target, *sizes[:2], params_dtype=sizes[2]), steps)
+    assert passes == 2 * len(routes)
 
 
 @each_of_five
@@ -113,7 +186,7 @@ def test_given_copies_and_main_grads(target, compare, recipe, kind):
     def steps(layer):
         return [step(layer, recipe, seed=n, is_first_microbatch=n % 2 == 0) for n in range(4)]
 
-    assert compare(make, steps) == 5
+    assert compare(make, steps) == 8
 
 
 def _give_main_grads(layer, place):
@@ -143,29 +216,29 @@ def _freeze(layer, prefix):
         parameter.requires_grad_(not name.startswith(prefix))
 
 
-# What is changed in a layer, and how many of three steps' six passes are then launched as a batch.
+# What is changed in a layer, and how many of three steps' six passes the core then runs.
 CHANGES = {
-    "frozen weights": (lambda layer: _freeze(layer, "weight"), 4),
-    "frozen biases": (lambda layer: _freeze(layer, "bias"), 4),
+    "frozen weights": (lambda layer: _freeze(layer, "weight"), 6),
+    "frozen biases": (lambda layer: _freeze(layer, "bias"), 6),
     "a frozen weight": (lambda layer: _freeze(layer, "weight2"), 0),
-    "tied weights": (lambda layer: setattr(layer, "weight2", layer.weight0), 4),
-    "other strides": (_restride_one_weight, 2),
+    "tied weights": (lambda layer: setattr(layer, "weight2", layer.weight0), 6),
+    "other strides": (_restride_one_weight, 6),
     "kept inputs": (lambda layer: setattr(layer, "save_original_input", True), 0),
-    "one main_grad for all": (lambda layer: _give_main_grads(layer, lambda index: 0), 2),
-    "the same, overwritten": (_overwrite_one_shared_main_grad, 2),
-    "odd main_grads": (lambda layer: _give_main_grads(layer, lambda i: i * (32 * 48 + 1)), 2),
-    "an overwritten main_grad": (_overwrite_one_main_grad, 2),
+    "one main_grad for all": (lambda layer: _give_main_grads(layer, lambda index: 0), 6),
+    "the same, overwritten": (_overwrite_one_shared_main_grad, 6),
+    "odd main_grads": (lambda layer: _give_main_grads(layer, lambda i: i * (32 * 48 + 1)), 6),
+    "an overwritten main_grad": (_overwrite_one_main_grad, 6),
 }
 
 
-@pytest.mark.parametrize("change, batched", CHANGES.values(), ids=CHANGES)
-def test_experts_that_differ_are_not_mistaken(target, compare, change, batched):
+@pytest.mark.parametrize("change, passes", CHANGES.values(), ids=CHANGES)
+def test_experts_that_differ_are_not_mistaken(target, compare, change, passes):
     def make():
         layer = make_layer(target)
         change(layer)
         return layer
 
-    assert compare(make, three_steps(MXFP8)) == batched
+    assert compare(make, three_steps(MXFP8)) == passes
 
 
 @pytest.mark.parametrize("grad", [False, True])
@@ -182,7 +255,7 @@ def test_inputs_with_other_strides_and_no_gradient(target, compare, grad):
             results.append([y.detach(), *(parameter.grad for parameter in layer.parameters())])
         return results
 
-    assert compare(lambda: make_layer(target), steps) == (10 if grad else 3)
+    assert compare(lambda: make_layer(target), steps) == (12 if grad else 6)
 
 
 HOOKS = {
@@ -201,7 +274,9 @@ def test_saved_tensor_hooks(target, pack, wrap):
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, lambda: FlopCounterMode(display=False)])
-def test_a_checkpoint_whose_passes_run_in_different_ways(target, mode):
+@pytest.mark.parametrize("cached", [None, True])
+@pytest.mark.parametrize("name", ["mxfp8", "nvfp4", "block"])
+def test_a_checkpoint_whose_passes_run_in_different_ways(target, mode, cached, name):
     def wrap(forward):
         def run(x):
             with mode():
@@ -210,8 +285,24 @@ def test_a_checkpoint_whose_passes_run_in_different_ways(target, mode):
         return run
 
     layer = make_layer(target)
-    got = step(layer, MXFP8, wrap=wrap)
-    assert_same(got, step(layer, MXFP8))
+    got = step(layer, RECIPES[name], wrap=wrap, is_first_microbatch=cached)
+    assert_same(got, step(layer, RECIPES[name]))
+
+
+@each_of_five
+@pytest.mark.parametrize("traced", ["forward", "backward"])
+def test_either_pass_reads_what_the_other_saved(target, recipe, traced):
+    def run(layer, x, traced):
+        modes = {"forward": contextlib.nullcontext(), "backward": contextlib.nullcontext()}
+        modes[traced] = FlopCounterMode(display=False)
+        with modes["forward"], te.autocast(recipe=recipe):
+            loss = layer(x).square().sum()
+        with modes["backward"]:
+            loss.backward()
+        return [parameter.grad for parameter in layer.parameters()]
+
+    layer, x = te.LayerNormMLP(40, 24, device=target), torch.randn(35, 40, device=target)
+    assert_same(run(copy.deepcopy(layer), x, traced), run(layer, x, "neither"))
 
 
 @each_of_five
@@ -252,8 +343,8 @@ def test_large_experts_on_a_stream_of_the_callers(gpu, fresh_choices, compare, r
     """These kernels overlap, and outlast the host's work."""
     splits = [3001, 0, 4096, 517, 2222, 9000]
     with torch.cuda.stream(torch.cuda.Stream()):
-        launched = compare(
+        passes = compare(
             lambda: make_layer(gpu, 2048, 1024, params_dtype=torch.bfloat16),
             three_steps(recipe, splits=splits),
         )
-    assert launched == 4
+    assert passes == 6
