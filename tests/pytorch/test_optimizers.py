@@ -8,6 +8,7 @@ from helpers import assert_same
 
 from transformer_engine.pytorch import optimizers
 from transformer_engine.pytorch.optimizers import FusedAdam, FusedSGD, fused_adam
+from transformer_engine.pytorch.runtime import torch_private
 
 SETTINGS = {"lr": 2**-7, "betas": (0.8, 0.95), "weight_decay": 0.1}
 SHAPES = [(33, 7), (5,), (), (0, 3), (40, 1)]
@@ -81,10 +82,10 @@ def test_strides_and_batches_change_nothing(device, monkeypatch):
         param.grad = torch.randn(16, 32, device=device)[:, ::2]
         twin.grad = param.grad.contiguous()
     FusedAdam(twins).step()
-    sizes, kernel = [], torch._fused_adamw_
+    sizes, kernel = [], torch_private.fused_adamw
     monkeypatch.setattr(fused_adam, "_BATCH_ELEMENTS", 600)
     monkeypatch.setattr(
-        torch, "_fused_adamw_", lambda *a, **k: (sizes.append(len(a[1])), kernel(*a, **k))
+        torch_private, "fused_adamw", lambda *a, **k: (sizes.append(len(a[1])), kernel(*a, **k))
     )
     FusedAdam(params).step()
     assert_same(params, twins)

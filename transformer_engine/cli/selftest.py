@@ -53,7 +53,7 @@ def _check(plan: LinearPlan, device: torch.device) -> tuple[bool, str]:
                 worst = max(worst, finding.error)
     except (RuntimeError, ValueError) as error:
         return False, str(error)
-    return True, f"{route.backend.NAME}, {route.path}: casts exact, products within {worst:.1e}"
+    return True, f"{route.backend.NAME}, {route.path}: casts exact, GEMMs within {worst:.1e}"
 
 
 def _judge(name: str, what: str, cases: Mapping[Any, Iterator[Finding]]) -> tuple[bool, str]:
@@ -87,7 +87,7 @@ def _weight_only_outcomes(device: torch.device) -> Iterator[tuple[bool, str]]:
             if has_weight_only_kernel(device, spec, dtype)
         }
         if cases:
-            yield _judge(spec.format, "products", cases)
+            yield _judge(spec.format, "GEMMs", cases)
 
 
 def _attention_outcomes(device: torch.device) -> Iterator[tuple[bool, str]]:
@@ -131,7 +131,7 @@ def _rotary_outcomes(device: torch.device) -> Iterator[tuple[bool, str]]:
 
 
 def _compare_selection(device: torch.device, width: int) -> Iterator[Finding]:
-    """The blocks' scores are far apart, so rounding cannot change their order."""
+    """Checks top-k block selection, on scores so far apart that rounding cannot reorder them."""
     ranks = torch.randperm(16, generator=torch.Generator().manual_seed(0))
     k = ranks.repeat_interleave(BLOCK)[None, :-5, None, None].expand(1, -1, 2, width).bfloat16()
     got, expected = (
@@ -150,7 +150,7 @@ def _selection_outcomes(device: torch.device) -> Iterator[tuple[bool, str]]:
 
 def run(options: argparse.Namespace) -> int:
     cases = recipes() | {"MXFP8 hybrid": MXFP8BlockScaling(fp8_format=Format.HYBRID)}
-    del cases["FP8 delayed"]  # its casts and products are those of current scaling
+    del cases["FP8 delayed"]  # its casts and GEMMs are those of current scaling
     outcomes = []
     for device in all_devices() if options.device is None else [options.device]:
         print(f"{device}: {name_of(device)}")

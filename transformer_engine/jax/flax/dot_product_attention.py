@@ -17,7 +17,7 @@ from transformer_engine.jax.flax.fields import CheckedModule, Rate
 from transformer_engine.jax.flax.parameters import drop, parameter
 from transformer_engine.jax.sharding import HEAD_AXES
 
-# How many of query, key and value the first of them that is stacked holds.
+# By qkv_layout: how many of query, key and value are stacked in one array.
 _LAYOUTS = {
     "bs3hd": 3,
     "t3hd": 3,

@@ -59,7 +59,7 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
 
 class CheckedModule(nn.Module):
     def __post_init__(self) -> None:
-        # The fields that a user's subclass adds are its own matter.
+        # The fields that a user's subclass adds are not checked.
         ours = next(c for c in type(self).__mro__ if c.__module__.startswith("transformer_engine."))
         for field in dataclasses.fields(ours):
             kind, optional, _ = str(field.type).partition(" | None")

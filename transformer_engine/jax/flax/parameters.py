@@ -61,7 +61,7 @@ def project(
     prefix: str = "",
     parts: int = 1,
 ) -> Array:
-    """x times a kernel of the module's, summed over `axes`, plus a bias if the module uses one.
+    """Multiplies x by one of the module's kernels over `axes`, and adds its bias if it has one.
 
     The kernel is drawn as `parts` matrices, so that an initializer sees the true fan-in and out.
     """

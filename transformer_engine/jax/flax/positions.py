@@ -17,7 +17,7 @@ from transformer_engine.jax.sharding import LogicalAxes
 
 
 def rotate(x: Array, first: Array | int, windows: tuple[int, int], group_method: str) -> Array:
-    """Turns the feature pairs of x [b, s, h, d] by their position, which counts from `first`.
+    """Rotates the feature pairs of x [b, s, h, d] by their position, which counts from `first`.
 
     The pairs' periods rise geometrically between the windows. Pairs are neighbours if
     "consecutive", and i and i + d / 2 if "alternate".
@@ -51,7 +51,7 @@ class RelativePositionBiases(CheckedModule):
 
     @nn.nowrap
     def _buckets(self, behind: Any, bidirectional: bool) -> Any:
-        """Of keys that lie this far behind their query."""
+        """Returns the buckets of keys that lie `behind` positions before their query."""
         count = check_count("num_buckets", self.num_buckets, 4) // (2 if bidirectional else 1)
         exact = count // 2
         farthest = check_count("max_distance", self.max_distance, exact + 1)
@@ -62,7 +62,7 @@ class RelativePositionBiases(CheckedModule):
 
     @nn.compact
     def __call__(self, q_seqlen: int, k_seqlen: int, bidirectional: bool = True) -> Array:
-        """[1, heads, q_seqlen, k_seqlen]."""
+        """Returns the biases, as [1, heads, q_seqlen, k_seqlen]."""
         shape = self.num_attention_heads, self.num_buckets
         table = parameter(self, "rel_embedding", self.embedding_init, shape, self.embedding_axes)
         buckets = self._buckets(np.arange(-k_seqlen, q_seqlen), bidirectional)

@@ -49,7 +49,7 @@ def _settings(quantizer: Quantizer | None) -> object:
 
 
 def _agree(length: int, form: object, device: torch.device, group: Any) -> list[int]:
-    """Each rank's length. `form` is what must be the same on all of them."""
+    """Returns each rank's length. Raises on all ranks if their `form` differs."""
     numbers = collectives.exchange([length, _digest(form)], device, group)
     if any(digest != numbers[0][1] for _, digest in numbers):
         raise ValueError(
@@ -103,8 +103,8 @@ def _gather_plain(inp: Tensor, quantizer: Quantizer | None, group: Any) -> Handl
     usage = quantizer.rowwise_usage, quantizer.columnwise_usage
     # Each rank would round the whole differently, so stochastic shards that cut a block raise.
     if collectives.why_not(quantizer.spec, counts, usage[1]) and not quantizer.spec.stochastic:
-        wide, groups = collectives.gather_rows(inp, group, lengths), quantizer._amax_groups()
-        return wide.then(lambda whole: quantizer._cast(whole, inp.dtype, groups))
+        gathered, groups = collectives.gather_rows(inp, group, lengths), quantizer._amax_groups()
+        return gathered.then(lambda whole: quantizer._cast(whole, inp.dtype, groups))
     copies = quantizer._copies(inp, *usage, _with_amax_groups(group, quantizer))
     pending = collectives.gather(copies, group, counts)
     return pending.then(lambda whole: quantizer._wrap(whole, shape, inp.dtype))
@@ -158,20 +158,20 @@ def reduce_scatter_along_first_dim(
     group = collectives.check_group("tp_group", tp_group)
     _check(inp, quantizer)
     if isinstance(inp, QuantizedTensorStorage):
-        dtype, wide = inp._dtype, inp.dequantize(dtype=torch.float32)
+        dtype, x = inp._dtype, inp.dequantize(dtype=torch.float32)
     else:
         dtype = inp.dtype
-        wide = inp.float() if inp.is_floating_point() and dtype.itemsize < 4 else inp
+        x = inp.float() if inp.is_floating_point() and dtype.itemsize < 4 else inp
     sizes = None if split_sizes is None else list(split_sizes)
-    _agree(len(wide), (list(wide.shape), dtype, _settings(quantizer), sizes), wide.device, group)
+    _agree(len(x), (list(x.shape), dtype, _settings(quantizer), sizes), x.device, group)
     ranks = dist.get_world_size(group)
-    parts = [len(wide) // ranks] * ranks if sizes is None else sizes
-    if len(parts) != ranks or sum(parts) != len(wide) or min(parts) < 0:
+    parts = [len(x) // ranks] * ranks if sizes is None else sizes
+    if len(parts) != ranks or sum(parts) != len(x) or min(parts) < 0:
         raise ValueError(
-            f"the first dimension of inp, {len(wide)}, cannot be cut into {parts} for {ranks} "
+            f"the first dimension of inp, {len(x)}, cannot be cut into {parts} for {ranks} "
             "rank(s); give split_sizes that add up to it"
         )
-    pending = collectives.reduce_scatter_rows(wide, group, parts).then(lambda part: part.to(dtype))
+    pending = collectives.reduce_scatter_rows(x, group, parts).then(lambda part: part.to(dtype))
     if quantizer is None:
         return _result(pending, async_op)
     groups = _with_amax_groups(group, quantizer)

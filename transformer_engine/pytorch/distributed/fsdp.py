@@ -91,7 +91,7 @@ def _is_weight(layer: Module, name: str) -> bool:
 
 
 def _why_not(parameter: Any, group: Any, layer: DenseModule, plan: LinearPlan) -> str | None:
-    """The answer is the same on all ranks."""
+    """Returns why the weight cannot be gathered quantized, or None. All ranks answer alike."""
     weight, info = parameter.sharded_param, parameter._module_info
     ranks = parameter.mesh_info.shard_mesh_size
     if not all(map(_is_weight, info.shared_modules, info.shared_param_names)):

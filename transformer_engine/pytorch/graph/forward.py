@@ -1,4 +1,4 @@
-"""What takes the place of a graphed module's forward: a replay if the call fits, else eager."""
+"""A graphed module's forward: it replays the graph if the call matches, and else runs eagerly."""
 
 from __future__ import annotations
 
@@ -23,10 +23,8 @@ _FLAG = "is_first_microbatch"
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 
 
-def _flatten(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
-    return torch_private.pytree.tree_flatten(
-        (tuple(args), {name: kwargs[name] for name in sorted(kwargs)})
-    )
+def _flatten(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return torch_private.pytree.tree_flatten((tuple(args), dict(sorted(kwargs.items()))))
 
 
 def _form(leaf: Any) -> tuple[Any, ...]:
@@ -36,7 +34,7 @@ def _form(leaf: Any) -> tuple[Any, ...]:
 
 
 def _setting() -> tuple[Any, ...]:
-    """All that an autocast changes in a graph."""
+    """Returns the autocast settings that a captured graph depends on."""
     setting = STATE.scope.setting
     delayed = (setting.scale_update, setting.group)
     return STATE.plan(), setting.attention, None if setting.scale_update is None else delayed
@@ -48,7 +46,7 @@ def _torch_autocast(device: torch.device) -> torch.dtype | None:
 
 
 def _inside_checkpoint() -> bool:
-    """In either pass of either kind. Both passes must run the same way."""
+    """Whether a checkpoint's forward or recomputation is running. Both must run the same way."""
     return (
         torch_context.in_function_forward()
         or torch_context.backward_id() != -1

@@ -1,4 +1,4 @@
-"""Finds, in a trial run, what a graph would get wrong without a word."""
+"""Detects, in a trial run, what a CUDA graph would silently get wrong."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def refuse_redrawing(device: torch.device) -> Any:
     """
     expected = rng_state(device)
 
-    class RefuseRedrawing(torch_private.TorchDispatchMode):  # type: ignore[misc,name-defined]
+    class RefuseRedrawing(torch_private.TorchDispatchMode):  # type: ignore[misc]
         def __torch_dispatch__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:

@@ -83,7 +83,7 @@ class ModuleTensors:
 
 
 def _restore_scales(state: DelayedState, encoded: Tensor) -> None:
-    """Into the history that the graph points at, which may have another length than before."""
+    """Restores delayed scales in place, for the graph. The history's length may have changed."""
     stored = extra_state.decode(encoded, state.products)
     if stored is not None and state.forward is not None:
         form = (state.forward.past.shape[1], state.forward.past.device)

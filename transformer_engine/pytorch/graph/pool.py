@@ -13,7 +13,7 @@ import torch
 
 
 class Recorder:
-    """All the calls that need a GPU."""
+    """Wraps every CUDA call of graph capture, so that tests can replace them."""
 
     def __init__(self, device: torch.device, handle: Any) -> None:
         self._device, self._handle = device, handle or torch.cuda.graph_pool_handle()

@@ -84,7 +84,7 @@ class _Paths:
 def skipped_layers(
     layers: dict[Module, list[str]], skip: Skip | Iterable[Skip] | None
 ) -> set[Module]:
-    """Those that `skip` names, of these layers with all their names."""
+    """Returns the layers that `skip` selects, given every name of each layer."""
     rules = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     places = [(name, layer) for layer, names in layers.items() for name in names]
     paths, skipped = _Paths(places), set()

@@ -25,7 +25,7 @@ def _with_nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _methods(owner: type) -> Iterator[CodeType]:
-    """Those that may run in a forward pass. Initialisers touch every weight, and are left out."""
+    """Yields the methods that forward may run. It skips initialisers, which touch all weights."""
     for base in owner.__mro__:
         for name, member in vars(base).items():
             if inspect.isfunction(member) and not {"init", "reset"} & set(name.split("_")):
@@ -56,6 +56,6 @@ def _usage_in(owner: type, child: str) -> Usage:
 
 
 def usage(parent: object, child: str) -> Usage:
-    """Neither is set for a child that is reached some other way, as in a container."""
+    """Returns how `parent` uses its child. No flag is set if it is reached as in a container."""
     owner: type = type(parent)
     return _usage_in(owner, child)

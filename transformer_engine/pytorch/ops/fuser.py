@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.modules.module import _has_any_global_hook
 
 from transformer_engine.pytorch.ops.activation import ActivationOperation
 from transformer_engine.pytorch.ops.linear import BasicLinear, Bias
 from transformer_engine.pytorch.ops.norm import LayerNorm, RMSNorm
+from transformer_engine.pytorch.runtime import torch_private
 
 
 class Run(NamedTuple):
@@ -30,7 +30,7 @@ def _fusible(modules: Sequence[Module], index: int, kind: type[Module]) -> Any:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or _has_any_global_hook()
+        or torch_private.has_any_global_hook()
     )
     is_changed = type(module).forward is not kind.forward or "forward" in module.__dict__
     return None if is_watched or is_changed else module

@@ -42,7 +42,7 @@ def _batches(params: list[Tensor]) -> Iterator[list[Tensor]]:
 
 
 def _refuse_options(group: dict[str, Any]) -> None:
-    """Those of PyTorch's Adam, which a group or a loaded state may bring."""
+    """Refuses the options of PyTorch's Adam that we lack, in a group or a loaded state."""
     refuse(
         "FusedAdam", **{name: (group.get(name, False), False) for name in ("amsgrad", "maximize")}
     )
@@ -223,7 +223,7 @@ class FusedAdam(torch.optim.Optimizer):
             masters.join_remainder(param, tensor) if tensor.dtype == torch.int16 else tensor
             for param, tensor in zip(params, stored, strict=True)
         ]
-        return masters.widen(joined)
+        return masters.as_fp32(joined)
 
     def _write(self, params: list[Tensor], name: str, values: list[Tensor]) -> None:
         """Stores FP32 values. Those of a master go to its parameter too."""
@@ -289,7 +289,7 @@ class FusedAdam(torch.optim.Optimizer):
         kernel = torch_private.fused_adamw if self.adam_w_mode else torch_private.fused_adam
         kernel(
             values[_MASTER],
-            masters.widen([self._gradient(param) for param in params]),
+            masters.as_fp32([self._gradient(param) for param in params]),
             values["exp_avg"],
             values["exp_avg_sq"],
             [],

@@ -65,16 +65,16 @@ def write(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         torch._foreach_copy_(into, out_of)
 
 
-def widen(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Each tensor itself if it is contiguous FP32, else a copy that is."""
-    wide = [
+def as_fp32(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Returns contiguous FP32 tensors, copying only the tensors that are not so already."""
+    copies = [
         tensor
         if tensor.dtype == torch.float32 and tensor.is_contiguous()
         else torch.empty_like(tensor, dtype=torch.float32, memory_format=torch.contiguous_format)
         for tensor in tensors
     ]
-    write(wide, tensors)
-    return wide
+    write(copies, tensors)
+    return copies
 
 
 def round_stochastically(values: Tensor, target: Tensor, count: int | Tensor) -> None:
@@ -95,7 +95,7 @@ def join_remainder(param: Tensor, remainder: Tensor) -> Tensor:
 
 
 def split_remainder(values: Tensor, param: Tensor, remainder: Tensor) -> None:
-    """The inverse. The parameter is rounded to nearest, and ties go away from zero."""
+    """Inverts `join_remainder`. The parameter is rounded to nearest, with ties away from zero."""
     # A GPU's NaN has all its low bits set, and would round to zero.
     bits = values.masked_fill(values.isnan(), math.nan).view(torch.int32)
     remainder.copy_(bits)

@@ -16,21 +16,9 @@ from torch import Tensor
 
 from transformer_engine.common.spec import CastSpec
 from transformer_engine.pytorch.parallel import shards
-from transformer_engine.pytorch.parallel.shards import why_not
+from transformer_engine.pytorch.parallel.shards import why_not as why_not
 from transformer_engine.pytorch.quant.casts import quantize_part, raise_to
 from transformer_engine.pytorch.quant.interface import NO_FUSION, Fusion, Quantized
-
-__all__ = [
-    "Pending",
-    "check_group",
-    "eager",
-    "exchange",
-    "gather",
-    "gather_rows",
-    "quantize_shard",
-    "reduce_scatter_rows",
-    "why_not",
-]
 
 T = TypeVar("T")
 U = TypeVar("U")

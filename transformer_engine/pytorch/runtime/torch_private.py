@@ -27,11 +27,12 @@ _PATHS = {
     "is_key_in_tls": "torch._C:_is_key_in_tls",
     "remove_obj_from_tls": "torch._C:_remove_obj_from_tls",
     "stash_obj_in_tls": "torch._C:_stash_obj_in_tls",
-    # Modes and transforms
+    # Modes, hooks and transforms
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "are_functorch_transforms_active": "torch._C:_are_functorch_transforms_active",
     "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "dispatch_mode_stack": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
+    "has_any_global_hook": "torch.nn.modules.module:_has_any_global_hook",
     "is_any_autocast_enabled": "torch._C:_is_any_autocast_enabled",
     "is_jit_tracing": "torch._C:_is_tracing",
     "len_dispatch_stack": "torch._C:_len_torch_dispatch_stack",

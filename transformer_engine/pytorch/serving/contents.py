@@ -26,7 +26,7 @@ from transformer_engine.pytorch.tensor import QuantizedTensor
 def _row_copy(
     weight: Tensor, spec: CastSpec, dtype: torch.dtype, amax: float | None
 ) -> quant.Operand:
-    """What the forward pass multiplies."""
+    """Returns the rowwise copy of a weight, as the forward pass quantizes it."""
     if isinstance(weight, QuantizedTensor):
         row = weight.copies().row
         if row is not None and (row.amax is None or float(row.amax) == amax):
@@ -42,13 +42,13 @@ def _row_copy(
 
 
 def _plain_tensor(slot: Slot, dtype: torch.dtype | None) -> Tensor:
-    """A CPU copy. `dtype` applies to parameters. Buffers may be infinite, as masks are."""
+    """Returns a CPU copy. `dtype` applies to parameters. Buffers may be infinite, as masks are."""
     is_parameter, values = isinstance(slot.tensor, Parameter), plain_values(slot.tensor)
     is_cast = dtype is not None and is_parameter and values.is_floating_point()
     stored = values.to("cpu", dtype if is_cast else values.dtype, copy=True).contiguous()
     if values.is_floating_point():
-        wide = values.float() if values.element_size() == 1 else values
-        if wide.isnan().any() or (is_parameter and wide.isinf().any()):
+        checked = values.float() if values.element_size() == 1 else values
+        if checked.isnan().any() or (is_parameter and checked.isinf().any()):
             raise ValueError(f"{slot.key} holds NaN or infinity")
         check_range(slot.key, values, stored)
     return stored
@@ -113,7 +113,7 @@ class Contents:
         return [[self._products[key].name for key in link.held] for link in links]
 
     def ignored(self) -> list[str]:
-        """vLLM looks layers up by the checkpoint's names, and transformers by the model's."""
+        """Lists unquantized layers by their checkpoint names (vLLM) and model names (HF)."""
         matrices = {
             key
             for key, slot in self._slots.items()

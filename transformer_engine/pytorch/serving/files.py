@@ -85,7 +85,7 @@ def _save(entry: Entry, file: Path) -> int:
 
 
 def write_tensors(folder: Path, entries: Iterable[Entry], max_shard_bytes: int) -> None:
-    """Holds one shard in memory at a time. An entry above the limit gets a shard to itself."""
+    """Writes shards, holding one in memory at a time. An oversized entry gets its own shard."""
     shards: list[tuple[list[str], int]] = []  # the keys and the checksum of each
     shard, size, total = Entry({}, {}), 0, 0
 
@@ -184,7 +184,7 @@ class Reader:
         self.unread = set(self._files)
 
     def _check_only_one(self) -> None:
-        """Copying one export over another can leave the files of both."""
+        """Refuses a folder with the files of two exports, as after copying one over the other."""
         index = self.folder / INDEX
         if index.exists() and _header_in(read_json(index).get("metadata"), index).checksums:
             raise ValueError(
@@ -250,7 +250,7 @@ class Reader:
         return torch.empty(self._file_of(key).get_slice(key).get_shape(), device="meta")
 
     def read(self, key: str) -> Tensor:
-        """It may be mapped from the file, so whoever keeps it makes a copy."""
+        """Returns a tensor that may be mapped from the file. Copy it to keep it."""
         tensor: Tensor = self._file_of(key).get_tensor(key)
         self.unread.discard(key)
         if key in self._unchecked:

@@ -28,7 +28,7 @@ def is_pretrained(model: Module) -> bool:
 
 
 def check_merged(model: Module) -> None:
-    """A server would find neither the names of peft's wrappers nor a place for its adapters."""
+    """Refuses a peft model: a server knows neither its wrappers' names nor its adapters."""
     for name, module in model.named_modules():
         if any(base.__module__.startswith("peft.") for base in type(module).__mro__):
             raise ValueError(
@@ -81,7 +81,7 @@ def _replace_everywhere(config: dict[str, Any], key: str, value: object) -> None
 
 
 def config_of(model: Any, dtype: torch.dtype, packed: list[Module]) -> dict[str, Any]:
-    """Its config.json, which is empty for any other model."""
+    """Returns the model's config.json, which is empty unless it is a Hugging Face model."""
     if not is_pretrained(model):
         return {}
     config: dict[str, Any] = json.loads(model.config.to_json_string())

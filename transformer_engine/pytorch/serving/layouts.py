@@ -23,7 +23,7 @@ class Format(NamedTuple):
     per_byte: int  # elements
 
     def shapes(self, name: str, rows: int, cols: int) -> tuple[list[int], list[int]]:
-        """Of the codes and the scales of the weight `name`."""
+        """Returns the shapes of the codes and of the scales of the weight `name`."""
         block = self.spec.block
         if cols % block:
             raise ValueError(
@@ -52,7 +52,7 @@ class Layout(NamedTuple):
     divides: bool  # a global scale is [2688 / amax] if so, and else the scalar amax / 2688
 
     def keys(self, weight: str, format: str) -> Keys:
-        """Those that stand for the key of a high-precision weight."""
+        """Returns the checkpoint keys that replace the key of a high-precision weight."""
         codes, scales, weight_global, input_global = self.nvfp4_suffixes
         before, _, after = weight.rpartition("weight")
         return Keys(
@@ -63,7 +63,7 @@ class Layout(NamedTuple):
         )
 
     def global_scale(self, amax: float) -> Tensor:
-        """As in the cast, a tensor of zeros has the scale 1."""
+        """Returns NVFP4's global scale. As in the cast, a tensor of zeros has the scale 1."""
         value = torch.tensor(amax or NVFP4_RANGE, dtype=torch.float32, device="cpu")
         full = torch.full_like(value, NVFP4_RANGE)
         if self.divides:

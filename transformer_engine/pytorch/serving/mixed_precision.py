@@ -42,7 +42,7 @@ def _gathered_dtypes() -> dict[_Mark, set[torch.dtype]]:
     policies: dict[Module, torch.dtype | None] = {}
     # A layer follows the innermost `fully_shard` around it.
     for root in sorted(roots, key=lambda root: -len(list(root.modules()))):
-        dtype = root._get_fsdp_state()._mp_policy.param_dtype  # type: ignore[operator]
+        dtype = root._get_fsdp_state()._mp_policy.param_dtype
         policies |= dict.fromkeys(root.modules(), dtype)
 
     found: dict[_Mark, set[torch.dtype]] = {}

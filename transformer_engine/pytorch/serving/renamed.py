@@ -19,7 +19,7 @@ from transformer_engine.pytorch.serving.names import Link
 
 
 def _quantized_weights(reader: Reader, layout: Layout) -> dict[str, Keys]:
-    """By the key that each would have in high precision. A weight may lack some of its tensors."""
+    """Finds the quantized weights, by their high-precision keys. Some tensors may be missing."""
     weights = {}
     for key in reader:
         for suffix in filter(None, layout.nvfp4_suffixes[:3]):
