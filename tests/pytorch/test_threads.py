@@ -41,6 +41,22 @@ def test_each_thread_has_its_own_autocast(device, elsewhere, compiled):
     elsewhere(theirs.__exit__)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_forced_attention_backend_holds_for_its_thread_and_its_checkpoints(elsewhere, reentrant):
+    q, ran = torch.randn(1, 32, 2, 16, requires_grad=True), []
+
+    def attend(q):
+        y = te.attention.attention(q, q, q)[0].sin()
+        ran.append(te.attention.last_attention_backend().name)
+        return y.sin()
+
+    with te.attention.attention_backend("reference"):
+        elsewhere(attend, q)
+        y = te.checkpoint(attend, q, use_reentrant=reentrant)
+    elsewhere(y.sum().backward)
+    assert ran[0] != "reference" and ran[1:] == ["reference"] * 2
+
+
 def test_sharing_an_autocast_with_backward_neither_frees_nor_keeps_it():
     with te.autocast():
         scope = STATE.scope
