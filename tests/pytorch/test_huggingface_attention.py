@@ -193,7 +193,7 @@ def test_a_padded_batch_takes_a_fused_kernel_through_block_lists(device, problem
     assert [p.extras for p in problems] == [("blocks",)]
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "persimmon"])
 def test_a_compiled_model_keeps_its_kernel_and_never_mixes_documents(kind, problems):
     (eager, ours), tokens = pair(kind), torch.randint(3, 100, (1, 24))
     torch.compiler.reset()
@@ -201,7 +201,8 @@ def test_a_compiled_model_keeps_its_kernel_and_never_mixes_documents(kind, probl
     with torch.no_grad():
         got = compiled(tokens, position_ids=positions_of(24)).logits
         assert_close(got, eager(tokens).logits, **CLOSE)
-        if not any(p.extras for p in problems):  # a window or earlier transformers make a mask
+        # A window or earlier transformers make a mask. Persimmon gives attention no position_ids.
+        if kind == "persimmon" or not any(p.extras for p in problems):
             with pytest.raises(RuntimeError, match="position_ids start again"):
                 compiled(tokens, position_ids=positions_of(9, 15))
         else:

@@ -12,12 +12,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from transformer_engine.pytorch.attention.huggingface.models import RUNNING_PASS
 from transformer_engine.pytorch.attention.interface import FEW_QUERIES, UNBOUNDED
 from transformer_engine.pytorch.attention.readings import can_read, read_once
 from transformer_engine.pytorch.attention.sparse.mask_lists import mask_options
 from transformer_engine.pytorch.runtime import torch_private
 
 _HIDING_BIAS = -6e4  # FP16 can hold it; an additive mask hides with this or less
+_NO_MASK = (
+    "position_ids start again within a row, but attention has no mask that keeps the documents "
+    "apart; in compiled or captured code, pass use_cache=False or cu_seq_lens_q"
+)
 
 
 class Request(NamedTuple):
@@ -213,6 +218,9 @@ def layout_of(
         documents = documents._replace(cu_seqlens_kv=documents.cu_seqlens_q)
     is_marked = not has_offsets and _marks_documents(request, position_ids)
     positions = position_ids if is_marked else None
+    is_untold = position_ids is None and not has_offsets and request.causal
+    if is_untold and (starts := RUNNING_PASS.unmasked_starts) is not None:
+        torch_private.assert_async(~starts.any(), _NO_MASK)
     if mask is None and request.keys != request.queries:
         positions = None  # the tokens continue a cache
     if mask is None and has_offsets:
@@ -226,11 +234,7 @@ def layout_of(
             return read_once(
                 module, positions, (), request, lambda: _read_positions(request, positions)
             )
-        message = (
-            "position_ids start again within a row, but attention has no mask that keeps the "
-            "documents apart; in compiled or captured code, pass use_cache=False or cu_seq_lens_q"
-        )
-        torch_private.assert_async(~restarts(positions, None).any(), message)
+        torch_private.assert_async(~restarts(positions, None).any(), _NO_MASK)
         return Layout(_band(request), request.keys)
 
     layout = None

@@ -16,9 +16,14 @@ _ADDITIVE = 0  # as eager attention's: it may add one to scores, and takes None 
 _BOOLEAN = 1  # it may build a mask of its own from ours, and lose causality if it gets None
 _OPTIONAL = 2  # it leaves masks to the attention function, and its modules' `is_causal` is right
 
-# In compiled or captured code: where documents start in the running pass, if no mask says so. It
-# is for the attention of models that do not hand position_ids down.
-UNMASKED_STARTS: list[Tensor] = []
+
+class _RunningPass:
+    # In compiled or captured code: where documents start, if no mask says so. It is for the
+    # attention of models that do not hand position_ids down.
+    unmasked_starts: Tensor | None = None
+
+
+RUNNING_PASS = _RunningPass()
 
 
 def _is_table_of_attention_classes(value: object) -> bool:
@@ -87,8 +92,10 @@ def _keeping_documents_apart(
     masks: Any, numbers: Tensor, arguments: dict[str, Any]
 ) -> dict[str, Any]:
     """Returns the arguments of a mask, from each token's document number. Padding has 0."""
-    spare_keys = max(arguments["kv_length"] - numbers.shape[1], 0)
-    documents = torch.nn.functional.pad(numbers, (0, spare_keys)).cummax(1).values
+    for_all_keys = masks.prepare_padding_mask(
+        numbers, arguments["kv_length"], arguments["kv_offset"]
+    )
+    documents = for_all_keys.cummax(1).values
     same_document = masks.packed_sequence_mask_function(documents)
     return {
         "attention_mask": numbers > 0,

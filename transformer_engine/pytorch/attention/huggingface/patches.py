@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from transformer_engine.pytorch.attention.huggingface.layouts import restarts
 from transformer_engine.pytorch.attention.huggingface.models import (
-    UNMASKED_STARTS,
+    RUNNING_PASS,
     calls_registered_attention,
 )
 from transformer_engine.pytorch.attention.readings import can_read
@@ -42,17 +42,19 @@ def _let_models_keep_their_attention(model_base: Any) -> None:
 def _document_starts(arguments: dict[str, Any], mask: Tensor | None) -> Tensor | None:
     """Returns [b, s] booleans that mark where position_ids start again, or None if they cannot."""
     cache, positions = arguments["cache"], arguments.get("position_ids")
-    if not isinstance(positions, Tensor) or positions.dim() != 2 or positions.shape[1] < 2:
+    tokens = arguments["inputs_embeds"].shape[1]
+    if tokens < 2 or not isinstance(positions, Tensor) or positions.shape[1:] != (tokens,):
         return None
     cached = 0 if cache is None else cache.get_seq_length()
-    if (isinstance(cached, Tensor) and not can_read(cached)) or cached:
+    if not isinstance(cached, Tensor) and cached:  # a static cache counts in a tensor
         return None
     if mask is None:
         starts = restarts(positions, None)
     else:
-        real = mask[:, : positions.shape[1]]
+        real = pad(mask, (0, tokens - mask.shape[1]))
         lowest = positions.where(real, torch.iinfo(positions.dtype).max).amin(1, keepdim=True)
         starts = real & (positions == lowest) & (real.cumsum(1) > 1)
+    starts = starts & (cached == 0)
     return None if can_read(starts) and not starts.any() else starts
 
 
@@ -71,18 +73,22 @@ def _mask_packed_documents(masks: Any) -> None:
     @functools.wraps(prepare)
     def prepare_with_documents(config: Any, *rest: Any, **named: Any) -> Any:
         is_done, mask, documents, *sizes = prepare(config, *rest, **named)
+        if config._attn_implementation not in _NAMES:
+            return is_done, mask, documents, *sizes
         arguments = dict(zip(names, rest, strict=False))
         arguments.update({newer.get(name, name): value for name, value in named.items()})
-        UNMASKED_STARTS[:] = []
-        is_open = not is_done and documents is None and config._attn_implementation in _NAMES
-        if not is_open or (starts := _document_starts(arguments, mask)) is None:
+        RUNNING_PASS.unmasked_starts = None
+        starts = None if is_done or documents is not None else _document_starts(arguments, mask)
+        if starts is None:
             return is_done, mask, documents, *sizes
-        numbers = starts.cumsum(1).expand(arguments["inputs_embeds"].shape[0], -1) + 1
+        cached = 0 if mask is None else mask.shape[1] - starts.shape[1]  # then nothing starts
+        numbers = pad(starts, (0, cached)).cumsum(1) + 1
+        numbers = numbers.expand(arguments["inputs_embeds"].shape[0], -1)
         if mask is not None:
-            mask = pad(numbers, (0, mask.shape[1] - numbers.shape[1])) * mask
+            mask = numbers * mask
         elif not can_read(starts):
             # A mask would cost the mask-free kernels, and nearly always there is one document.
-            UNMASKED_STARTS[:] = [starts]
+            RUNNING_PASS.unmasked_starts = starts
         elif getattr(arguments["cache"], "is_compileable", False):  # it has more keys than tokens
             mask = numbers
         else:
