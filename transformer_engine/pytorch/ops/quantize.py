@@ -53,7 +53,7 @@ class _Quantize(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.spec is not None:
-            entry = None if ctx.scaling is None else ctx.scaling.for_gradient(0, ctx.spec)
+            entry = None if ctx.scaling is None else ctx.scaling.for_gradient(ctx.spec)
             # A cast saturates infinity, which GradScaler must see.
             dy = torch.where(dy.isfinite(), _rounded(dy, ctx.spec, entry), dy)
         return dy, None, None, None, None
