@@ -10,12 +10,12 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 @pytest.fixture(scope="session")
-def double_path(tmp_path_factory):
+def mock_path(tmp_path_factory):
     compiler = shutil.which(os.environ.get("CXX", "c++"))
     if compiler is None:
-        pytest.skip("needs a C++ compiler for the cuBLASLt double")
-    library = tmp_path_factory.mktemp("double") / "libcublaslt_double.so"
-    sources = sorted((ROOT / "tests/cpp/cublaslt_double").glob("*.cpp"))
+        pytest.skip("needs a C++ compiler for the cuBLASLt mock")
+    library = tmp_path_factory.mktemp("mock") / "libcublaslt_mock.so"
+    sources = sorted((ROOT / "tests/cpp/cublaslt_mock").glob("*.cpp"))
     subprocess.run(
         [compiler, "-std=c++17", "-O1", "-shared", "-fPIC", *sources, "-o", library], check=True
     )

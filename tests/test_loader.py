@@ -48,21 +48,21 @@ def test_the_newest_wheel_that_the_driver_runs(tmp_path, monkeypatch, driver, ex
 
 
 @pytest.fixture(scope="module")
-def double_12(double_path, tmp_path_factory):
-    """The double under the library's own name, by which a loaded copy is known."""
+def mock_12(mock_path, tmp_path_factory):
+    """The mock under the library's own name, by which a loaded copy is known."""
     file = tmp_path_factory.mktemp("framework") / "libcublasLt.so.12"
-    flags = ["-shared", f"-Wl,-soname,{file.name},--no-as-needed", double_path, "-o", file]
+    flags = ["-shared", f"-Wl,-soname,{file.name},--no-as-needed", mock_path, "-o", file]
     subprocess.run([os.environ.get("CXX", "c++"), *flags], check=True)
     return file
 
 
 @linux_only
-def test_a_wheel_comes_after_the_named_and_the_loaded_copy(tmp_path, double_path, double_12):
-    install_wheels(tmp_path, CU12, content=double_12)
+def test_a_wheel_comes_after_the_named_and_the_loaded_copy(tmp_path, mock_path, mock_12):
+    install_wheels(tmp_path, CU12, content=mock_12)
     wheel = str(tmp_path / CU12)
     assert wheel in loaded_copies(tmp_path)
-    assert wheel not in loaded_copies(tmp_path, NVTE_CUBLASLT_LIBRARY=str(double_path))
-    assert wheel not in loaded_copies(tmp_path, before=f"ctypes.CDLL({str(double_12)!r})")
+    assert wheel not in loaded_copies(tmp_path, NVTE_CUBLASLT_LIBRARY=str(mock_path))
+    assert wheel not in loaded_copies(tmp_path, before=f"ctypes.CDLL({str(mock_12)!r})")
 
 
 @linux_only

@@ -17,18 +17,18 @@ function(add_gtest name)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
 endfunction()
 
-file(GLOB double_sources CONFIGURE_DEPENDS cublaslt_double/*.cpp)
-add_library(cublaslt_double SHARED ${double_sources})
-set_target_properties(cublaslt_double PROPERTIES WINDOWS_EXPORT_ALL_SYMBOLS ON)
-add_gtest(test_double test_cublaslt_double.cpp)
-target_link_libraries(test_double PRIVATE cublaslt_double)
+file(GLOB mock_sources CONFIGURE_DEPENDS cublaslt_mock/*.cpp)
+add_library(cublaslt_mock SHARED ${mock_sources})
+set_target_properties(cublaslt_mock PROPERTIES WINDOWS_EXPORT_ALL_SYMBOLS ON)
+add_gtest(test_mock test_cublaslt_mock.cpp)
+target_link_libraries(test_mock PRIVATE cublaslt_mock)
 
 add_gtest(test_core test_formats.cpp test_cast.cpp test_fusion.cpp test_gemm.cpp
     test_attention.cpp test_quantized_attention.cpp test_generation.cpp test_rotary.cpp
     test_attn_indices.cpp test_errors.cpp c_caller.c)
 target_include_directories(test_core PRIVATE ${core})
-target_link_libraries(test_core PRIVATE transformer_engine cublaslt_double)
-target_compile_definitions(test_core PRIVATE DOUBLE_PATH="$<TARGET_FILE:cublaslt_double>"
+target_link_libraries(test_core PRIVATE transformer_engine cublaslt_mock)
+target_compile_definitions(test_core PRIVATE MOCK_PATH="$<TARGET_FILE:cublaslt_mock>"
     ROLLED_BACK=$<BOOL:${NVTE_DISABLE_NATIVE_BLOCK_SCALING}>)
 
 if(NVTE_CUDA_ARCHS)

@@ -1,7 +1,7 @@
 // nvte_cublas_gemm_v2 on emulated cards and on a real one, against a product in double.
 #include <transformer_engine/testing.h>
 
-#include "cublaslt_double/api.h"
+#include "cublaslt_mock/api.h"
 #include "tensors.h"
 
 namespace {
@@ -60,8 +60,8 @@ class Gemm : public testing::TestWithParam<int> {
       device_ = 0;
       return;
     }
-    lt_double::double_reset(GetParam(), 130100);
-    ASSERT_OK(nvte_testing_emulate_gpu(DOUBLE_PATH, GetParam()));
+    lt_mock::mock_reset(GetParam(), 130100);
+    ASSERT_OK(nvte_testing_emulate_gpu(MOCK_PATH, GetParam()));
   }
 
   void TearDown() override { nvte_testing_emulate_gpu(nullptr, 0); }
@@ -152,7 +152,7 @@ TEST_P(Gemm, BlackwellIsNativeUnlessRolledBack) {
   check({{kNVTENVFP4, kNVTEFloat4E2M1, kNVTELayoutGemm}, 1, 0, 8, 32, 32, kNVTEPrecisionDefault});
   EXPECT_EQ(supported, GetParam() >= 100 && !ROLLED_BACK);
   constexpr int kE2M1 = 33;
-  EXPECT_EQ(lt_double::double_matmul_calls(kE2M1, -1), supported);
+  EXPECT_EQ(lt_mock::mock_matmul_calls(kE2M1, -1), supported);
 }
 
 INSTANTIATE_TEST_SUITE_P(Cards, Gemm, testing::Values(kRealGpu, 90, 120), [](const auto& card) {

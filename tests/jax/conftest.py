@@ -41,18 +41,18 @@ def vectors():
 
 
 @pytest.fixture
-def emulate(double_path, cpu):
+def emulate(mock_path, cpu):
     """`with emulate(120)` sends the CPU's products through the GPU's calling code."""
-    double = ctypes.CDLL(str(double_path))
-    double.double_matmul_calls.restype = ctypes.c_int64
+    mock = ctypes.CDLL(str(mock_path))
+    mock.mock_matmul_calls.restype = ctypes.c_int64
 
     @contextlib.contextmanager
     def card(capability, version=130100):
-        double.double_reset(capability, ctypes.c_size_t(version))
-        core.testing_emulate_gpu(str(double_path), capability)
+        mock.mock_reset(capability, ctypes.c_size_t(version))
+        core.testing_emulate_gpu(str(mock_path), capability)
         jax.clear_caches()
         try:
-            yield double
+            yield mock
         finally:
             core.testing_emulate_gpu(None, 0)
             jax.clear_caches()

@@ -93,11 +93,11 @@ def test_a_gpus_call_asks_xla_for_its_device_and_stream(cpu, monkeypatch):
 def test_an_emulated_card_multiplies_with_cublaslt(emulate, capability, name):
     arrays = layer_arrays(200, 160, 72)
     expected = jax.block_until_ready(train_step(RECIPES[name], *arrays))
-    with emulate(capability) as double:
+    with emulate(capability) as mock:
         # Folding moves only values that are below 2^-14 of their row's largest.
         assert_close(train_step(RECIPES[name], *arrays), expected, 1e-5)
         # Blackwell first checks itself.
-        assert double.double_matmul_calls(-1, -1) == (3 if capability == 90 else 6)
+        assert mock.mock_matmul_calls(-1, -1) == (3 if capability == 90 else 6)
 
 
 def test_a_card_that_is_wrong_is_refused_before_it_is_used(emulate, monkeypatch):

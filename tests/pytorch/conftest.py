@@ -70,17 +70,17 @@ def vectors():
 
 
 @pytest.fixture
-def emulate(double_path):
-    """emulate(120) sends the CPU's products through the GPU's calling code and the double."""
-    double = ctypes.CDLL(str(double_path))
+def emulate(mock_path):
+    """emulate(120) sends the CPU's products through the GPU's calling code and the mock."""
+    mock = ctypes.CDLL(str(mock_path))
     for counter in ("matmul", "heuristic", "fast_accum", "algorithm_66"):
-        getattr(double, f"double_{counter}_calls").restype = ctypes.c_int64
+        getattr(mock, f"mock_{counter}_calls").restype = ctypes.c_int64
 
     def start(capability, version=130100):
-        double.double_reset(capability, ctypes.c_size_t(version))
-        core.testing_emulate_gpu(str(double_path), capability)
+        mock.mock_reset(capability, ctypes.c_size_t(version))
+        core.testing_emulate_gpu(str(mock_path), capability)
         forget_choices()
-        return double
+        return mock
 
     yield start
     core.testing_emulate_gpu(None, 0)

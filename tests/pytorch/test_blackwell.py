@@ -1,4 +1,4 @@
-"""The GPU's calling code, run on host memory against the cuBLASLt double."""
+"""The GPU's calling code, run on host memory against the cuBLASLt mock."""
 
 import ctypes
 
@@ -38,14 +38,14 @@ def test_training_is_native_and_matches_the_reference(emulate, monkeypatch, name
     emulate(capability)
     expected = train(RECIPES[name], rows)
     monkeypatch.setenv("NVTE_BACKEND", "native")
-    double = emulate(capability)
+    mock = emulate(capability)
     for got, known in zip(train(RECIPES[name], rows), expected, strict=True):
         assert relative_error(got, known.double()) < 1e-6
     # Nine products of the layer, those of the check on first use, and nothing in BF16.
     total = 9 + (12 if name == "mxfp8" else 6)
-    assert double.double_matmul_calls(ANY, NATIVE[name][1]) == total
-    assert double.double_matmul_calls(ANY, ANY) == total
-    assert double.double_matmul_calls(*NATIVE[name]) >= 9
+    assert mock.mock_matmul_calls(ANY, NATIVE[name][1]) == total
+    assert mock.mock_matmul_calls(ANY, ANY) == total
+    assert mock.mock_matmul_calls(*NATIVE[name]) >= 9
 
 
 @pytest.mark.parametrize(
@@ -60,11 +60,11 @@ def test_training_is_native_and_matches_the_reference(emulate, monkeypatch, name
     ],
 )
 def test_hoppers_kernels(emulate, name, precision, version, kernel, fast):
-    double = emulate(90, version)
+    mock = emulate(90, version)
     te.set_matmul_precision(precision)
     train(RECIPES[name], 27)
-    assert double.double_matmul_calls(*kernel) == 9
-    assert double.double_fast_accum_calls() == 9 * fast
+    assert mock.mock_matmul_calls(*kernel) == 9
+    assert mock.mock_fast_accum_calls() == 9 * fast
 
 
 @each_steady_recipe
@@ -72,11 +72,11 @@ def test_the_rollback_switch_keeps_the_numerics(emulate, monkeypatch, recipe):
     emulate(120)
     expected = train(recipe, 27)
     monkeypatch.setenv("NVTE_DISABLE_NATIVE_BLOCK_SCALING", "1")
-    double = emulate(120)
+    mock = emulate(120)
     assert max(map(relative_error, train(recipe, 27), expected)) < 1e-7  # FP32's rounding
     # Per-tensor FP8 has no block scales to roll back. Block FP8's first use also tries FP32.
-    assert double.double_matmul_calls(ANY, SCALAR) == double.double_matmul_calls(ANY, ANY) > 0
-    assert (double.double_matmul_calls(BF16, SCALAR) == 0) == recipe.float8_current_scaling()
+    assert mock.mock_matmul_calls(ANY, SCALAR) == mock.mock_matmul_calls(ANY, ANY) > 0
+    assert (mock.mock_matmul_calls(BF16, SCALAR) == 0) == recipe.float8_current_scaling()
     assert not core.is_mxfp8_supported(HOST) and not core.is_nvfp4_supported(HOST)
 
 
@@ -100,16 +100,16 @@ def test_the_bias_is_added_afterwards_if_no_kernel_fuses_it(emulate, recipe):
     x = torch.randn(40, 64).bfloat16()
     emulate(120)
     fused = train_step(layer, x, recipe)[0]
-    emulate(120).double_refuse_bias(1)
+    emulate(120).mock_refuse_bias(1)
     assert 0 < relative_error(train_step(layer, x, recipe)[0], fused.double()) < 4e-3
 
 
 def test_the_heuristic_is_asked_once_per_problem(emulate):
-    double, model, x = emulate(120), mlp("cpu"), torch.randn(40, 48)
+    mock, model, x = emulate(120), mlp("cpu"), torch.randn(40, 48)
     train_step(model, x, RECIPES["nvfp4"])
-    asked = double.double_heuristic_calls()
+    asked = mock.mock_heuristic_calls()
     train_step(model, x, RECIPES["nvfp4"])
-    assert double.double_heuristic_calls() == asked > 0
+    assert mock.mock_heuristic_calls() == asked > 0
 
 
 @pytest.mark.parametrize(
@@ -117,10 +117,10 @@ def test_the_heuristic_is_asked_once_per_problem(emulate):
     [(89, [False] * 3), (90, [False] * 3), (100, [True] * 3), (120, [True, True, False])],
 )
 def test_probes(emulate, capability, answers):
-    double = emulate(capability)
+    mock = emulate(capability)
     probes = (core.is_mxfp8_supported, core.is_nvfp4_supported, core.is_non_tn_fp8_gemm_supported)
     assert [probe(HOST) for probe in probes] == answers
-    assert double.double_heuristic_calls() > 0
+    assert mock.mock_heuristic_calls() > 0
 
 
 @each_steady_recipe
@@ -153,5 +153,5 @@ def test_first_use_leaves_the_generator_alone(emulate):
     assert_same(torch.get_rng_state(), before)
 
 
-def test_the_double_is_not_part_of_the_package():
-    assert not hasattr(ctypes.CDLL(core.__file__), "double_reset")
+def test_the_mock_is_not_part_of_the_package():
+    assert not hasattr(ctypes.CDLL(core.__file__), "mock_reset")

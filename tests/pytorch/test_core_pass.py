@@ -134,12 +134,12 @@ def test_nearby_row_counts_share_cublaslts_choice_if_it_agrees(emulate, accepted
     layer, recipe = te.Linear(32, 32, device="cpu"), RECIPES["current"]
     inputs = [torch.randn(rows, 32) for rows in (128, 113, 120, 127)]
     expected = [train_step(layer, x, recipe) for x in inputs]
-    double = emulate(90)
-    double.double_refuse_checks(not accepted)
+    mock = emulate(90)
+    mock.mock_refuse_checks(not accepted)
     got = [train_step(layer, inputs[0], recipe)]
-    asked = double.double_heuristic_calls()
+    asked = mock.mock_heuristic_calls()
     got += [train_step(layer, x, recipe) for x in inputs[1:]]
-    assert (double.double_heuristic_calls() == asked) == accepted
+    assert (mock.mock_heuristic_calls() == asked) == accepted
     torch.testing.assert_close(got, expected)
 
 

@@ -38,16 +38,16 @@ def multiply(spec=FP8, k=64, n=64, beta=0.0):
 @pytest.mark.parametrize(("capability", "zero_count"), [(89, 0), (90, 1), (100, 0), (120, 1)])
 def test_a_refused_gemm_is_decoded(emulate, monkeypatch, capability, zero_count, precision, recipe):
     expected = step(recipe)
-    double = emulate(capability)
-    double.double_refuse_narrow(1), double.double_refuse_with_zero_count(zero_count)
-    monkeypatch.setattr(first_use, "RUN_BY_US", (capability,))  # that check is slow on the double
+    mock = emulate(capability)
+    mock.mock_refuse_narrow(1), mock.mock_refuse_with_zero_count(zero_count)
+    monkeypatch.setattr(first_use, "RUN_BY_US", (capability,))  # that check is slow on the mock
     te.set_matmul_precision(precision)
     assert max(map(relative_error, step(recipe), expected)) < 1e-5
-    assert double.double_matmul_calls(BF16, ANY) == double.double_matmul_calls(ANY, ANY) == 3
+    assert mock.mock_matmul_calls(BF16, ANY) == mock.mock_matmul_calls(ANY, ANY) == 3
 
 
 def test_a_library_without_any_kernel_is_an_error_with_a_way_out(emulate):
-    emulate(120).double_refuse_all(1)
+    emulate(120).mock_refuse_all(1)
     with pytest.raises(NotSupportedError, match=r"even in high precision.*NVTE_BACKEND=reference"):
         step(STEADY_RECIPES["mxfp8"])
 
@@ -63,18 +63,18 @@ def test_a_library_without_any_kernel_is_an_error_with_a_way_out(emulate):
 def test_algorithm_66_is_skipped_where_it_races_for_tensor_memory(
     emulate, capability, version, patched
 ):
-    double = emulate(capability, version)
-    double.double_shape_algorithm_66(40, 1, STAGES_128)  # more than a short list holds
+    mock = emulate(capability, version)
+    mock.mock_shape_algorithm_66(40, 1, STAGES_128)  # more than a short list holds
     multiply()
-    assert double.double_algorithm_66_calls() == (patched or capability in (90, 120))
-    assert double.double_matmul_calls(BF16, ANY) == 0
+    assert mock.mock_algorithm_66_calls() == (patched or capability in (90, 120))
+    assert mock.mock_matmul_calls(BF16, ANY) == 0
 
 
 def test_a_format_that_only_a_faulty_algorithm_has_is_decoded(emulate):
-    double = emulate(100, 130100)
-    double.double_only_66_is_narrow(1)
+    mock = emulate(100, 130100)
+    mock.mock_only_66_is_narrow(1)
     multiply(NVFP4)
-    assert (double.double_algorithm_66_calls(), double.double_matmul_calls(BF16, ANY)) == (0, 1)
+    assert (mock.mock_algorithm_66_calls(), mock.mock_matmul_calls(BF16, ANY)) == (0, 1)
 
 
 @pytest.mark.parametrize(
@@ -89,10 +89,10 @@ def test_a_format_that_only_a_faulty_algorithm_has_is_decoded(emulate):
     ],
 )
 def test_only_the_faulty_splits_of_k_are_skipped(emulate, k, splits, stages, version, sound):
-    double = emulate(90, version)
-    double.double_shape_algorithm_66(1, splits, stages)
+    mock = emulate(90, version)
+    mock.mock_shape_algorithm_66(1, splits, stages)
     multiply(k=k)
-    assert double.double_algorithm_66_calls() == sound
+    assert mock.mock_algorithm_66_calls() == sound
 
 
 @pytest.mark.parametrize(
@@ -107,20 +107,20 @@ def test_only_the_faulty_splits_of_k_are_skipped(emulate, k, splits, stages, ver
     ],
 )
 def test_the_deepest_nvfp4_stages_are_skipped(emulate, capability, version, spec, stages, sound):
-    double = emulate(capability, version)
-    double.double_shape_algorithm_66(1, 1, stages)
+    mock = emulate(capability, version)
+    mock.mock_shape_algorithm_66(1, 1, stages)
     multiply(spec)
-    assert double.double_algorithm_66_calls() == sound
-    assert double.double_matmul_calls(BF16, ANY) == 0
+    assert mock.mock_algorithm_66_calls() == sound
+    assert mock.mock_matmul_calls(BF16, ANY) == 0
 
 
 @pytest.mark.parametrize(
     ("version", "n", "is_native"), [(130101, 96, False), (130101, 128, True), (130400, 96, True)]
 )
 def test_sm103_decodes_its_faulty_nvfp4_shapes(emulate, version, n, is_native):
-    double = emulate(103, version)
+    mock = emulate(103, version)
     multiply(NVFP4, n=n)
-    assert double.double_matmul_calls(E2M1, ANY) == is_native
+    assert mock.mock_matmul_calls(E2M1, ANY) == is_native
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_sm103_decodes_its_faulty_nvfp4_shapes(emulate, version, n, is_native):
 )
 def test_a_leading_dimension_of_two_gigabytes(emulate, version, row_stride, sound):
     """Only the workspace is asked for, which grows when the GEMM must be decoded."""
-    emulate(90, version).double_only_66_is_narrow(1)
+    emulate(90, version).mock_only_66_is_narrow(1)
     a, b = operand(8, 64, FP8), operand(64, 64, FP8)
     call = gemm_call(a, b, torch.empty(8, 64), "default", Epilogue(), HOST)
     spread_out = (*call[4][:7], row_stride, *call[4][8:])
@@ -138,10 +138,10 @@ def test_a_leading_dimension_of_two_gigabytes(emulate, version, row_stride, soun
 
 
 def test_accumulation_gives_c_no_scale(emulate):
-    """With a scale of zero for C, algorithm 66 would hang. The double refuses any scale for C."""
-    double = emulate(90, 130100)
+    """With a scale of zero for C, algorithm 66 would hang. The mock refuses any scale for C."""
+    mock = emulate(90, 130100)
     multiply(beta=1.0)
-    assert double.double_algorithm_66_calls() == 1
+    assert mock.mock_algorithm_66_calls() == 1
 
 
 @pytest.mark.parametrize(("m", "k", "n"), [(8192, 128, 128), (18471, 768, 768), (19878, 4096, 16)])

@@ -40,18 +40,18 @@ def test_a_layer_keeps_its_results(emulate, monkeypatch):
     layer, x, dy = te.Linear(100, 37, device="cpu"), torch.randn(150, 100), torch.randn(150, 37)
     expected = train_step(layer, x, STEADY_RECIPES["current"], dy)
     monkeypatch.setattr(fp8_as_mxfp8, "TRIAL_SHAPE", (150, 100, 37))
-    double = emulate(120)
+    mock = emulate(120)
     train_step(layer, x[:1], STEADY_RECIPES["current"])  # the check on first use
     fp8_as_mxfp8.decide(HOST, lambda: FASTER)
     got = train_step(layer, x, STEADY_RECIPES["current"], dy)
     assert max(map(relative_error, got, expected)) < 1e-6
-    assert double.double_matmul_calls(ANY, VEC32) == 3
+    assert mock.mock_matmul_calls(ANY, VEC32) == 3
 
 
 def test_the_comparison_runs_both_ways_and_decides_nothing(emulate):
-    double = emulate(120)
+    mock = emulate(120)
     found = compare_fp8_instructions(torch.device("cpu"), (32, 64, 32))
-    assert double.double_matmul_calls(ANY, VEC32) == double.double_matmul_calls(ANY, SCALAR) > 0
+    assert mock.mock_matmul_calls(ANY, VEC32) == mock.mock_matmul_calls(ANY, SCALAR) > 0
     assert found.plain_seconds > 0 and found.mxfp8_seconds > 0
     assert not fp8_as_mxfp8.is_chosen(HOST, *TRIAL_SHAPE)
 

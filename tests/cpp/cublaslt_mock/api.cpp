@@ -8,12 +8,12 @@
 #include <vector>
 
 #include "attributes.h"
+#include "gemm.h"
 #include "problem.h"
-#include "product.h"
 #include "refusal.h"
 #include "rules.h"
 
-namespace lt_double {
+namespace lt_mock {
 namespace {
 
 // Handles are serial numbers that are never reused, so a stale one is refused instead of aliasing
@@ -54,7 +54,7 @@ struct Context {};
 
 constexpr int32_t kStages128xAuto = 36;
 
-// What double_reset replaces.
+// What mock_reset replaces.
 struct Scenario {
   Platform platform;
   bool refuse_bias = false;
@@ -139,11 +139,11 @@ std::vector<Plan> offer(const Scenario& scenario, const Problem& problem,
 }
 
 void check_options(const Scenario& scenario, const Problem& problem) {
-  require_kernel(!scenario.refuse_all, "no kernel: double_refuse_all is on");
+  require_kernel(!scenario.refuse_all, "no kernel: mock_refuse_all is on");
   require_kernel(!(scenario.refuse_narrow && problem.narrow()),
-                 "no 8- or 4-bit kernel: double_refuse_narrow is on");
+                 "no 8- or 4-bit kernel: mock_refuse_narrow is on");
   require_kernel(!(scenario.refuse_bias && problem.has_bias()),
-                 "no kernel with a bias epilogue: double_refuse_bias is on");
+                 "no kernel with a bias epilogue: mock_refuse_bias is on");
 }
 
 }  // namespace
@@ -265,7 +265,7 @@ Status cublasLtMatmulAlgoCheck(Handle handle, DescHandle desc, LayoutHandle a_la
     require_valid(algo && result, "the check needs an algo and room for a result");
     const Problem problem = gather(s, desc, a_layout, b_layout, c_layout, d_layout);
     check_problem(s.scenario.platform, problem);
-    require_kernel(!s.scenario.refuse_checks, "double_refuse_checks is on");
+    require_kernel(!s.scenario.refuse_checks, "mock_refuse_checks is on");
     Plan& plan = plan_of(s, *algo);
     plan.accepted.push_back(problem);
     *result = {{}, plan.preference.workspace_bytes, kSuccess, 1.0f, {}};
@@ -308,18 +308,18 @@ Status cublasLtMatmul(Handle handle, DescHandle desc, const void* alpha, const v
   });
 }
 
-void double_reset(int compute_capability, size_t version) {
+void mock_reset(int compute_capability, size_t version) {
   locked([&](State& s) {
     s.scenario = Scenario();
     s.scenario.platform = {compute_capability, version};
   });
 }
 
-void double_refuse_bias(int refuse) {
+void mock_refuse_bias(int refuse) {
   locked([&](State& s) { s.scenario.refuse_bias = refuse != 0; });
 }
 
-void double_shape_algorithm_66(int variants, int splits, int stages_id) {
+void mock_shape_algorithm_66(int variants, int splits, int stages_id) {
   locked([&](State& s) {
     s.scenario.variants_of_66 = variants;
     s.scenario.split_k = splits;
@@ -327,37 +327,37 @@ void double_shape_algorithm_66(int variants, int splits, int stages_id) {
   });
 }
 
-void double_only_66_is_narrow(int on) {
+void mock_only_66_is_narrow(int on) {
   locked([&](State& s) { s.scenario.only_66_is_narrow = on != 0; });
 }
 
-void double_refuse_narrow(int refuse) {
+void mock_refuse_narrow(int refuse) {
   locked([&](State& s) { s.scenario.refuse_narrow = refuse != 0; });
 }
 
-void double_refuse_checks(int refuse) {
+void mock_refuse_checks(int refuse) {
   locked([&](State& s) { s.scenario.refuse_checks = refuse != 0; });
 }
 
-void double_refuse_all(int refuse) {
+void mock_refuse_all(int refuse) {
   locked([&](State& s) { s.scenario.refuse_all = refuse != 0; });
 }
 
-void double_refuse_with_zero_count(int on) {
+void mock_refuse_with_zero_count(int on) {
   locked([&](State& s) { s.scenario.refuse_with_zero_count = on != 0; });
 }
 
-const char* double_last_refusal(void) {
+const char* mock_last_refusal(void) {
   thread_local std::string copy;  // Another thread may be refused while this one reads.
   copy = locked([](State& s) { return s.scenario.last_refusal; });
   return copy.c_str();
 }
 
-int64_t double_heuristic_calls(void) {
+int64_t mock_heuristic_calls(void) {
   return locked([](State& s) { return s.scenario.heuristic_calls; });
 }
 
-int64_t double_matmul_calls(int a_data_type, int a_scale_mode) {
+int64_t mock_matmul_calls(int a_data_type, int a_scale_mode) {
   return locked([&](State& s) {
     int64_t total = 0;
     for (const auto& [key, calls] : s.scenario.matmul_calls) {
@@ -369,14 +369,14 @@ int64_t double_matmul_calls(int a_data_type, int a_scale_mode) {
   });
 }
 
-int64_t double_algorithm_66_calls(void) {
+int64_t mock_algorithm_66_calls(void) {
   return locked([](State& s) { return s.scenario.algorithm_66_calls; });
 }
 
-int64_t double_fast_accum_calls(void) {
+int64_t mock_fast_accum_calls(void) {
   return locked([](State& s) { return s.scenario.fast_accum_calls; });
 }
 
 }  // extern "C"
 
-}  // namespace lt_double
+}  // namespace lt_mock

@@ -4,7 +4,7 @@
 
 #include "problem.h"
 
-namespace lt_double {
+namespace lt_mock {
 
 struct Field {
   int32_t attribute;
@@ -18,4 +18,4 @@ struct Field {
 Field find_field(Desc& desc, DescAttribute attribute, const Platform& platform);
 Field find_field(Preference& preference, PreferenceAttribute attribute);
 
-}  // namespace lt_double
+}  // namespace lt_mock

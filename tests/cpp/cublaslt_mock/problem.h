@@ -8,7 +8,7 @@
 
 #include "api.h"
 
-namespace lt_double {
+namespace lt_mock {
 
 struct Platform {
   int compute_capability = 120;
@@ -113,4 +113,4 @@ struct Plan {
   std::vector<Problem> accepted = {};  // by cublasLtMatmulAlgoCheck
 };
 
-}  // namespace lt_double
+}  // namespace lt_mock

@@ -5,7 +5,7 @@
 
 #include "refusal.h"
 
-namespace lt_double {
+namespace lt_mock {
 namespace {
 
 template <typename T>
@@ -76,4 +76,4 @@ Field find_field(Preference& preference, PreferenceAttribute attribute) {
                          });
 }
 
-}  // namespace lt_double
+}  // namespace lt_mock

@@ -1,7 +1,7 @@
-// Tests of the test double itself: it must multiply correctly and must notice a caller's mistakes.
+// Tests of the mock itself: it must multiply correctly and must notice a caller's mistakes.
 //
 // Inputs come from short tables of codes whose values are written out, so expectations owe nothing
-// to the double's decoders, and every sum is exact in FP32.
+// to the mock's decoders, and every sum is exact in FP32.
 #include <gtest/gtest.h>
 
 #include <cmath>
@@ -14,9 +14,9 @@
 #include <utility>
 #include <vector>
 
-#include "cublaslt_double/api.h"
+#include "cublaslt_mock/api.h"
 
-namespace lt_double {
+namespace lt_mock {
 namespace {
 
 constexpr size_t kVersion = 130100;
@@ -278,7 +278,7 @@ struct Call {
 
 // Checking the reason keeps a test from passing on some other refusal.
 testing::AssertionResult refused(Status status, const std::string& reason) {
-  const std::string actual = double_last_refusal();
+  const std::string actual = mock_last_refusal();
   if (status != kSuccess && actual.find(reason) != std::string::npos) {
     return testing::AssertionSuccess();
   }
@@ -287,7 +287,7 @@ testing::AssertionResult refused(Status status, const std::string& reason) {
 
 void expect_exact(const Spec& spec) {
   Call call(spec);
-  ASSERT_EQ(call.run(), kSuccess) << double_last_refusal();
+  ASSERT_EQ(call.run(), kSuccess) << mock_last_refusal();
   EXPECT_EQ(call.wrong_fraction(), 0);
 }
 
@@ -299,22 +299,22 @@ void expect_refused_by_both(
   EXPECT_TRUE(refused(call.matmul(nullptr), reason)) << "wanted: " << reason;
 }
 
-class CublasLtDouble : public testing::Test {
-  void SetUp() override { double_reset(120, kVersion); }
+class CublasLtMock : public testing::Test {
+  void SetUp() override { mock_reset(120, kVersion); }
 };
 
-TEST_F(CublasLtDouble, MultipliesMxfp8) { expect_exact(kMxfp8); }
+TEST_F(CublasLtMock, MultipliesMxfp8) { expect_exact(kMxfp8); }
 
-TEST_F(CublasLtDouble, MultipliesNvfp4) { expect_exact(kNvfp4); }
+TEST_F(CublasLtMock, MultipliesNvfp4) { expect_exact(kNvfp4); }
 
-TEST_F(CublasLtDouble, MultipliesPerTensorFp8) { expect_exact(kFp8); }
+TEST_F(CublasLtMock, MultipliesPerTensorFp8) { expect_exact(kFp8); }
 
-TEST_F(CublasLtDouble, MultipliesOuterVectorFp8OnHopper) {
-  double_reset(90, kVersion);
+TEST_F(CublasLtMock, MultipliesOuterVectorFp8OnHopper) {
+  mock_reset(90, kVersion);
   expect_exact(kOuterFp8);
 }
 
-TEST_F(CublasLtDouble, MultipliesWideTypesInEveryLayoutAtAnySize) {
+TEST_F(CublasLtMock, MultipliesWideTypesInEveryLayoutAtAnySize) {
   for (DataType type : {kBf16, kFp16, kFp32}) {
     for (Operation trans_a : {kOpN, kOpT}) {
       for (Operation trans_b : {kOpN, kOpT}) {
@@ -324,8 +324,8 @@ TEST_F(CublasLtDouble, MultipliesWideTypesInEveryLayoutAtAnySize) {
   }
 }
 
-TEST_F(CublasLtDouble, MultipliesMxfp8InEveryLayoutOnSm100) {
-  double_reset(100, kVersion);
+TEST_F(CublasLtMock, MultipliesMxfp8InEveryLayoutOnSm100) {
+  mock_reset(100, kVersion);
   for (Operation trans_a : {kOpN, kOpT}) {
     for (Operation trans_b : {kOpN, kOpT}) {
       expect_exact(transposed(sized(kMxfp8, 144, 48, 160), trans_a, trans_b));
@@ -333,7 +333,7 @@ TEST_F(CublasLtDouble, MultipliesMxfp8InEveryLayoutOnSm100) {
   }
 }
 
-TEST_F(CublasLtDouble, DecodesExtremeFp8CodesWithScaleOneByDefault) {
+TEST_F(CublasLtMock, DecodesExtremeFp8CodesWithScaleOneByDefault) {
   const auto decoded = [](DataType type, uint8_t code) {
     Call call(Spec{type, kE4M3, kScalar, 4, 1, 16});
     call.a = Matrix(type, 16, 4);
@@ -352,7 +352,7 @@ TEST_F(CublasLtDouble, DecodesExtremeFp8CodesWithScaleOneByDefault) {
   EXPECT_TRUE(std::isnan(decoded(kE5M2, 0x7D)));
 }
 
-TEST_F(CublasLtDouble, NanScalesSpoilTheirRowOnly) {
+TEST_F(CublasLtMock, NanScalesSpoilTheirRowOnly) {
   for (const auto& [spec, code] : {std::pair{kMxfp8, 255}, std::pair{kNvfp4, 0x7F}}) {
     Call call(spec);
     call.a.scales.put_code(0, 8, code);
@@ -362,7 +362,7 @@ TEST_F(CublasLtDouble, NanScalesSpoilTheirRowOnly) {
   }
 }
 
-TEST_F(CublasLtDouble, RoundsOutputToNearestEven) {
+TEST_F(CublasLtMock, RoundsOutputToNearestEven) {
   const auto rounded = [](DataType type, float value) {
     Call call(Spec{type, type, kScalar, 1, 1, 1}, type);
     for (Matrix* x : {&call.a, &call.b}) x->data.put_code(0, 16, element_codes(type)[0].bits);
@@ -379,7 +379,7 @@ TEST_F(CublasLtDouble, RoundsOutputToNearestEven) {
   EXPECT_EQ(rounded(kFp16, 0x3p-25f), 2);
 }
 
-TEST_F(CublasLtDouble, AppliesAlphaBetaAndABf16BiasInPlace) {
+TEST_F(CublasLtMock, AppliesAlphaBetaAndABf16BiasInPlace) {
   Call call(kMxfp8);
   Buffer bias(2 * call.spec.m);
   bias.put(3, uint16_t{0x4050});
@@ -394,14 +394,14 @@ TEST_F(CublasLtDouble, AppliesAlphaBetaAndABf16BiasInPlace) {
   EXPECT_EQ(call.output(7, 3), 0.5 * call.product(7, 3));
 }
 
-TEST_F(CublasLtDouble, IgnoresCWhenBetaIsZero) {
+TEST_F(CublasLtMock, IgnoresCWhenBetaIsZero) {
   Call call(kPlainBf16);
   call.c.data.put(0, kNan);
   ASSERT_EQ(call.run(), kSuccess);
   EXPECT_EQ(call.wrong_fraction(), 0);
 }
 
-TEST_F(CublasLtDouble, ExposesUnswizzledScales) {
+TEST_F(CublasLtMock, ExposesUnswizzledScales) {
   for (Spec spec : {kMxfp8, kNvfp4}) {
     spec.swizzle = false;
     EXPECT_TRUE(refused(Call(spec).run(), "scale padding"));
@@ -411,7 +411,7 @@ TEST_F(CublasLtDouble, ExposesUnswizzledScales) {
   }
 }
 
-TEST_F(CublasLtDouble, ExposesSwappedOperands) {
+TEST_F(CublasLtMock, ExposesSwappedOperands) {
   expect_refused_by_both(Call(kMxfp8), "shapes disagree", [](Call& c) { std::swap(c.a, c.b); });
   for (Buffer Matrix::* part : {&Matrix::data, &Matrix::scales}) {
     Call square(sized(kMxfp8, 64, 64, 64));
@@ -421,7 +421,7 @@ TEST_F(CublasLtDouble, ExposesSwappedOperands) {
   }
 }
 
-TEST_F(CublasLtDouble, ExposesAWrongScaleMode) {
+TEST_F(CublasLtMock, ExposesAWrongScaleMode) {
   const auto use = [](ScaleMode mode) { return [=](Call& c) { c.a.mode = c.b.mode = mode; }; };
   expect_refused_by_both(Call(kMxfp8), "does not go with E4M3", use(kVec16Ue4m3));
   expect_refused_by_both(Call(kNvfp4), "does not go with E2M1", use(kVec32Ue8m0));
@@ -434,7 +434,7 @@ TEST_F(CublasLtDouble, ExposesAWrongScaleMode) {
   EXPECT_GT(forgotten.wrong_fraction(), 0.9);
 }
 
-TEST_F(CublasLtDouble, RefusesMisalignedSizes) {
+TEST_F(CublasLtMock, RefusesMisalignedSizes) {
   expect_refused_by_both(Call(sized(kMxfp8, 8, 3, 48)), "k = 48");
   expect_refused_by_both(Call(sized(kNvfp4, 8, 3, 48)), "k = 48");
   expect_refused_by_both(Call(sized(kFp8, 8, 3, 24)), "extent 24 of A");
@@ -445,7 +445,7 @@ TEST_F(CublasLtDouble, RefusesMisalignedSizes) {
   expect_exact(sized(kFp8, 4, 3, 48));
 }
 
-TEST_F(CublasLtDouble, RefusesNonTnOutsideSm100Fp8) {
+TEST_F(CublasLtMock, RefusesNonTnOutsideSm100Fp8) {
   for (const auto& [sm, spec] : {std::pair{120, kMxfp8},
                                  {121, kMxfp8},
                                  {120, kFp8},
@@ -453,7 +453,7 @@ TEST_F(CublasLtDouble, RefusesNonTnOutsideSm100Fp8) {
                                  {100, kNvfp4},
                                  {90, kFp8},
                                  {89, kFp8}}) {
-    double_reset(sm, kVersion);
+    mock_reset(sm, kVersion);
     const Spec cube = sized(spec, 32, 32, 32);
     expect_refused_by_both(Call(transposed(cube, kOpN, kOpN)), "TN, not NN");
     expect_refused_by_both(Call(transposed(cube, kOpN, kOpT)), "TN, not NT");
@@ -462,29 +462,29 @@ TEST_F(CublasLtDouble, RefusesNonTnOutsideSm100Fp8) {
   }
 }
 
-TEST_F(CublasLtDouble, RefusesModesTheGpuLacks) {
+TEST_F(CublasLtMock, RefusesModesTheGpuLacks) {
   for (const auto& [sm, spec] :
        {std::pair{80, kFp8}, {90, kMxfp8}, {90, kNvfp4}, {89, kOuterFp8}, {120, kOuterFp8}}) {
-    double_reset(sm, kVersion);
+    mock_reset(sm, kVersion);
     expect_refused_by_both(Call(spec), "has no 8- or 4-bit kernel");
   }
 }
 
-TEST_F(CublasLtDouble, RefusesModesTheLibraryIsTooOldFor) {
-  double_reset(120, 120803);
+TEST_F(CublasLtMock, RefusesModesTheLibraryIsTooOldFor) {
+  mock_reset(120, 120803);
   EXPECT_EQ(cublasLtGetVersion(), 120803u);
   expect_refused_by_both(Call(kMxfp8), "needs cuBLAS version 120804");
-  double_reset(120, 120804);
+  mock_reset(120, 120804);
   expect_exact(kMxfp8);
-  double_reset(90, 120804);
+  mock_reset(90, 120804);
   expect_refused_by_both(Call(kOuterFp8), "needs cuBLAS version 120900");
-  double_reset(90, 120604);
+  mock_reset(90, 120604);
   Call call(kFp8);
   EXPECT_TRUE(refused(cublasLtMatmulDescSetAttribute(call.desc, kDescAScaleMode, &call.a.mode, 4),
                       "unknown to cuBLAS version"));
 }
 
-TEST_F(CublasLtDouble, RefusesTypesThatDoNotGoTogether) {
+TEST_F(CublasLtMock, RefusesTypesThatDoNotGoTogether) {
   expect_refused_by_both(Call(Spec{kE5M2, kE5M2, kScalar}), "E5M2 by E5M2");
   expect_refused_by_both(Call(Spec{kE4M3, kE2M1, kVec32Ue8m0}), "E4M3 by E2M1");
   expect_refused_by_both(Call(kPlainBf16, kFp16), "cannot write FP16");
@@ -498,7 +498,7 @@ TEST_F(CublasLtDouble, RefusesTypesThatDoNotGoTogether) {
   });
 }
 
-TEST_F(CublasLtDouble, RefusesMissingMisplacedAndMisalignedScalePointers) {
+TEST_F(CublasLtMock, RefusesMissingMisplacedAndMisalignedScalePointers) {
   expect_refused_by_both(Call(kMxfp8), "must be set", [](Call& c) { c.b.has_scales = false; });
   expect_refused_by_both(Call(kPlainBf16), "wide tensor", [](Call& c) { c.a.has_scales = true; });
   expect_refused_by_both(Call(kFp8), "wide C or D",
@@ -509,7 +509,7 @@ TEST_F(CublasLtDouble, RefusesMissingMisplacedAndMisalignedScalePointers) {
   }
 }
 
-TEST_F(CublasLtDouble, HoldsPointersToTheAlignmentClaimed) {
+TEST_F(CublasLtMock, HoldsPointersToTheAlignmentClaimed) {
   Call call(sized(kFp8, 8, 1, 32));
   call.d.data = Buffer(256, 16);
   EXPECT_TRUE(refused(call.run(), "D must be aligned to 256"));
@@ -525,7 +525,7 @@ TEST_F(CublasLtDouble, HoldsPointersToTheAlignmentClaimed) {
   EXPECT_TRUE(refused(call.matmul(&call.result.algo), "bias must be aligned to 16"));
 }
 
-TEST_F(CublasLtDouble, RefusesBadWorkspacesAndMismatchedInPlaceOutput) {
+TEST_F(CublasLtMock, RefusesBadWorkspacesAndMismatchedInPlaceOutput) {
   Call small(kFp8), shifted(kFp8), in_place(kFp8);
   small.workspace_size = 512;
   EXPECT_TRUE(refused(small.run(), "bytes of workspace"));
@@ -536,7 +536,7 @@ TEST_F(CublasLtDouble, RefusesBadWorkspacesAndMismatchedInPlaceOutput) {
   EXPECT_TRUE(refused(in_place.run(), "C == D"));
 }
 
-TEST_F(CublasLtDouble, BindsAnAlgoToItsProblem) {
+TEST_F(CublasLtMock, BindsAnAlgoToItsProblem) {
   Call first(kMxfp8), same(kMxfp8), other(sized(kMxfp8, 136, 130, 160));
   ASSERT_EQ(first.heuristic(), kSuccess);
   EXPECT_EQ(same.matmul(&first.result.algo), kSuccess);
@@ -544,7 +544,7 @@ TEST_F(CublasLtDouble, BindsAnAlgoToItsProblem) {
   EXPECT_TRUE(refused(other.matmul(&other.result.algo), "did not come from the heuristic"));
 }
 
-TEST_F(CublasLtDouble, ChecksAttributesAndHandles) {
+TEST_F(CublasLtMock, ChecksAttributesAndHandles) {
   DescHandle desc = nullptr;
   ASSERT_EQ(cublasLtMatmulDescCreate(&desc, kCompute32F, kFp32), kSuccess);
   int32_t value = 1;
@@ -561,25 +561,25 @@ TEST_F(CublasLtDouble, ChecksAttributesAndHandles) {
   EXPECT_EQ(cublasLtMatmulDescDestroy(nullptr), kSuccess);
 }
 
-TEST_F(CublasLtDouble, FindsNoKernelWhenToldTo) {
+TEST_F(CublasLtMock, FindsNoKernelWhenToldTo) {
   Call plain(kMxfp8), biased(kMxfp8);
   Buffer bias(1024);
   biased.set_bias(bias);
-  double_refuse_bias(1);
+  mock_refuse_bias(1);
   EXPECT_EQ(plain.heuristic(), kSuccess);
   EXPECT_EQ(biased.heuristic(), kNotSupported);
-  double_refuse_all(1);
+  mock_refuse_all(1);
   EXPECT_EQ(plain.heuristic(), kNotSupported);
-  double_refuse_with_zero_count(1);
+  mock_refuse_with_zero_count(1);
   EXPECT_EQ(plain.heuristic(), kSuccess);
   EXPECT_EQ(plain.count, 0);
-  double_reset(120, kVersion);
+  mock_reset(120, kVersion);
   EXPECT_EQ(biased.heuristic(), kSuccess);
   EXPECT_EQ(biased.count, 1);
-  EXPECT_STREQ(double_last_refusal(), "");
+  EXPECT_STREQ(mock_last_refusal(), "");
 }
 
-TEST_F(CublasLtDouble, CountsCallsFromSeveralThreads) {
+TEST_F(CublasLtMock, CountsCallsFromSeveralThreads) {
   const auto repeat = [](Spec spec, int8_t fast_accum) {
     for (int i = 0; i < 50; ++i) {
       Call call(sized(spec, 8, 8, 32));
@@ -590,12 +590,12 @@ TEST_F(CublasLtDouble, CountsCallsFromSeveralThreads) {
   std::thread threads[] = {std::thread(repeat, kMxfp8, 0), std::thread(repeat, kNvfp4, 0),
                            std::thread(repeat, kFp8, 1)};
   for (std::thread& thread : threads) thread.join();
-  EXPECT_EQ(double_heuristic_calls(), 150);
-  EXPECT_EQ(double_matmul_calls(-1, -1), 150);
-  EXPECT_EQ(double_matmul_calls(kE4M3, -1), 100);
-  EXPECT_EQ(double_matmul_calls(kE4M3, kVec32Ue8m0), 50);
-  EXPECT_EQ(double_fast_accum_calls(), 50);
+  EXPECT_EQ(mock_heuristic_calls(), 150);
+  EXPECT_EQ(mock_matmul_calls(-1, -1), 150);
+  EXPECT_EQ(mock_matmul_calls(kE4M3, -1), 100);
+  EXPECT_EQ(mock_matmul_calls(kE4M3, kVec32Ue8m0), 50);
+  EXPECT_EQ(mock_fast_accum_calls(), 50);
 }
 
 }  // namespace
-}  // namespace lt_double
+}  // namespace lt_mock

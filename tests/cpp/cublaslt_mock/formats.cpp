@@ -7,7 +7,7 @@
 
 #include "refusal.h"
 
-namespace lt_double {
+namespace lt_mock {
 namespace {
 
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
@@ -99,4 +99,4 @@ double decode_ue8m0(uint8_t code) { return code == 255 ? kNan : std::ldexp(1.0, 
 // cuBLASLt ignores the top bit.
 double decode_ue4m3(uint8_t code) { return decode_magnitude(format_of(kE4M3), code & 0x7F); }
 
-}  // namespace lt_double
+}  // namespace lt_mock

@@ -1,11 +1,11 @@
-#include "product.h"
+#include "gemm.h"
 
 #include <vector>
 
 #include "formats.h"
 #include "refusal.h"
 
-namespace lt_double {
+namespace lt_mock {
 namespace {
 
 // Returns [outer, k / block]. It walks the 128x4 tiles in memory order, the inverse of the offset
@@ -113,4 +113,4 @@ void multiply(const Problem& problem, const Buffers& buffers) {
   }
 }
 
-}  // namespace lt_double
+}  // namespace lt_mock

@@ -1,4 +1,4 @@
-// A CPU test double of cuBLASLt: the entry points of the real library, taking host memory.
+// A CPU mock of cuBLASLt: the entry points of the real library, taking host memory.
 //
 // It is written from NVIDIA's documentation and shares no code with the library under test, so a
 // misreading on either side shows as a refusal or as wrong numbers. It has not been compared with
@@ -10,7 +10,7 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace lt_double {
+namespace lt_mock {
 
 enum Status : int32_t { kSuccess = 0, kNotInitialized = 1, kInvalidValue = 7, kNotSupported = 15 };
 enum DataType : int32_t { kFp32 = 0, kFp16 = 2, kBf16 = 14, kE4M3 = 28, kE5M2 = 29, kE2M1 = 33 };
@@ -125,37 +125,37 @@ Status cublasLtMatmul(Handle handle, DescHandle desc, const void* alpha, const v
 
 // Chooses the GPU (80, 89, 90, 100, 120 or 121) and the cuBLAS version (13.1.0 is 130100), and
 // clears counters, options and the last refusal. Handles, descriptors and algos stay valid, since
-// callers cache them. Before the first reset the double is SM120 with 13.1.0.
-void double_reset(int compute_capability, size_t version);
+// callers cache them. Before the first reset the mock is SM120 with 13.1.0.
+void mock_reset(int compute_capability, size_t version);
 
 // The heuristic finds no kernel with a bias epilogue.
-void double_refuse_bias(int refuse);
+void mock_refuse_bias(int refuse);
 // The heuristic offers algorithm 66 `variants` times, with this split of K and these stages.
-void double_shape_algorithm_66(int variants, int splits, int stages_id);
+void mock_shape_algorithm_66(int variants, int splits, int stages_id);
 // No algorithm but 66 has 8- or 4-bit kernels.
-void double_only_66_is_narrow(int on);
+void mock_only_66_is_narrow(int on);
 // The heuristic finds no 8- or 4-bit kernel.
-void double_refuse_narrow(int refuse);
+void mock_refuse_narrow(int refuse);
 // cublasLtMatmulAlgoCheck accepts nothing.
-void double_refuse_checks(int refuse);
+void mock_refuse_checks(int refuse);
 // The heuristic finds no kernel at all.
-void double_refuse_all(int refuse);
+void mock_refuse_all(int refuse);
 // The heuristic reports "no kernel" as success with a count of 0 instead of kNotSupported.
-void double_refuse_with_zero_count(int on);
+void mock_refuse_with_zero_count(int on);
 
 // The reason for the latest refusal, or "" if there was none. Later successes keep it, so it
 // outlives the caller's clean-up. The text is valid until this thread asks again.
-const char* double_last_refusal(void);
+const char* mock_last_refusal(void);
 
 // Heuristic queries, refused ones included.
-int64_t double_heuristic_calls(void);
-// Products computed with this type and scale mode of A; -1 matches any.
-int64_t double_matmul_calls(int a_data_type, int a_scale_mode);
-// Products computed by algorithm 66, which has most of the real library's published faults.
-int64_t double_algorithm_66_calls(void);
-// Products computed with FAST_ACCUM set.
-int64_t double_fast_accum_calls(void);
+int64_t mock_heuristic_calls(void);
+// GEMMs computed with this type and scale mode of A; -1 matches any.
+int64_t mock_matmul_calls(int a_data_type, int a_scale_mode);
+// GEMMs computed by algorithm 66, which has most of the real library's published faults.
+int64_t mock_algorithm_66_calls(void);
+// GEMMs computed with FAST_ACCUM set.
+int64_t mock_fast_accum_calls(void);
 
 }  // extern "C"
 
-}  // namespace lt_double
+}  // namespace lt_mock

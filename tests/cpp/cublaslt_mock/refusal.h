@@ -6,7 +6,7 @@
 
 #include "api.h"
 
-namespace lt_double {
+namespace lt_mock {
 
 struct Refusal {
   Status status;
@@ -32,4 +32,4 @@ void require_kernel(bool condition, const Parts&... reason) {
   if (!condition) throw Refusal{kNotSupported, concat(reason...)};
 }
 
-}  // namespace lt_double
+}  // namespace lt_mock

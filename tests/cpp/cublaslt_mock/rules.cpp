@@ -5,7 +5,7 @@
 #include "formats.h"
 #include "refusal.h"
 
-namespace lt_double {
+namespace lt_mock {
 namespace {
 
 constexpr char kMatrixNames[] = "ABCD";
@@ -236,4 +236,4 @@ void check_plan(const Plan& plan, const Problem& problem, const Buffers& buffers
   }
 }
 
-}  // namespace lt_double
+}  // namespace lt_mock

@@ -5,7 +5,7 @@
 
 #include "api.h"
 
-namespace lt_double {
+namespace lt_mock {
 
 // Both refuse a type that is not modelled.
 const char* name_of(DataType type);
@@ -20,4 +20,4 @@ void store(DataType type, void* array, int64_t index, double value);
 double decode_ue8m0(uint8_t code);
 double decode_ue4m3(uint8_t code);
 
-}  // namespace lt_double
+}  // namespace lt_mock

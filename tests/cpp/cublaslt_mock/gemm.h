@@ -3,10 +3,10 @@
 
 #include "problem.h"
 
-namespace lt_double {
+namespace lt_mock {
 
 // D = alpha * op(A) op(B) + beta * C + bias, in double, rounded once. Refuses non-zero scale
 // padding before it writes anything.
 void multiply(const Problem& problem, const Buffers& buffers);
 
-}  // namespace lt_double
+}  // namespace lt_mock

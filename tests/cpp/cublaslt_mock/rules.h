@@ -6,7 +6,7 @@
 
 #include "problem.h"
 
-namespace lt_double {
+namespace lt_mock {
 
 // For both the heuristic and the matmul.
 void check_problem(const Platform& platform, const Problem& problem);
@@ -18,4 +18,4 @@ void check_preference(const Problem& problem, const Preference& preference);
 void check_buffers(const Problem& problem, const Buffers& buffers);
 void check_plan(const Plan& plan, const Problem& problem, const Buffers& buffers);
 
-}  // namespace lt_double
+}  // namespace lt_mock
