@@ -1,4 +1,4 @@
-"""The products by a weight that a model makes, and a way to watch them as it runs."""
+"""Finds a model's GEMMs with a weight, and hooks them to observe their inputs and outputs."""
 
 from __future__ import annotations
 
@@ -21,23 +21,23 @@ def qualified(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-class Product(NamedTuple):
+class WeightGemm(NamedTuple):
     """One y = x w^T of a layer of ours, an nn.Linear or a Conv1D."""
 
     path: str  # the layer's name
     layer: Module
-    position: int  # among the layer's products
+    position: int  # among the layer's GEMMs
     parts: dict[str, int]  # the parameters that w is made of, with the rows of each
 
     @property
     def name(self) -> str:
-        """The layer's name, with the weight's if the layer has several products."""
+        """The layer's name, with the weight's if the layer has several GEMMs."""
         first = next(iter(self.parts))
         is_only = first == "weight" or isinstance(self.layer, Projection)
         return self.path if is_only else qualified(self.path, first)
 
     def matrix(self) -> Tensor:
-        """w, as [out_features, in_features]."""
+        """Returns w as [out_features, in_features]."""
         if isinstance(self.layer, Projection):
             return self.layer._matrix()
         weight: Tensor = getattr(self.layer, next(iter(self.parts)))
@@ -56,17 +56,17 @@ def _parts_of(layer: Module) -> list[dict[str, int]]:
     return [{"weight": weight.shape[converted.is_conv1d(layer)]}]
 
 
-def products_of(model: Module) -> list[Product]:
-    """All of them, converted or not. A layer in several places goes by its first name."""
+def gemms_of(model: Module) -> list[WeightGemm]:
+    """Returns every such GEMM, converted or not. A shared layer goes by its first name."""
     return [
-        Product(path, layer, position, parts)
+        WeightGemm(path, layer, position, parts)
         for path, layer in model.named_modules()
         for position, parts in enumerate(_parts_of(layer))
     ]
 
 
 def plain_values(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Detached, and dequantized if need be."""
+    """Returns the tensor detached, and dequantized if need be."""
     tensor = tensor.detach()
     if isinstance(tensor, QuantizedTensor):
         return tensor.dequantize(dtype=dtype)
@@ -90,38 +90,38 @@ def check_whole(model: Module) -> None:
             raise ValueError(f"{name} is on the meta device, so it has no values")
 
 
-# watcher(product, x, y) returns the y that the model goes on with.
-Watcher = Callable[[Product, Tensor, Tensor], Tensor]
+# observer(gemm, x, y) returns the y that the model goes on with.
+Observer = Callable[[WeightGemm, Tensor, Tensor], Tensor]
 
 
-def _after_forward(watch: Watcher, product: Product, *call: Any) -> Tensor:
+def _after_forward(observe: Observer, gemm: WeightGemm, *call: Any) -> Tensor:
     _, args, kwargs, y = call
-    return watch(product, (*args, *kwargs.values())[0], y)
+    return observe(gemm, (*args, *kwargs.values())[0], y)
 
 
 @contextlib.contextmanager
-def watching(model: Module, products: Iterable[Product], watch: Watcher) -> Iterator[None]:
-    """The model is in eval mode meanwhile, and its layers store what they would have fused."""
+def observing(model: Module, gemms: Iterable[WeightGemm], observe: Observer) -> Iterator[None]:
+    """Calls `observe` after each of the GEMMs. The model is in eval mode, with fusions off."""
     with contextlib.ExitStack() as undo:
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
         model.eval()
-        for product in products:
-            layer = product.layer
+        for gemm in gemms:
+            layer = gemm.layer
             if isinstance(layer, DenseModule):
-                watchers = {product.position: functools.partial(watch, product)}
+                observers = {gemm.position: functools.partial(observe, gemm)}
                 undo.callback(setattr, layer, "_watchers", layer._watchers)
-                layer._watchers = (layer._watchers or {}) | watchers
+                layer._watchers = (layer._watchers or {}) | observers
             else:
-                hook = functools.partial(_after_forward, watch, product)
+                hook = functools.partial(_after_forward, observe, gemm)
                 undo.enter_context(layer.register_forward_hook(hook, with_kwargs=True))
-        # The compiler would trace the watcher, or run what it compiled without one.
+        # The compiler would trace the observer, or run what it compiled without one.
         undo.enter_context(torch.compiler.set_stance("force_eager"))
         yield
 
 
 def call(model: Module, batch: Any) -> Any:
-    """A mapping holds the model's keyword arguments, and a tuple or list its positional ones."""
+    """Calls the model. A mapping holds keyword arguments, and a tuple or list positional ones."""
     if isinstance(batch, Mapping):
         return model(**batch)
     return model(*batch) if isinstance(batch, tuple | list) else model(batch)

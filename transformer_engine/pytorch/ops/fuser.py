@@ -17,7 +17,7 @@ from transformer_engine.pytorch.runtime import torch_private
 class Run(NamedTuple):
     end: int  # the index of the module after it
     norm: LayerNorm | RMSNorm | None
-    products: list[tuple[BasicLinear, Tensor | None]]
+    linears: list[tuple[BasicLinear, Tensor | None]]
     activation: ActivationOperation | None
 
 
@@ -36,7 +36,7 @@ def _fusible(modules: Sequence[Module], index: int, kind: type[Module]) -> Any:
     return None if is_watched or is_changed else module
 
 
-def _product_at(modules: Sequence[Module], index: int) -> tuple[Any, int]:
+def _linear_at(modules: Sequence[Module], index: int) -> tuple[Any, int]:
     """A linear operation with its bias, or None, and the index after them."""
     linear = _fusible(modules, index, BasicLinear)
     if linear is None:
@@ -54,11 +54,11 @@ def run_at(modules: Sequence[Module], index: int) -> Run | None:
         norm = _fusible(modules, index, RMSNorm)
     if norm is not None and norm.weight.dim() != 1:
         return None
-    first, end = _product_at(modules, index if norm is None else index + 1)
+    first, end = _linear_at(modules, index if norm is None else index + 1)
     if first is None:
         return None
     activation = _fusible(modules, end, ActivationOperation)
-    second, further = _product_at(modules, end + 1)
+    second, further = _linear_at(modules, end + 1)
     if activation is None or second is None:
         return Run(end, norm, [first], None)
     return Run(further, norm, [first, second], activation)

@@ -150,17 +150,17 @@ class Bias(FusibleOperation, MarkedModule):
 def run_fused(
     input: Tensor,
     norm: LayerNorm | RMSNorm | None,
-    products: Sequence[tuple[BasicLinear, Tensor | None]],
+    linears: Sequence[tuple[BasicLinear, Tensor | None]],
     activation: ActivationOperation | None,
 ) -> Tensor:
-    """[norm] product [activation product], where each product comes with its bias."""
-    first = products[0][0]
-    if (first.is_split or products[-1][0].is_split) and torch.compiler.is_compiling():
-        return eagerly(run_fused, input, norm, products, activation)
+    """[norm] GEMM [activation GEMM], where each GEMM comes with its bias."""
+    first = linears[0][0]
+    if (first.is_split or linears[-1][0].is_split) and torch.compiler.is_compiling():
+        return eagerly(run_fused, input, norm, linears, activation)
     plan = first.current_plan()
     x = plain_input(input, (first.weight.shape[1],), "in_features")
     layers = []
-    for op, bias in products:
+    for op, bias in linears:
         weight = op.weight
         dtype = output_dtype(x, weight, plan is not None)
         if op.is_split and op.parallel_mode == "row" and bias is op.bias:

@@ -53,7 +53,7 @@ class Sequential(torch.nn.Sequential):
         while index < len(modules):
             run = run_at(modules, index)
             if run is not None:
-                x, index = run_fused(x, run.norm, run.products, run.activation), run.end
+                x, index = run_fused(x, run.norm, run.linears, run.activation), run.end
                 continue
             takes, makes = _extra_counts(modules[index])
             x = modules[index](x, *extra_inputs[:takes])

@@ -1,6 +1,6 @@
-"""te.precision_report: runs a model once in high precision, and each product again quantized.
+"""te.precision_report: runs a model once in high precision, and each GEMM again quantized.
 
-A product is given the x and dy of the unquantized model, so its errors are its own.
+A GEMM is given the x and dy of the unquantized model, so its errors are its own.
 """
 
 from __future__ import annotations
@@ -29,12 +29,12 @@ from transformer_engine.pytorch.linear.arguments import BackwardInfo, WeightArgs
 from transformer_engine.pytorch.models.conversion import check_model, survey
 from transformer_engine.pytorch.models.layer_names import fused_groups
 from transformer_engine.pytorch.models.weight_gemms import (
-    Product,
+    WeightGemm,
     call,
     check_whole,
+    gemms_of,
+    observing,
     plain_values,
-    products_of,
-    watching,
 )
 from transformer_engine.pytorch.module import converted
 from transformer_engine.pytorch.module.dense import DenseModule
@@ -49,7 +49,7 @@ Recipes = Recipe | Iterable[Recipe] | Mapping[str, Recipe] | None
 Progress = Callable[[int, int], object]
 
 _LARGEST_CODES = {"e2m1": 0x77, "e4m3": 0x7E, "e5m2": 0x7B}  # a byte holds two of E2M1
-_ROUNDING = 1 + 2**-20  # of the FP32 products that give a block's range
+_ROUNDING = 1 + 2**-20  # of the FP32 multiplications that give a block's range
 
 
 def _named(recipes: Recipes) -> dict[str, Any]:
@@ -90,7 +90,7 @@ def _square_norm(values: Tensor) -> float:
 
 
 class _Tally:
-    """The numerator and denominator of each figure, over all the calls of one product."""
+    """The numerator and denominator of each figure, over all the calls of one GEMM."""
 
     def __init__(self) -> None:
         self._sums = [[0.0, 0.0] for _ in LayerPrecision._fields]
@@ -160,24 +160,24 @@ class _Probe:
     """Keeps each call's x until its dy comes, and then measures the call under every recipe."""
 
     def __init__(
-        self, products: list[Product], plans: dict[str, LinearPlan], progress: Progress | None
+        self, gemms: list[WeightGemm], plans: dict[str, LinearPlan], progress: Progress | None
     ) -> None:
         self.anchor = torch.zeros((), requires_grad=True)
-        self.tallies = {p.name: {recipe: _Tally() for recipe in plans} for p in products}
+        self.tallies = {g.name: {recipe: _Tally() for recipe in plans} for g in gemms}
         self.calls = 0
         self._plans, self._progress = plans, progress
-        self._waiting: dict[int, tuple[Product, Tensor]] = {}
+        self._waiting: dict[int, tuple[WeightGemm, Tensor]] = {}
         self._amaxes: dict[str, Tensor] = {}
-        by_name = {product.name: product for product in products}
+        by_name = {gemm.name: gemm for gemm in gemms}
         for group in fused_groups(by_name):
             weights = [plain_values(by_name[name].matrix()) for name in group]
             self._amaxes |= dict.fromkeys(group, amax_of(weights))
 
-    def watch(self, product: Product, x: Tensor, y: Tensor) -> Tensor:
+    def observe(self, gemm: WeightGemm, x: Tensor, y: Tensor) -> Tensor:
         if x.numel() == 0 or y.numel() == 0:
             return y
         number, self.calls = self.calls, self.calls + 1
-        self._waiting[number] = product, x.detach().clone()
+        self._waiting[number] = gemm, x.detach().clone()
         tapped: Tensor = _Tap.apply(y, self.anchor, lambda dy: self._finish(number, dy))
         return tapped
 
@@ -188,14 +188,14 @@ class _Probe:
 
     @torch.no_grad()
     def _finish(self, number: int, dy: Tensor | None) -> None:
-        product, x = self._waiting.pop(number)
-        tensors = [x, product.matrix(), *([] if dy is None else [dy])]
+        gemm, x = self._waiting.pop(number)
+        tensors = [x, gemm.matrix(), *([] if dy is None else [dy])]
         with torch.autocast(x.device.type, enabled=False):
             given = [plain_values(t, torch.float32).reshape(-1, t.shape[-1]) for t in tensors]
             x, w, *dys = given
             exact = [x @ w.T, *(gradient for dy in dys for gradient in (dy @ w, dy.T @ x))]
-            amax = self._amaxes.get(product.name)
-            for recipe, tally in self.tallies[product.name].items():
+            amax = self._amaxes.get(gemm.name)
+            for recipe, tally in self.tallies[gemm.name].items():
                 _measure(tally, quant.place(self._plans[recipe], x.device), given, exact, amax)
         if self._progress is not None:
             self._progress(self.calls - len(self._waiting), self.calls)
@@ -252,7 +252,7 @@ def precision_report(
         recipes: one, several, or a mapping from names to them. MXFP8 and NVFP4 if None.
         loss: a function from the output to a scalar. By default the output's own `loss` is taken;
             if it has none, the output gets a Gaussian gradient.
-        progress: called with the number of products measured, and the number of all.
+        progress: called with the number of GEMMs measured, and the number of all.
     """
     check_model(model)
     check_callable("loss", loss)
@@ -265,18 +265,18 @@ def precision_report(
                 "model outside torch.inference_mode"
             )
     plans, convertible = _plans(recipes), set(survey(model).converted)
-    products = [
-        product
-        for product in products_of(model)
-        if (isinstance(product.layer, DenseModule) or product.path in convertible)
-        and all(product.matrix().shape)
+    gemms = [
+        gemm
+        for gemm in gemms_of(model)
+        if (isinstance(gemm.layer, DenseModule) or gemm.path in convertible)
+        and all(gemm.matrix().shape)
     ]
-    if not products:
+    if not gemms:
         raise ValueError(f"model has no layer that could be quantized. {survey(model)}")
 
     with _leaving_no_trace(model), torch.enable_grad():
-        probe = _Probe(products, plans, progress)
-        with watching(model, products, probe.watch):
+        probe = _Probe(gemms, plans, progress)
+        with observing(model, gemms, probe.observe):
             output = call(model, batch)
             if probe.calls == 0:
                 raise ValueError("batch gave no rows to any of the model's linear layers")
@@ -290,5 +290,5 @@ def precision_report(
         name: {recipe: tally.result() for recipe, tally in tallies.items()}
         for name, tallies in probe.tallies.items()
     }
-    fixed = frozenset(p.name for p in products if converted.linear_base(p.layer) is None)
+    fixed = frozenset(g.name for g in gemms if converted.linear_base(g.layer) is None)
     return PrecisionReport(tuple(plans), layers, fixed)

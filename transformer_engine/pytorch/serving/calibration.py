@@ -1,4 +1,4 @@
-"""Finds the amax of each product's input, for a server that quantizes activations to NVFP4."""
+"""Finds the amax of each GEMM's input, for a server that quantizes activations to NVFP4."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch.nn import Module
 
 from transformer_engine.common.arguments import first_of
 from transformer_engine.common.recipe import Recipe
-from transformer_engine.pytorch.models.weight_gemms import Product, call, watching
+from transformer_engine.pytorch.models.weight_gemms import WeightGemm, call, observing
 from transformer_engine.pytorch.module.shared_scales import amax_of
 from transformer_engine.pytorch.quantization import autocast
 
@@ -39,17 +39,17 @@ def check_calibration(calibration: object) -> None:
 
 
 def calibrate(
-    model: Module, products: list[Product], recipe: Recipe, calibration: Calibration
+    model: Module, gemms: list[WeightGemm], recipe: Recipe, calibration: Calibration
 ) -> dict[str, float]:
-    """By product. The model runs under the recipe, so each layer sees what it saw in training."""
+    """Returns each GEMM's input amax. The model runs under the recipe, as it did in training."""
     seen: dict[str, Tensor] = {}
 
-    def watch(product: Product, x: Tensor, y: Tensor) -> Tensor:
+    def observe(gemm: WeightGemm, x: Tensor, y: Tensor) -> Tensor:
         if x.numel() > 0:
-            seen[product.name] = amax_of([x, seen.get(product.name, x.new_zeros(1))])
+            seen[gemm.name] = amax_of([x, seen.get(gemm.name, x.new_zeros(1))])
         return y
 
-    with torch.no_grad(), watching(model, products, watch), autocast(recipe=recipe):
+    with torch.no_grad(), observing(model, gemms, observe), autocast(recipe=recipe):
         _run(model, calibration)
     amaxes = {name: float(amax) for name, amax in seen.items()}
     if not amaxes:
@@ -58,7 +58,7 @@ def calibrate(
         if not math.isfinite(amax):
             raise ValueError(f"calibration gave {name} an input that holds {amax}")
 
-    if idle := [product.name for product in products if product.name not in amaxes]:
+    if idle := [gemm.name for gemm in gemms if gemm.name not in amaxes]:
         warnings.warn(
             f"calibration never reached {first_of(idle)}; such a layer gets the largest input "
             "amax of the others",

@@ -12,7 +12,7 @@ from torch.nn import Embedding, Module, Parameter
 from transformer_engine.common.arguments import first_of
 from transformer_engine.common.spec import CastSpec
 from transformer_engine.pytorch import quant
-from transformer_engine.pytorch.models.weight_gemms import Product, plain_values
+from transformer_engine.pytorch.models.weight_gemms import WeightGemm, plain_values
 from transformer_engine.pytorch.module.shared_scales import amax_of, peer_weights
 from transformer_engine.pytorch.quant.casts import quantize_with_amax
 from transformer_engine.pytorch.serving import configs, huggingface, names
@@ -63,7 +63,7 @@ def _as_stored(link: Link, held: Tensors) -> Tensors:
 
 
 class Contents:
-    """What becomes of each tensor of a model, of which `products` have quantized weights.
+    """What becomes of each tensor of a model, of which `gemms` have quantized weights.
 
     `cast_from` has the dtype that each of those weights is quantized from.
     """
@@ -71,32 +71,32 @@ class Contents:
     def __init__(
         self,
         model: Module,
-        products: list[Product],
+        gemms: list[WeightGemm],
         spec: CastSpec,
         cast_from: dict[str, torch.dtype],
     ) -> None:
         self._model, self._spec, self._cast_from = model, spec, cast_from
-        tied = plain_slots(model, products)
+        tied = plain_slots(model, gemms)
         self._slots = {slot.key: slot for slots in tied for slot in slots}
         self._repeats = {slot.key for slots in tied for slot in slots[1:]}
-        self._products = {key: product for product in products for key in weight_keys(product)}
+        self._gemms = {key: gemm for gemm in gemms for key in weight_keys(gemm)}
 
         shapes = {key: tuple(slot.tensor.shape) for key, slot in self._slots.items()}
-        for product in products:
-            cols = product.matrix().shape[1]
-            shapes |= {key: (rows, cols) for key, rows in weight_keys(product).items()}
+        for gemm in gemms:
+            cols = gemm.matrix().shape[1]
+            shapes |= {key: (rows, cols) for key, rows in weight_keys(gemm).items()}
         meta = {key: torch.empty(shape, device="meta") for key, shape in shapes.items()}
         self._plain: list[Link] = []
         self._quantized: list[Link] = []
         for link in names.links_for_writing(model, meta):
-            if self._products.keys().isdisjoint(link.held):
+            if self._gemms.keys().isdisjoint(link.held):
                 self._plain.append(link)
             else:
                 self._check_storable(link, {key: shapes[key][0] for key in link.held})
                 self._quantized.append(link)
 
     def _check_storable(self, link: Link, rows: dict[str, int]) -> None:
-        if unquantized := [key for key in link.held if key not in self._products]:
+        if unquantized := [key for key in link.held if key not in self._gemms]:
             raise ValueError(
                 f"{', '.join(link.held)} are stored as one tensor, {link.stored[0]}, but "
                 f"{first_of(unquantized)} is not quantized; name all or none of them in skip"
@@ -110,7 +110,7 @@ class Contents:
     def joined(self) -> list[list[str]]:
         """The sets of layers whose weights are stored as one, and so have one NVFP4 scale."""
         links = (link for link in self._quantized if len(link.held) > 1)
-        return [[self._products[key].name for key in link.held] for link in links]
+        return [[self._gemms[key].name for key in link.held] for link in links]
 
     def ignored(self) -> list[str]:
         """Lists unquantized layers by their checkpoint names (vLLM) and model names (HF)."""
@@ -128,22 +128,24 @@ class Contents:
         )
         return configs.ignore_list(unquantized, quantized)
 
-    def trained_amax(self, product: Product) -> float:
+    def trained_amax(self, gemm: WeightGemm) -> float:
         """Returns the amax with which the forward pass quantizes a weight to NVFP4."""
-        weight, peers = product.matrix(), getattr(product.layer, "_scale_peers", ())
+        weight, peers = gemm.matrix(), getattr(gemm.layer, "_scale_peers", ())
         if isinstance(weight, QuantizedTensor):
             return float(amax_of([weight]))
-        amax, dtype = amax_of([weight, *peer_weights(peers)]), self._cast_from[product.name]
+        amax, dtype = amax_of([weight, *peer_weights(peers)]), self._cast_from[gemm.name]
         return float(amax if dtype == weight.dtype else amax.to(dtype))
 
-    def _dequantized(self, product: Product) -> Tensor:
-        amax = self.trained_amax(product) if self._spec.format == "nvfp4" else None
-        row = _row_copy(product.matrix(), self._spec, self._cast_from[product.name], amax)
+    def _dequantized(self, gemm: WeightGemm) -> Tensor:
+        amax = self.trained_amax(gemm) if self._spec.format == "nvfp4" else None
+        row = _row_copy(gemm.matrix(), self._spec, self._cast_from[gemm.name], amax)
         return quant.dequantize(row, torch.float32)
 
-    def plain_entries(self, dtype: torch.dtype | None, rounded: list[Product]) -> Iterator[Entry]:
+    def plain_entries(
+        self, dtype: torch.dtype | None, rounded: list[WeightGemm]
+    ) -> Iterator[Entry]:
         """A tied tensor is stored once. Weights in `rounded` are quantized and dequantized."""
-        by_weight = {(product.layer, product.matrix()): product for product in rounded}
+        by_weight = {(gemm.layer, gemm.matrix()): gemm for gemm in rounded}
         kept = huggingface.kept_in_fp32(self._model, dtype)
         for link in self._plain:
             if self._repeats.issuperset(link.held):
@@ -151,8 +153,8 @@ class Contents:
             wanted = dtype if kept.isdisjoint(link.held) else None
             held = {key: _plain_tensor(self._slots[key], wanted) for key in link.held}
             for key, tensor in held.items():
-                if product := by_weight.get((self._slots[key].module, self._slots[key].tensor)):
-                    tensor.copy_(self._dequantized(product))
+                if gemm := by_weight.get((self._slots[key].module, self._slots[key].tensor)):
+                    tensor.copy_(self._dequantized(gemm))
             for key, tensor in _as_stored(link, held).items():
                 yield Entry({key: tensor}, {})
 
@@ -161,7 +163,7 @@ class Contents:
     ) -> Iterator[Entry]:
         """`amaxes` and `inputs` hold NVFP4's amax of each GEMM's weight and input."""
         spec, format = self._spec, FORMATS[self._spec.format]
-        by_name = {product.name: product for product in self._products.values()}
+        by_name = {gemm.name: gemm for gemm in self._gemms.values()}
 
         @functools.lru_cache(maxsize=1)  # the parts of one weight come in turn
         def cast(name: str) -> tuple[Tensors, Tensors, Note]:
@@ -177,7 +179,7 @@ class Contents:
         for link in self._quantized:
             codes, scales = {}, {}
             for key in link.held:
-                name = self._products[key].name
+                name = self._gemms[key].name
                 all_codes, all_scales, note = cast(name)
                 codes[key], scales[key] = all_codes[key], all_scales[key]
             codes, scales = _as_stored(link, codes), _as_stored(link, scales)

@@ -19,10 +19,10 @@ from transformer_engine.common.spec import CastSpec
 from transformer_engine.pytorch.models.conversion import Skip, check_model, skipped_layers, survey
 from transformer_engine.pytorch.models.layer_names import fused_groups, is_router
 from transformer_engine.pytorch.models.weight_gemms import (
-    Product,
+    WeightGemm,
     check_whole,
+    gemms_of,
     plain_values,
-    products_of,
     qualified,
 )
 from transformer_engine.pytorch.module import converted
@@ -59,26 +59,26 @@ def _weight_spec(recipe: Recipe) -> CastSpec:
     return spec
 
 
-def _choose(model: Module, skip: Skip | Iterable[Skip] | None) -> list[Product]:
+def _choose(model: Module, skip: Skip | Iterable[Skip] | None) -> list[WeightGemm]:
     """Returns the GEMMs of our layers, or without any those that `convert` would take."""
-    products = products_of(model)
-    layers: set[Module] = {p.layer for p in products if isinstance(p.layer, DenseModule)}
+    gemms = gemms_of(model)
+    layers: set[Module] = {g.layer for g in gemms if isinstance(g.layer, DenseModule)}
     layers = layers or set(map(model.get_submodule, survey(model).converted))
-    layers -= skipped_layers({product.layer: [product.path] for product in products}, skip)
-    return [p for p in products if p.layer in layers and all(p.matrix().shape)]
+    layers -= skipped_layers({gemm.layer: [gemm.path] for gemm in gemms}, skip)
+    return [g for g in gemms if g.layer in layers and all(g.matrix().shape)]
 
 
-def _is_served_quantized(model: Module, product: Product, layout: Layout) -> bool:
+def _is_served_quantized(model: Module, gemm: WeightGemm, layout: Layout) -> bool:
     """False for the layers of a Hugging Face model that vLLM always builds in high precision."""
-    is_vision = layout is MODELOPT and any(part in product.path for part in _VISION)
-    return not (huggingface.is_pretrained(model) and (is_vision or is_router(model, product.path)))
+    is_vision = layout is MODELOPT and any(part in gemm.path for part in _VISION)
+    return not (huggingface.is_pretrained(model) and (is_vision or is_router(model, gemm.path)))
 
 
-def _check_choice(model: Module, chosen: list[Product], layout: Layout) -> None:
+def _check_choice(model: Module, chosen: list[WeightGemm], layout: Layout) -> None:
     """Raises or warns if readers could not use a checkpoint in which `chosen` are quantized."""
     if not chosen:
         raise ValueError("model has no linear layer to quantize, or skip names them all")
-    transposed = [product.path for product in chosen if converted.is_conv1d(product.layer)]
+    transposed = [gemm.path for gemm in chosen if converted.is_conv1d(gemm.layer)]
     if transposed and layout is COMPRESSED_TENSORS and huggingface.is_pretrained(model):
         raise NotImplementedError(
             f"{first_of(transposed)} is a Conv1D, and transformers would load random values for "
@@ -87,8 +87,8 @@ def _check_choice(model: Module, chosen: list[Product], layout: Layout) -> None:
     if stacked := [n for n, p in model.named_parameters() if p.dim() == 3 and "expert" in n]:
         message = f"stacked experts are no linear layers, and stay unquantized: {first_of(stacked)}"
         warnings.warn(message, stacklevel=4)
-    names = {product.name for product in chosen}
-    for group in fused_groups(product.name for product in products_of(model)):
+    names = {gemm.name for gemm in chosen}
+    for group in fused_groups(gemm.name for gemm in gemms_of(model)):
         if names.intersection(group) and not names.issuperset(group):
             warnings.warn(
                 f"only some of {', '.join(group)} are quantized; a server that joins them needs "
@@ -97,8 +97,8 @@ def _check_choice(model: Module, chosen: list[Product], layout: Layout) -> None:
             )
 
 
-def _check_weight(product: Product, spec: CastSpec, cast_from: torch.dtype) -> None:
-    name, weight = qualified(product.path, next(iter(product.parts))), product.matrix()
+def _check_weight(gemm: WeightGemm, spec: CastSpec, cast_from: torch.dtype) -> None:
+    name, weight = qualified(gemm.path, next(iter(gemm.parts))), gemm.matrix()
     check_wide_dtype(f"the dtype of {name}", weight.dtype)
     FORMATS[spec.format].shapes(name, *weight.shape)
     if isinstance(weight, QuantizedTensor):
@@ -124,13 +124,13 @@ def _shared(amaxes: dict[str, float], groups: list[list[str]]) -> dict[str, floa
 
 
 def _weight_amaxes(
-    products: list[Product], contents: Contents, share_scales: bool | None
+    gemms: list[WeightGemm], contents: Contents, share_scales: bool | None
 ) -> dict[str, float]:
     """Returns NVFP4's amax of each weight. Layers that are joined get the same."""
-    trained = {product.name: contents.trained_amax(product) for product in products}
+    trained = {gemm.name: contents.trained_amax(gemm) for gemm in gemms}
     fused = [] if share_scales is False else fused_groups(trained)
     amaxes = _shared(trained, fused + contents.joined())
-    ours = (product.name for product in products if isinstance(product.layer, DenseModule))
+    ours = (gemm.name for gemm in gemms if isinstance(gemm.layer, DenseModule))
     if not share_scales and (changed := [name for name in ours if amaxes[name] != trained[name]]):
         raise ValueError(
             f"{first_of(changed)} was trained with an NVFP4 scale of its own, but is served or "
@@ -199,30 +199,30 @@ def export(
     with replacing(folder, overwrite) as new:
         layout = LAYOUTS[format]
         chosen = _choose(model, skip)
-        products = [product for product in chosen if _is_served_quantized(model, product, layout)]
-        _check_choice(model, products, layout)
+        gemms = [gemm for gemm in chosen if _is_served_quantized(model, gemm, layout)]
+        _check_choice(model, gemms, layout)
         sources = mixed_precision.cast_dtypes(chosen, cast_from)
-        for product in products:
-            _check_weight(product, spec, sources[product.name])
-        contents = Contents(model, products, spec, sources)
+        for gemm in gemms:
+            _check_weight(gemm, spec, sources[gemm.name])
+        contents = Contents(model, gemms, spec, sources)
         amaxes: dict[str, float] = {}
         inputs: dict[str, float] = {}
         if spec.format == "nvfp4":
-            amaxes = _weight_amaxes(products, contents, share_scales)
+            amaxes = _weight_amaxes(gemms, contents, share_scales)
             if calibration is not None:
-                inputs = calibrate(model, products, recipe, calibration)
+                inputs = calibrate(model, gemms, recipe, calibration)
                 inputs = _shared(inputs, fused_groups(inputs) + contents.joined())
 
         # Ours that are stored in high precision still get the values that training multiplied.
-        rounded = [product for product in chosen if isinstance(product.layer, DenseModule)]
+        rounded = [gemm for gemm in chosen if isinstance(gemm.layer, DenseModule)]
         plain = contents.plain_entries(dtype, rounded)
         quantized = contents.quantized_entries(layout, amaxes, inputs)
         write_tensors(new, itertools.chain(plain, quantized), max_shard_bytes)
 
         quantizes_inputs = spec.format == "mxfp8" or bool(inputs)
         scheme = configs.Scheme(spec.format, quantizes_inputs, contents.ignored())
-        layers = [product.layer for product in products]
-        config = huggingface.config_of(model, dtype or products[0].matrix().dtype, layers)
+        layers = [gemm.layer for gemm in gemms]
+        config = huggingface.config_of(model, dtype or gemms[0].matrix().dtype, layers)
         for name, content in configs.describe(layout, scheme, config).items():
             write_json(new / name, content)
         huggingface.save_generation_config(model, new)

@@ -16,9 +16,9 @@ from torch.nn import Module, Parameter
 from transformer_engine.common.arguments import first_of
 from transformer_engine.pytorch.models.conversion import check_model
 from transformer_engine.pytorch.models.weight_gemms import (
-    Product,
+    WeightGemm,
     check_unsharded,
-    products_of,
+    gemms_of,
     qualified,
 )
 from transformer_engine.pytorch.module import converted
@@ -125,11 +125,11 @@ class _Target(NamedTuple):
         return self.dtype if self.dtype is not None and is_parameter else old.dtype
 
 
-def _packed_weight(checkpoint: _Checkpoint, product: Product, target: _Target) -> Parameter:
-    old, keys = product.matrix(), list(weight_keys(product))
+def _packed_weight(checkpoint: _Checkpoint, gemm: WeightGemm, target: _Target) -> Parameter:
+    old, keys = gemm.matrix(), list(weight_keys(gemm))
     parts = [
         checkpoint.part(key, rows, old.shape[1])
-        for key, rows in zip(keys, product.parts.values(), strict=True)
+        for key, rows in zip(keys, gemm.parts.values(), strict=True)
     ]
     _, _, format, (amax, square) = parts[0]
     for key, part in zip(keys, parts, strict=True):
@@ -146,22 +146,22 @@ def _packed_weight(checkpoint: _Checkpoint, product: Product, target: _Target) -
     return Parameter(weight, requires_grad=False)
 
 
-def _set_weight(product: Product, weight: Parameter) -> None:
-    if isinstance(product.layer, Projection):
-        product.layer._set_matrix(weight)
+def _set_weight(gemm: WeightGemm, weight: Parameter) -> None:
+    if isinstance(gemm.layer, Projection):
+        gemm.layer._set_matrix(weight)
     else:
-        setattr(product.layer, next(iter(product.parts)), weight)
+        setattr(gemm.layer, next(iter(gemm.parts)), weight)
 
 
-def _pack(checkpoint: _Checkpoint, product: Product, target: _Target) -> list[_Change]:
+def _pack(checkpoint: _Checkpoint, gemm: WeightGemm, target: _Target) -> list[_Change]:
     changes = []
-    if not isinstance(product.layer, DenseModule):
-        if reason := converted.why_not(product.layer):
-            key = qualified(product.path, "weight")
+    if not isinstance(gemm.layer, DenseModule):
+        if reason := converted.why_not(gemm.layer):
+            key = qualified(gemm.path, "weight")
             raise checkpoint.reader.fault(key, f"is packed, but its layer cannot be: {reason}")
-        changes.append(converted.prepare(product.layer, False))
-    weight = _packed_weight(checkpoint, product, target)
-    return [*changes, functools.partial(_set_weight, product, weight)]
+        changes.append(converted.prepare(gemm.layer, False))
+    weight = _packed_weight(checkpoint, gemm, target)
+    return [*changes, functools.partial(_set_weight, gemm, weight)]
 
 
 def _fill(reader: Renamed, slots: list[Slot], target: _Target) -> list[_Change]:
@@ -203,12 +203,12 @@ def _check_buffers(model: Module) -> None:
 def _changes(
     model: Module, files: Reader, layout: Layout, formats: set[str], target: _Target
 ) -> list[_Change]:
-    products = products_of(model)
+    gemms = gemms_of(model)
     held = {slot.key for slots in plain_slots(model, []) for slot in slots}
-    reader = Renamed(files, layout, model, held.union(*map(weight_keys, products)))
+    reader = Renamed(files, layout, model, held.union(*map(weight_keys, gemms)))
     checkpoint = _Checkpoint(reader, layout, formats)
-    packed = [p for p in products if any(map(checkpoint.is_packed, weight_keys(p)))]
-    changes = [change for product in packed for change in _pack(checkpoint, product, target)]
+    packed = [g for g in gemms if any(map(checkpoint.is_packed, weight_keys(g)))]
+    changes = [change for gemm in packed for change in _pack(checkpoint, gemm, target)]
     for slots in plain_slots(model, packed):
         changes += _fill(reader, slots, target)
     if unread := sorted(key for key in files.unread if not key.endswith(_CACHE_SCALES)):

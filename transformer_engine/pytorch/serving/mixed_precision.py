@@ -13,7 +13,7 @@ import torch
 from torch.nn import Module
 
 from transformer_engine.pytorch.models.layer_names import plain_parts
-from transformer_engine.pytorch.models.weight_gemms import Product
+from transformer_engine.pytorch.models.weight_gemms import WeightGemm
 from transformer_engine.pytorch.module.dense import DenseModule
 from transformer_engine.pytorch.runtime import torch_private
 from transformer_engine.pytorch.tensor import QuantizedTensor
@@ -55,20 +55,20 @@ def _gathered_dtypes() -> dict[_Mark, set[torch.dtype]]:
     return found
 
 
-def cast_dtypes(products: list[Product], given: torch.dtype | None) -> dict[str, torch.dtype]:
+def cast_dtypes(gemms: list[WeightGemm], given: torch.dtype | None) -> dict[str, torch.dtype]:
     """By GEMM, the dtype to round its weight to before it is quantized."""
     gathered = _gathered_dtypes() if given is None else {}
     dtypes = {}
-    for product in products:
-        weight = product.matrix()
+    for gemm in gemms:
+        weight = gemm.matrix()
         found = {weight.dtype if given is None or isinstance(weight, QuantizedTensor) else given}
         if weight.dtype == torch.float32 and not isinstance(weight, QuantizedTensor):
-            marks = _marks(product.path, product.layer)
+            marks = _marks(gemm.path, gemm.layer)
             found = next((gathered[mark] for mark in marks if mark in gathered), found)
         if len(found) > 1:
             raise ValueError(
-                f"FSDP2 gathers layers like {product.name} in {sorted(map(str, found))}; pass "
+                f"FSDP2 gathers layers like {gemm.name} in {sorted(map(str, found))}; pass "
                 "cast_from, the dtype in which this model's weights were gathered"
             )
-        (dtypes[product.name],) = found
+        (dtypes[gemm.name],) = found
     return dtypes

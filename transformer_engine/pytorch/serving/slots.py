@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from transformer_engine.pytorch.models.layer_names import without_wrappers
-from transformer_engine.pytorch.models.weight_gemms import Product, qualified
+from transformer_engine.pytorch.models.weight_gemms import WeightGemm, qualified
 
 
 class Slot(NamedTuple):
@@ -33,18 +33,18 @@ def unwrapped(model: Module) -> Module:
         model = inner
 
 
-def weight_keys(product: Product) -> dict[str, int]:
+def weight_keys(gemm: WeightGemm) -> dict[str, int]:
     """The key of each part of a GEMM's weight, with its rows."""
-    path = without_wrappers(product.path)
-    return {qualified(path, part): rows for part, rows in product.parts.items()}
+    path = without_wrappers(gemm.path)
+    return {qualified(path, part): rows for part, rows in gemm.parts.items()}
 
 
-def plain_slots(model: Module, packed: Iterable[Product]) -> list[list[Slot]]:
+def plain_slots(model: Module, packed: Iterable[WeightGemm]) -> list[list[Slot]]:
     """For each parameter and persistent buffer, all its places, but for those of packed weights."""
     taken = {
-        (product.layer, name)
-        for product in packed
-        for name in (*product.parts, *getattr(product.layer, "weight_names", ()))
+        (gemm.layer, name)
+        for gemm in packed
+        for name in (*gemm.parts, *getattr(gemm.layer, "weight_names", ()))
     }
     slots: dict[int, list[Slot]] = {}
     for path, module in model.named_modules(remove_duplicate=False):
