@@ -125,6 +125,23 @@ def test_the_first_microbatch_overwrites_main_grad(device, options):
     assert layers[0].weight.grad_added_to_main_grad
 
 
+@pytest.mark.parametrize("how", ["graphed", "aot_eager", "inductor"])
+def test_a_pass_that_does_not_ask_for_the_weight_spares_main_grad(device, how):
+    layer = te.Linear(4, 4, bias=False, fuse_wgrad_accumulation=True, device=device)
+    layer.weight.main_grad = torch.full_like(layer.weight, 7)
+    x = torch.ones(1, 4, device=device, requires_grad=True)
+    if how == "graphed":
+        run = te.make_graphed_callables(layer, (x,), cache_quantized_params=True)
+    else:
+        torch.compiler.reset()
+        run = torch.compile(layer, fullgraph=True, backend=how)
+    (dx,) = torch.autograd.grad(run(x, is_first_microbatch=True).sum(), x)
+    torch.testing.assert_close(dx[0], layer.weight.sum(0))
+    assert (layer.weight.main_grad == 7).all()
+    run(x, is_first_microbatch=False).sum().backward()  # the step's first write
+    assert (layer.weight.main_grad == 1).all()
+
+
 def test_random_numbers_are_drawn_anew_and_follow_the_seed(device):
     recipe = NVFP4BlockScaling()
     model, twin = graphed(mlp(device).append(torch.nn.Dropout()), device, recipe)

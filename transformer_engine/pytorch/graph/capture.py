@@ -152,6 +152,8 @@ class Capture:
         wanted = [dy for dy, y in zip(dys, self._outputs(), strict=True) if y.requires_grad]
         for static, given in zip(self._dys, wanted, strict=True):
             static.copy_(given)
+        if ctx.accumulations:
+            main_grad.spare_unasked(ctx)
         stale = [grad for grad, accumulation in ctx.accumulations if accumulation.claim_overwrite()]
         if stale:
             torch._foreach_zero_(stale)

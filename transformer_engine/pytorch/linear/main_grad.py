@@ -7,6 +7,7 @@ Whichever of their backward passes comes first overwrites main_grad, and the oth
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import weakref
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ _serials = itertools.count()
 _by_serial: weakref.WeakValueDictionary[int, Accumulation] = weakref.WeakValueDictionary()
 # By main_grad's storage, then by offset: compiled code and graphs see aliases of the tensors.
 _newest = WeakIdKeyDictionary()
+_spared_in = WeakIdKeyDictionary()  # by weight: the backward pass that will restore its main_grad
 
 
 class Accumulation:
@@ -77,6 +79,7 @@ def _join_compiled(main_grad: Tensor, begins: bool) -> tuple[Tensor, Tensor]:
 
 def _clear_compiled(main_grad: Tensor, serial: Tensor, dy: Tensor, once_per_backward: bool) -> None:
     """`dy` keeps the operator in the backward graph."""
+    spare_unasked(torch_private.current_autograd_node())
     accumulation = _by_serial.get(int(serial))
     if accumulation is not None and accumulation.claim_overwrite(once_per_backward):
         main_grad.zero_()
@@ -111,17 +114,41 @@ def join(weight: Tensor, is_first_microbatch: bool | None) -> Accumulation | Han
     return Handle(serial, zero if begins else None)
 
 
-def passed_over(node: Any) -> set[int]:
-    """The ids of the leaves behind a node whose gradients this backward pass does not ask for."""
-    ids = set()
+def _unasked_leaves(node: Any) -> list[Tensor]:
+    leaves, will_run = [], torch_private.will_engine_execute_node
     for following, _ in node.next_functions:
         # PyTorch raises this for a leaf that autograd.grad does ask for.
         with contextlib.suppress(RuntimeError):
-            if hasattr(following, "variable") and not torch_private.will_engine_execute_node(
-                following
-            ):
-                ids.add(id(following.variable))
-    return ids
+            if hasattr(following, "variable") and not will_run(following):
+                leaves.append(following.variable)
+    return leaves
+
+
+def passed_over(node: Any) -> set[int]:
+    """The ids of the leaves behind a node whose gradients this backward pass does not ask for."""
+    return set(map(id, _unasked_leaves(node)))
+
+
+def _restore(main_grad: Tensor, values: Tensor, accumulation: Accumulation, is_empty: bool) -> None:
+    main_grad.data.copy_(values)
+    accumulation.is_empty = is_empty
+
+
+def spare_unasked(node: Any) -> None:
+    """Undoes, when this backward pass ends, its writes to main_grads that it does not ask for.
+
+    That is for the node of compiled code or of a CUDA graph, which writes in every pass.
+    """
+    backward = torch_context.backward_id()
+    if node is None or node.metadata.get(__name__) == backward:  # each of its layers calls this
+        return
+    node.metadata[__name__] = backward
+    for weight in _unasked_leaves(node):
+        main_grad = getattr(weight, "main_grad", None)
+        if isinstance(main_grad, Tensor) and _spared_in.get(weight) != backward:
+            _spared_in[weight], accumulation = backward, _accumulation_of(main_grad, False)
+            before = main_grad, main_grad.clone(), accumulation, accumulation.is_empty
+            torch_private.execution_engine.queue_callback(functools.partial(_restore, *before))
 
 
 def checked(weight: Any) -> Tensor:

@@ -14,6 +14,7 @@ import torch
 
 _PATHS = {
     # Autograd
+    "current_autograd_node": "torch._C:_current_autograd_node",
     "current_graph_task_id": "torch._C:_current_graph_task_id",
     "execution_engine": "torch.autograd:Variable._execution_engine",
     "function_apply_code": "torch.autograd:Function.apply.__func__.__code__",
