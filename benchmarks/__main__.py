@@ -27,6 +27,7 @@ from transformer_engine.pytorch.quantization import default_device
 Benchmark = Callable[[torch.device], str]
 ON_GPU: dict[str, Benchmark] = {
     "model": functools.partial(training_table, Sizes()),
+    "small_model": layers.small_model,
     "linear": linear.headline,
     "outliers": linear.outliers,
     "mlp": layers.mlp,

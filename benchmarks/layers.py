@@ -1,4 +1,4 @@
-"""LayerNormMLP and GroupedLinear, forward and backward, in eager mode."""
+"""LayerNormMLP, GroupedLinear and a stack of TransformerLayers, in eager mode."""
 
 from __future__ import annotations
 
@@ -13,10 +13,12 @@ import transformer_engine.pytorch as te
 from benchmarks.linear import saved_bytes
 from transformer_engine.cli.bench import LinearCase
 from transformer_engine.cli.common import recipes, table
+from transformer_engine.cli.stack import Sizes, Stack
 from transformer_engine.cli.timing import Step, median_seconds
 from transformer_engine.common.recipe import Recipe
 
 TOKENS, HIDDEN, INNER = 16384, 4096, 14336
+LLAMA_1B = Sizes(layers=4, sequences=2, tokens=2048, hidden=2048, inner=8192, heads=32, kv_heads=8)
 EXPERTS = 32
 # (tokens, in, out): 2048 or 4096 tokens for the average expert.
 EXPERT_SHAPES = ((65536, 4096, 14336), (65536, 4096, 4096), (131072, 2048, 2048))
@@ -65,6 +67,16 @@ def mlp(device: torch.device) -> str:
     return table((f"{TOKENS} x {HIDDEN} -> {INNER}", "ms", "speed", "kept for backward, MiB"), rows)
 
 
+def small_model(device: torch.device) -> str:
+    """A training step with Llama 3.2 1B's widths, whose kernels leave the host little time."""
+    stack = Stack(LLAMA_1B, device)
+    cases = {"BF16": None, **recipes()}
+    steps = {name: stack.step(stack.in_ours(recipe)) for name, recipe in cases.items()}
+    seconds = median_seconds(steps, device, rounds=7, burst=0.06)
+    rows = [(name, f"{t * 1e3:.1f}", f"{seconds['BF16'] / t:.2f}x") for name, t in seconds.items()]
+    return table(("4 layers, 2 x 2048 tokens", "ms", "speed"), rows)
+
+
 def _routings(tokens: int) -> Iterator[list[int]]:
     """Token counts whose largest is about ten times their smallest. Four take turns."""
     generator = torch.Generator().manual_seed(0)
@@ -80,7 +92,7 @@ def _expert_steps(
     dense = te.Linear(case.k, case.n, bias=False, params_dtype=case.dtype, device=case.device)
     grouped = case.step(layer, _under(recipe, lambda x: layer(x, next(routings))))
     for _ in range(8):
-        grouped()  # a token count is recorded the second time that it comes
+        grouped()  # cuBLASLt chooses its algorithms for every routing
     return {"dense": case.step(dense, _under(recipe, dense)), "grouped": grouped}
 
 

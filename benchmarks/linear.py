@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import statistics
+import time
 from collections.abc import Sequence
 
 import torch
@@ -12,9 +14,11 @@ from benchmarks import peers
 from transformer_engine.cli.bench import LinearCase
 from transformer_engine.cli.common import recipes, table
 from transformer_engine.cli.timing import Step, median_seconds
+from transformer_engine.common.recipe import Recipe
 
 HEADLINE = (16384, 4096, 14336)
 BASELINE = "BF16 nn.Linear"
+_BURST = 32  # steps that `latency` times together
 
 
 def _steps(case: LinearCase, precisions: Sequence[str], *names: str) -> dict[str, Step]:
@@ -74,26 +78,58 @@ def outliers(device: torch.device) -> str:
     return table(("massive values in x", "ms", "speed"), rows)
 
 
-def latency(device: torch.device) -> str:
-    """A layer so small that the host's work is all that counts.
+def _step_with_new_rows(case: LinearCase, recipe: Recipe, counts: Sequence[int]) -> Step:
+    """Each call takes the next of the row counts."""
+    layer = te.Linear(case.k, case.n, params_dtype=case.dtype, device=case.device)
+    batches = ((case.x[:rows].detach().requires_grad_(), case.dy[:rows]) for rows in counts)
+    remaining = iter(list(batches))
+    parameters = list(layer.parameters())
 
-    A model enters its autocast once for all its layers, so that is timed both ways.
-    """
-    case = LinearCase((128, 256, 256), device)
-    layer = te.Linear(case.k, case.n, params_dtype=case.dtype, device=device)
-    rows = []
-    for name, recipe in recipes().items():
-        steps = {
-            BASELINE: case.plain_step(),
-            "layer": case.step(layer, layer),
-            "entry": case.quantized_step(recipe),
-        }
+    def run() -> None:
+        x, dy = next(remaining)
+        for parameter in parameters:
+            parameter.grad = None
         with te.autocast(recipe=recipe):
-            seconds = median_seconds(steps, device, rounds=41)
-        baseline = seconds.pop(BASELINE)
-        ours = [f"{t * 1e6:.0f} ({t / baseline:.2f}x)" for t in seconds.values()]
-        rows.append((name, f"{baseline * 1e6:.0f}", *ours))
-    return table(("128 x 256 -> 256, µs", BASELINE, "te.Linear", "with entering autocast"), rows)
+            y = layer(x)
+        y.backward(dy)
+        x.grad = None
+
+    return run
+
+
+def _burst_seconds(step: Step, device: torch.device) -> float:
+    torch.cuda.synchronize(device)
+    begin = time.perf_counter()
+    for _ in range(_BURST):
+        step()
+    torch.cuda.synchronize(device)
+    return (time.perf_counter() - begin) / _BURST
+
+
+def latency(device: torch.device) -> str:
+    """A layer so small that the host's work is all that counts. Each step enters the autocast.
+
+    In the last column no row count comes twice. They are drawn from 129 to 1152.
+    """
+    case, large = LinearCase((128, 256, 256), device), LinearCase((1152, 256, 256), device)
+    counts = (129 + torch.randperm(1024)).tolist()
+    rows = []
+    for position, (name, recipe) in enumerate(recipes().items()):
+        # Current and delayed scaling share their GEMMs, so neighbouring recipes share no count.
+        own = counts[position % 2 :: 2]
+        steps = (
+            case.plain_step(),
+            case.quantized_step(recipe),
+            _step_with_new_rows(large, recipe, own),
+        )
+        rounds = [[_burst_seconds(step, device) for step in steps] for _ in own[::_BURST]]
+        plain, ours, new = map(statistics.median, zip(*rounds, strict=True))
+        cells = (
+            f"{ours * 1e6:.0f} ({ours / plain:.2f}x)",
+            f"{new * 1e6:.0f} ({new / ours:.2f}x that)",
+        )
+        rows.append((name, f"{plain * 1e6:.0f}", *cells))
+    return table(("128 x 256 -> 256, µs", BASELINE, "te.Linear", "with new row counts"), rows)
 
 
 def saved_bytes(step: Step) -> int:

@@ -111,11 +111,12 @@ class autocast:
         self._entries.append((thread, thread.enter(setting)))
 
     def _take_entry(self) -> tuple[ThreadState, Scope]:
-        """This thread's last. A generator may also leave in another thread than it entered in."""
+        """This thread's last entry. A generator may leave in another thread than it entered."""
         if torch.compiler.is_compiling():
             return self._entries.pop()
-        thread, entries = this_thread(), self._entries[::-1]
-        entry = next((entry for entry in entries if entry[0] is thread), entries[0])
+        thread, entry = this_thread(), self._entries[-1]
+        if entry[0] is not thread:
+            entry = next((other for other in self._entries[::-1] if other[0] is thread), entry)
         self._entries.remove(entry)
         return entry
 

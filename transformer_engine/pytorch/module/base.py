@@ -98,16 +98,16 @@ def output_dtype(inp: Tensor, weight: Tensor, quantized: bool) -> torch.dtype:
 class TransformerEngineBaseModule(TensorParallelModule):
     """The base of the layers that follow autocast."""
 
-    def __init__(self, name: str | None = None, products: int = 0) -> None:
-        """`products` is the number of weights that the layer multiplies by."""
+    def __init__(self, name: str | None = None, gemms: int = 0) -> None:
+        """`gemms` is the number of weights that the layer multiplies by."""
         super().__init__()
         self.name = name
-        self._scaling = DelayedState(products)
+        self._scaling = DelayedState(gemms)
 
     @property
     def fp8_meta(self) -> dict[str, Any]:
         """For reading. Under delayed scaling, "scaling_fwd" and "scaling_bwd" each have a `scale`
-        and an `amax_history`, with entries (x, w, y) and (dy, dx) for each product."""
+        and an `amax_history`, with entries (x, w, y) and (dy, dx) for each GEMM."""
         state = self._scaling
         # Megatron would unpickle the `_extra_state` of a layer that sets "fp8_checkpoint".
         meta: dict[str, Any] = {"num_gemms": state.products, "fp8_checkpoint": False}

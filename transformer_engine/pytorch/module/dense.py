@@ -21,7 +21,7 @@ from transformer_engine.pytorch.parallel.collectives import eager
 from transformer_engine.pytorch.parallel.sharding import Sharding, divide
 from transformer_engine.pytorch.quant import Delayed, Fusion, Quantized, place, quantize
 from transformer_engine.pytorch.quant.casts import quantize_with_amax
-from transformer_engine.pytorch.quant.delayed.state import FORWARD_ENTRIES, DelayedState, of_product
+from transformer_engine.pytorch.quant.delayed.state import FORWARD_ENTRIES, DelayedState
 from transformer_engine.pytorch.runtime import torch_context
 from transformer_engine.pytorch.runtime.operators import is_plain, is_traced
 from transformer_engine.pytorch.runtime.state import STATE
@@ -74,18 +74,18 @@ class DenseModule(TransformerEngineBaseModule):
     context_groups: tuple[Any, ...] = ()  # whose ranks hold the other tokens of each sequence
     _scale_peers: shared_scales.Peers = ()  # the layers whose NVFP4 weights share this one's amax
     _guesses: Mapping[str, shard_init.Guess] = {}  # by weight, until the group is given
-    _watchers: dict[int, Callable[[Tensor, Tensor], Tensor]] | None = None  # by product
+    _watchers: dict[int, Callable[[Tensor, Tensor], Tensor]] | None = None  # by GEMM index
 
     def __init__(
         self,
-        products: int,
+        gemms: int,
         name: str | None = None,
         fuse_wgrad_accumulation: bool = False,
         get_rng_state_tracker: Callable[[], Any] | None = None,
         rng_tracker_name: str | None = None,
         save_original_input: bool = False,
     ) -> None:
-        super().__init__(name, products)
+        super().__init__(name, gemms)
         check_callable("get_rng_state_tracker", get_rng_state_tracker)
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         self.get_rng_state_tracker, self.rng_tracker_name = get_rng_state_tracker, rng_tracker_name
@@ -113,7 +113,7 @@ class DenseModule(TransformerEngineBaseModule):
             self.out_features = divide("out_features", self.out_features, self.tp_size)
 
     def mark(self, weight: str, bias: str | None, mode: str | None, stride: int = 1) -> None:
-        """Says on a product's parameters how the ranks share them."""
+        """Marks on a GEMM's parameters how the ranks share them."""
         if mode is not None:
             self.mark_split(weight, int(mode == "row"), stride)
         if bias is not None and mode == "column":
@@ -233,7 +233,7 @@ class DenseModule(TransformerEngineBaseModule):
         return {name: p for name, p in parameters.items() if isinstance(p, QuantizedTensor)}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """PyTorch would dequantize packed weights, or at best swap out all that they carry."""
+        """PyTorch would dequantize quantized weights, or at best swap out all that they carry."""
         self._weight_cache.clear()
         packed = self._packed()
         for weight in packed.values():
@@ -257,7 +257,12 @@ class DenseModule(TransformerEngineBaseModule):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _cached_copies(
-        self, product: int, weight: Tensor, plan: LinearPlan, delayed: Delayed | None, refresh: bool
+        self,
+        gemm_index: int,
+        weight: Tensor,
+        plan: LinearPlan,
+        delayed: Delayed | None,
+        refresh: bool,
     ) -> Quantized | None:
         """Returns the cached quantized weight.
 
@@ -276,7 +281,7 @@ class DenseModule(TransformerEngineBaseModule):
         spec = place(plan, device).w
         if is_traced(weight):  # a checkpoint's other pass may use the cache, and must save the same
             return quantize(weight, spec, True, torch.is_grad_enabled(), Fusion(delayed=entry))
-        return self._weight_cache.copies_of(product, weight, spec, entry, refresh)
+        return self._weight_cache.copies_of(gemm_index, weight, spec, entry, refresh)
 
     def _shared_copies(self, weight: Tensor, plan: LinearPlan) -> Quantized | None:
         amax = shared_scales.peers_amax(self._scale_peers, weight)
@@ -287,7 +292,7 @@ class DenseModule(TransformerEngineBaseModule):
 
     def weight_args(
         self,
-        product: int,
+        gemm_index: int,
         weight: Tensor,
         bias: Tensor | None,
         plan: LinearPlan | None,
@@ -295,12 +300,11 @@ class DenseModule(TransformerEngineBaseModule):
         mode: str | None = None,
         opened: Delayed | None = None,
     ) -> WeightArgs:
-        """A weight with its copies, its scales and its gradient's place, under this autocast.
+        """A weight with its copies, its scales and its gradient's target, under this autocast.
 
-        `opened` is the `delayed` of another of this call's weights.
+        `opened` is the `delayed` of another of this call's weights, which saves opening the scales.
         """
         scaling = scaling_of(self)
-        packed = isinstance(weight, QuantizedTensor)
         copies = accumulation = delayed = sharding = None
         if scaling is not None and plan is not None:
             if self.save_original_input:
@@ -309,34 +313,40 @@ class DenseModule(TransformerEngineBaseModule):
                     "moved on by the time of the second cast"
                 )
             if opened is None:
-                delayed = scaling.for_forward(product, weight.device)
+                delayed = scaling.for_forward(gemm_index, weight.device)
             else:
-                delayed = of_product(opened, product, FORWARD_ENTRIES)
+                delayed = opened.at(FORWARD_ENTRIES * gemm_index)
+        is_quantized = False
         if isinstance(weight, QuantizedTensor):
+            is_quantized = True
             copies = packed_weights.copies_for(weight, None if plan is None else plan.w)
         elif self._scale_peers and plan is not None and plan.w.format == "nvfp4":
             copies = self._shared_copies(weight, plan)
         elif is_first_microbatch is not None and plan is not None:
-            copies = self._cached_copies(product, weight, plan, delayed, is_first_microbatch)
+            copies = self._cached_copies(gemm_index, weight, plan, delayed, is_first_microbatch)
         if self.fuse_wgrad_accumulation:
             accumulation = main_grad.join(weight, is_first_microbatch)
         if self.is_split or self.context_groups:
             sharding = self._sharding(mode, plan, delayed)
-        keep = self.save_original_input
-        watcher = None if self._watchers is None else self._watchers.get(product)
+        observer = None if self._watchers is None else self._watchers.get(gemm_index)
         return WeightArgs(
             weight,
             bias,
             copies,
-            packed,
+            is_quantized,
             scaling,
-            product,
+            gemm_index,
             delayed,
             accumulation,
-            keep,
+            self.save_original_input,
             sharding,
-            watcher,
+            observer,
         )
+
+    def only_multiplies(self) -> bool:
+        """Whether a call outside an enabled autocast has no effect besides its result."""
+        has_effects = self.is_split or self._watchers or self.fuse_wgrad_accumulation
+        return not has_effects and not STATE.scope.setting.calibrating
 
 
 @eager

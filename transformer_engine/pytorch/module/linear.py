@@ -21,7 +21,9 @@ from transformer_engine.pytorch.module.dense import (
     bias_to_return,
     eagerly,
 )
+from transformer_engine.pytorch.module.packed_weights import multiply_for_inference
 from transformer_engine.pytorch.module.projection import Projection, Split
+from transformer_engine.pytorch.tensor import QuantizedTensor
 
 
 class Linear(Projection):
@@ -125,6 +127,10 @@ class Linear(Projection):
         inp = plain_input(inp, (weight.shape[1],), "in_features")
         dtype = output_dtype(inp, weight, plan is not None)
         added = None if self.return_bias else bias
-        layer = self.weight_args(0, weight, added, plan, is_first_microbatch, self.parallel_mode)
-        y = linear(inp, [layer], plan, dtype)
+        y = None
+        if plan is None and isinstance(weight, QuantizedTensor) and self.only_multiplies():
+            y = multiply_for_inference(inp, weight, added, dtype)
+        if y is None:
+            args = self.weight_args(0, weight, added, plan, is_first_microbatch, self.parallel_mode)
+            y = linear(inp, [args], plan, dtype)
         return (y, bias_to_return(bias, y)) if self.return_bias else y

@@ -9,8 +9,12 @@ from torch import Tensor
 
 from transformer_engine.common.spec import CastSpec
 from transformer_engine.pytorch import quant
-from transformer_engine.pytorch.quant import Quantized
+from transformer_engine.pytorch.quant import Operand, Quantized
+from transformer_engine.pytorch.quant.native.fields import allocators
+from transformer_engine.pytorch.quant.weight_only import multiply_eagerly
+from transformer_engine.pytorch.runtime.operators import is_plain, is_traced
 from transformer_engine.pytorch.runtime.state import WeightInit
+from transformer_engine.pytorch.runtime.torch_context import is_transforming
 from transformer_engine.pytorch.tensor import (
     TENSOR_CLASSES,
     QuantizedTensor,
@@ -93,6 +97,36 @@ def copies_for(weight: QuantizedTensor, spec: CastSpec | None) -> Quantized:
     if col is None and spec is not None and torch.is_grad_enabled():
         col = quant.quantize(quant.dequantize(row, torch.float32), held, False, True).col
     return Quantized(row, col)
+
+
+def multiply_for_inference(
+    x: Tensor, weight: QuantizedTensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor | None:
+    """x w^T + bias without a cast of x, or None unless the call needs no autograd or conversion.
+
+    This skips `linear`, whose Python takes longer than the GEMM of one generated token. The caller
+    has checked x's width and device.
+    """
+    if is_traced(x) or is_transforming() or not (x.is_cuda or x.is_cpu):
+        return None
+    data, scale, shape = weight._rowwise_data, weight._rowwise_scale_inv, x.shape
+    if type(data) is not Tensor or scale is None:
+        return None
+    if x.dtype != dtype or x.layout != torch.strided or x.is_neg() or len(weight._shape) != 2:
+        return None
+    n, k = weight._shape
+    if bias is not None:
+        fits = bias.shape == (n,) and bias.dtype == dtype and bias.device == x.device
+        if not (fits and is_plain(bias) and bias.is_contiguous()):
+            return None
+    tensors = (x, weight) if bias is None else (x, weight, bias)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return None
+    rows = x if len(shape) == 2 else x.reshape(shape[:-1].numel(), k)
+    w = Operand(data, scale, weight._amax_rowwise, weight._spec, False, n, k)
+    y = allocators(x.get_device())[0]((rows.shape[0], n), (n, 1), dtype)
+    multiply_eagerly(rows, w, bias, y)
+    return y if len(shape) == 2 else y.view(*shape[:-1], n)
 
 
 def _describe(spec: CastSpec) -> str:

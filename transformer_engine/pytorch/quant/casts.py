@@ -10,7 +10,7 @@ from torch import Tensor
 from transformer_engine.common.activations import Activation
 from transformer_engine.common.spec import CastSpec, check_extents
 from transformer_engine.pytorch.quant import operators
-from transformer_engine.pytorch.quant.delayed.state import redeem
+from transformer_engine.pytorch.quant.delayed.state import resolve_scale_handle
 from transformer_engine.pytorch.quant.interface import (
     NO_FUSION,
     Delayed,
@@ -31,7 +31,7 @@ _FUSION_SCHEMA = (
     "Tensor? mean=None, Tensor? rstd=None, Tensor? gamma=None, Tensor? beta=None, "
     "bool zero_centered=False, str? function=None, bool gated=False, float alpha=1., "
     "float limit=0., float offset=0., Tensor? gradient=None, ScalarType? sums=None, "
-    "Tensor? scales=None, Tensor? amaxes=None, int index=0, str? ticket=None, Tensor? started=None"
+    "Tensor? scales=None, Tensor? amaxes=None, int index=0, str? source=None, Tensor? started=None"
 )
 _NO_NORM, _NOT_DELAYED = (None, None, None, None, False), (None, None, 0, None, None)
 _NO_ACTIVATION = (None, False, 1, 0, 0)  # the compiler would make symbols of floats
@@ -39,7 +39,7 @@ _NOTHING_FUSED = (*_NO_NORM, *_NO_ACTIVATION, None, None, *_NOT_DELAYED)
 
 
 def _flatten_delayed(delayed: Delayed) -> tuple[Any, ...]:
-    return delayed.scales, delayed.amaxes, delayed.index, delayed.ticket, delayed.has_started()
+    return delayed.scales, delayed.amaxes, delayed.index, delayed.source, delayed.has_started()
 
 
 def _flatten(fusion: Fusion) -> list[Any]:
@@ -58,8 +58,8 @@ def _unflatten(x: Tensor, given: tuple[Any, ...]) -> Fusion:
     """Rebuilds a Fusion and allocates its sums. The dispatcher omits trailing defaults."""
     flat = given + _NOTHING_FUSED[len(given) :]
     norm, activation = Norm(*flat[:5]), Activation(*flat[5:10])
-    gradient, sums, scales, amaxes, index, ticket, started = flat[10:]
-    delayed = Delayed(scales, amaxes, index, ticket, lambda _: started)
+    gradient, sums, scales, amaxes, index, source, started = flat[10:]
+    delayed = Delayed(scales, amaxes, index, source, lambda _: started)
     fusion = Fusion(
         None if norm.rstd is None else norm,
         None if activation.function is None else activation,
@@ -90,8 +90,8 @@ def _quantize_flat(
 ) -> list[Tensor]:
     check_extents(*x.shape)
     cast, fusion = operators.spec_from_text(spec), _unflatten(x, flat)
-    if fusion.delayed is not None and fusion.delayed.ticket is not None:
-        fusion = fusion._replace(delayed=redeem(fusion.delayed, cast, x.device))
+    if fusion.delayed is not None and fusion.delayed.source is not None:
+        fusion = fusion._replace(delayed=resolve_scale_handle(fusion.delayed, cast, x.device))
     return _flat(backend_for(x.device).quantize(x, cast, row, col, seed, fusion), fusion)
 
 
@@ -105,7 +105,7 @@ def _quantize_fake(
 
 _SCHEMA = f"(Tensor x, str spec, bool row, bool col, Tensor? seed, {_FUSION_SCHEMA}) -> Tensor[]"
 _QUANTIZE = define(f"quantize{_SCHEMA}", _quantize_flat, _quantize_fake)
-# Redeeming a ticket is Python, which a CUDA graph made by the compiler would skip.
+# Resolving a handle is Python, which a CUDA graph made by the compiler would skip.
 _QUANTIZE_DELAYED = define(
     f"quantize_delayed{_SCHEMA}", _quantize_flat, _quantize_fake, torch.Tag.cudagraph_unsafe
 )

@@ -73,8 +73,9 @@ class Delayed(NamedTuple):
     scales: Tensor
     amaxes: Tensor
     index: int  # type: ignore[assignment]
-    # Set in compiled code, where both tensors are a handle that delayed/state.py redeems later.
-    ticket: str | None = None
+    # In compiled code both tensors are a handle to the layer, and this says which of its scales
+    # delayed/state.py resolves the handle to.
+    source: str | None = None
     # Gives an index's `has_started`. None where every scale is to be used as it is.
     first_scales: Callable[[int], Tensor | None] | None = None
 
@@ -93,7 +94,9 @@ class Delayed(NamedTuple):
         )
 
     def at(self, index: int) -> Delayed:
-        return Delayed(self.scales, self.amaxes, index, self.ticket, self.first_scales)
+        if index == self.index:
+            return self
+        return Delayed(self.scales, self.amaxes, index, self.source, self.first_scales)
 
     def next(self) -> Delayed:
         return self.at(self.index + 1)

@@ -14,7 +14,7 @@ from transformer_engine.pytorch.quant.reference import scales
 from transformer_engine.pytorch.quant.routes import backend_for
 from transformer_engine.pytorch.runtime.operators import is_traced
 
-# Transformer Engine's entries for each product: x, w and y; then dy and dx. y and dx stay unused.
+# Transformer Engine's entries for each GEMM: x, w and y; then dy and dx. y and dx stay unused.
 FORWARD_ENTRIES, GRADIENT_ENTRIES = 3, 2
 
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,6 +21,7 @@ from transformer_engine.pytorch.quant.delayed.amax_history import (
     spans_ranks,
 )
 from transformer_engine.pytorch.runtime import torch_private
+from transformer_engine.pytorch.runtime.state import Setting
 
 if TYPE_CHECKING:
     from transformer_engine.pytorch.quant.delayed.state import DelayedState
@@ -39,9 +39,8 @@ class Reduction:
         self.captured = False  # a CUDA graph runs one of its layers, unseen by Python
         self._rule, self._group = rule, weakref.ref(group)
         self._states: weakref.WeakValueDictionary[int, DelayedState] = weakref.WeakValueDictionary()
-        self._places: dict[
-            int, int
-        ] = {}  # by serial number, a layer's first product in the message
+        # By serial number, the position of a layer's first GEMM in the message.
+        self._places: dict[int, int] = {}
         self._products = 0  # of all that ever joined
         self._device: torch.device | None = None
 
@@ -105,15 +104,23 @@ def join_captured(state: DelayedState) -> None:
         reduction.captured = True
 
 
-def captured_reductions() -> list[Reduction]:
-    """Those of groups that have not been destroyed."""
+def _captured_reductions() -> list[Reduction]:
+    """The reductions that a CUDA graph feeds, in groups that have not been destroyed."""
     groups = [group for group in BY_GROUP if group in torch_private.distributed_world.pg_map]
     return [each for group in groups for each in BY_GROUP[group].values() if each.captured]
 
 
-def reduce(due: _States, gradient: bool, more: Iterable[Reduction | None]) -> _States:
-    """Runs the reductions of the due layers, and `more`. Returns all the layers that took part."""
-    wanted = {*(_join(state) for _, state in sorted(due.items())), *more}
+def reduce(due: _States, gradient: bool, autocast: Setting | None) -> _States:
+    """Runs the reductions of the due layers. Returns all the layers that took part.
+
+    Leaving `autocast` also runs its own reduction and those of CUDA graphs, even with no layer due.
+    """
+    wanted = {_join(state) for _, state in sorted(due.items())}
+    if autocast is not None:
+        wanted.add(reduction_for(autocast.scale_update, autocast.group))
+        replayed = _captured_reductions()
+        if replayed and not torch.cuda.is_current_stream_capturing():
+            wanted.update(replayed)
     reduced: _States = {}
     for reduction in sorted(filter(None, wanted), key=lambda reduction: reduction.order):
         reduced |= reduction.run(gradient)

@@ -11,7 +11,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from transformer_engine.pytorch.quant.interface import AmaxHistory
+from transformer_engine.pytorch.quant.interface import AmaxHistory, Delayed
 from transformer_engine.pytorch.runtime import torch_context
 from transformer_engine.pytorch.runtime.operators import is_plain
 
@@ -25,9 +25,12 @@ def have_started(history: AmaxHistory) -> Tensor:
 class Progress:
     """What the host knows of the entries of one history."""
 
-    def __init__(self, history: AmaxHistory) -> None:
+    def __init__(self, history: AmaxHistory, entries: int) -> None:
+        """Each GEMM has `entries` entries, the last of which is never cast."""
         self.history = history
-        self.waiting = frozenset(range(len(history.scale)))  # not known to have started
+        self._cast = [at for at in range(len(history.scale)) if at % entries < entries - 1]
+        self.waiting = frozenset(self._cast)  # not known to have started
+        self.settled = Delayed(history.scale, history.amax, 0)  # for when none is waiting
         self.was_updated = True  # or loaded, since the last reading
         self._reading: tuple[Tensor, torch.Event | None] | None = None
 
@@ -51,7 +54,8 @@ class Progress:
             if not with_other_ranks:
                 return
             copied.synchronize()
-        self.waiting = frozenset(at for at, started in enumerate(on_host.tolist()) if not started)
+        started = on_host.tolist()
+        self.waiting = frozenset(at for at in self._cast if not started[at])
         self._reading = None
 
 
@@ -68,7 +72,7 @@ class FirstScales:
         if not (self._capturing or index in self._waiting):
             return None
         with torch_context.unseen_by_checkpoints():
-            if self._started is None:  # only now, since some entries are never cast
+            if self._started is None:  # only now, since a quantized weight is never cast
                 history = self._progress.history
                 self._started = have_started(history) if self._by_history else history.scale != 1
                 if not self._capturing:

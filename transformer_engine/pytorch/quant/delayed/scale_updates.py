@@ -7,15 +7,15 @@ those of gradients when the backward pass ends, each time for all layers togethe
 from __future__ import annotations
 
 import weakref
-from collections import defaultdict
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 
-from transformer_engine.common.recipe import Format
+from transformer_engine.common.spec import LARGEST
 from transformer_engine.pytorch.quant.delayed import amax_reduction
 from transformer_engine.pytorch.quant.delayed.amax_history import update
+from transformer_engine.pytorch.quant.interface import AmaxHistory
 from transformer_engine.pytorch.runtime import torch_context, torch_private
 from transformer_engine.pytorch.runtime.state import STATE, PendingScales, Scope, Setting
 
@@ -35,26 +35,26 @@ def _take(due: _States) -> _States:
     return taken
 
 
-def _update(
-    due: _States, gradient: bool, more: Iterable[amax_reduction.Reduction | None] = ()
-) -> None:
-    """The reductions in `more` run even if none of their layers is due."""
+def _update(due: _States, gradient: bool, autocast: Setting | None = None) -> None:
+    """Updates the due layers. `autocast` is the autocast that was left, if that is the occasion."""
     with torch_context.unseen_by_checkpoints():
-        due |= amax_reduction.reduce(due, gradient, more)
-        batches = defaultdict(list)
-        for _, state in sorted(due.items()):
+        if dist.is_available() and dist.is_initialized():
+            due |= amax_reduction.reduce(due, gradient, autocast)
+        batches: dict[tuple[Any, ...], list[AmaxHistory]] = {}  # each batch takes one launch
+        for state in due.values():
             history = state.gradient if gradient else state.forward
             if history is not None and state.rule is not None:
-                largest = state.gradient_range() if gradient else Format.E4M3.value.max_fwd
-                form = history.past.shape[1], history.past.device
-                batches[state.rule, largest, form].append(history)
+                largest = state.gradient_range() if gradient else LARGEST["e4m3"]
+                key = state.rule, largest, history.past.shape[1], history.past.device
+                batches.setdefault(key, []).append(history)
                 state.note_update(gradient)
-        for (rule, largest, _), histories in batches.items():
+        for (rule, largest, _, _), histories in batches.items():
             update(histories, rule, largest)
 
 
-def mark_forward(state: DelayedState, setting: Setting, capturing: bool) -> None:
-    pending = STATE.scope.pending
+def mark_forward(
+    state: DelayedState, pending: PendingScales, setting: Setting, capturing: bool
+) -> None:
     if not setting.traced:
         pending.due[state.serial] = state
     elif not setting.graph:
@@ -71,12 +71,9 @@ def _after_autocast(pending: PendingScales, setting: Setting, failed: bool) -> N
     trains = torch.is_grad_enabled() or torch_context.in_function_forward()
     if failed or setting.graph or not (trains or setting.calibrating):
         return
-    more = [amax_reduction.reduction_for(setting.scale_update, setting.group)]
-    replayed = amax_reduction.captured_reductions()
-    if (captured or replayed) and not torch.cuda.is_current_stream_capturing():
+    if captured and not torch.cuda.is_current_stream_capturing():
         due |= captured
-        more += replayed
-    _update(due, False, more)
+    _update(due, False, setting)
 
 
 def after_outermost_autocast(scope: Scope, setting: Setting, failed: bool) -> None:

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.plan import ScaleUpdate
-from transformer_engine.common.recipe import Format
-from transformer_engine.common.spec import CastSpec
+from transformer_engine.common.spec import LARGEST, CastSpec
 from transformer_engine.pytorch.quant.delayed import scale_updates
 from transformer_engine.pytorch.quant.delayed.amax_history import (
     FORWARD_ENTRIES,
@@ -29,21 +28,17 @@ from transformer_engine.pytorch.quant.delayed.first_scales import (
 from transformer_engine.pytorch.quant.interface import AmaxHistory, Delayed
 from transformer_engine.pytorch.runtime import torch_context
 from transformer_engine.pytorch.runtime.checkpoints import pin_checkpoints
-from transformer_engine.pytorch.runtime.state import STATE, Setting
+from transformer_engine.pytorch.runtime.state import STATE, Scope, Setting
 
-_GRADIENT, _OPEN_AUTOCAST = "gradient", "autocast"  # tickets; any other spells out an autocast
+# Values of `Delayed.source`. Any other value spells out an autocast.
+_GRADIENT, _OPEN_AUTOCAST = "gradient", "autocast"
 
 _serials = itertools.count()
 _states: weakref.WeakValueDictionary[int, DelayedState] = weakref.WeakValueDictionary()
 
 
-def of_product(opened: Delayed, product: int, entries: int) -> Delayed:
-    """Another product's entry in the same pass, which is cheaper than opening the scales again."""
-    return opened.at(entries * product)
-
-
 class DelayedState:
-    """The scales of a layer's products. It holds no tensors until delayed scaling is first used."""
+    """The scales of a layer's GEMMs. It holds no tensors until delayed scaling is first used."""
 
     def __init__(self, products: int) -> None:
         self.products = products
@@ -64,10 +59,10 @@ class DelayedState:
         return DelayedState, (self.products,), kept
 
     def gradient_range(self) -> float:
-        return Format.HYBRID.value.max_bwd if self.hybrid else Format.E4M3.value.max_bwd
+        return LARGEST["e5m2" if self.hybrid else "e4m3"]
 
     def replace(self, forward: AmaxHistory, gradient: AmaxHistory) -> None:
-        """Call it also after writing to the histories that it holds."""
+        """Takes new histories. Call it also after writing to the current ones."""
         if self.serial in scale_updates.captured:
             self._retired += [self.forward, self.gradient]
         self.forward, self.gradient, self._progress = forward, gradient, None
@@ -76,11 +71,11 @@ class DelayedState:
         if self._progress is not None:
             self._progress[gradient].was_updated = True
 
-    def _prepare(self, rule: ScaleUpdate, group: Any, device: torch.device) -> AmaxHistory:
-        self.rule, self.group, steps = rule, group, rule.history_length
-        forward, gradient = self.forward, self.gradient
+    def _set_up(self, rule: ScaleUpdate, device: torch.device) -> None:
+        """Makes the histories, or fits them to the rule's length and to the device."""
+        forward, gradient, steps = self.forward, self.gradient, rule.history_length
         if forward is not None and forward.past.shape[1] == steps and forward.past.device == device:
-            return forward
+            return
         if torch_context.is_capturing(device):
             raise RuntimeError(
                 "a layer's delayed scales cannot be set up while a CUDA graph is being captured; "
@@ -91,38 +86,39 @@ class DelayedState:
                 forward = fresh(FORWARD_ENTRIES * self.products, steps, device)
                 gradient = fresh(GRADIENT_ENTRIES * self.products, steps, device)
                 self.hybrid = rule.hybrid
-            forward = fitted(forward, steps, device)
-            self.replace(forward, fitted(gradient, steps, device))
-        return forward
+            self.replace(fitted(forward, steps, device), fitted(gradient, steps, device))
 
     def _open(self, gradient: bool, capturing: bool) -> Delayed:
         """The first entry of the forward or the gradient scales, for one pass."""
         assert self.forward is not None and self.gradient is not None and self.rule is not None
         if self._progress is None:
-            self._progress = Progress(self.forward), Progress(self.gradient)
+            forward = Progress(self.forward, FORWARD_ENTRIES)
+            self._progress = forward, Progress(self.gradient, GRADIENT_ENTRIES)
         progress = self._progress[gradient]
-        if not capturing:
+        if progress.waiting and not capturing:
             progress.catch_up(self.is_sharded)
+        if not (progress.waiting or capturing):
+            return progress.settled
         by_history = not capturing or self.rule.scale_algorithm is not None
         first_scales = FirstScales(progress, capturing, by_history)
         return Delayed(progress.history.scale, progress.history.amax, 0, None, first_scales)
 
-    def _open_forward(self, setting: Setting, device: torch.device) -> Delayed:
+    def _open_forward(self, scope: Scope, setting: Setting, device: torch.device) -> Delayed:
         assert setting.scale_update is not None
-        scope, capturing = STATE.scope, torch_context.is_capturing(device)
+        self.rule, self.group = setting.scale_update, setting.group
+        capturing, snapshots = torch_context.is_capturing(device), scope.pending.snapshots
         with torch_context.unseen_by_checkpoints():
-            self._prepare(setting.scale_update, setting.group, device)
+            self._set_up(self.rule, device)
             opened = self._open(False, capturing)
             if scope.replay is not None:
                 found = next((taken[self] for taken in scope.replay if self in taken), opened)
                 return found._replace(amaxes=torch.zeros_like(opened.amaxes))
-            snapshots = scope.pending.snapshots
             if snapshots is not None:
                 if self not in snapshots:
                     snapshots[self] = opened._replace(scales=opened.scales.clone())
                 # The host may have learnt more since, but both passes must run the same operators.
                 opened = opened._replace(first_scales=snapshots[self].first_scales)
-        scale_updates.mark_forward(self, setting, capturing)
+        scale_updates.mark_forward(self, scope.pending, setting, capturing)
         return opened
 
     def _open_gradient(self, spec: CastSpec) -> Delayed:
@@ -138,15 +134,15 @@ class DelayedState:
     def mark_gradient(self) -> None:
         scale_updates.mark_gradient(self)
 
-    def for_forward(self, product: int, device: torch.device) -> Delayed | None:
-        """The entry of a product's input, under the open autocast. The next is its weight's."""
-        setting, first = STATE.scope.setting, FORWARD_ENTRIES * product
+    def for_forward(self, gemm_index: int, device: torch.device) -> Delayed | None:
+        """The entry of a GEMM's input, under the open autocast. The next entry is its weight's."""
+        scope, first = STATE.scope, FORWARD_ENTRIES * gemm_index
         if device.type == "meta":
             return None
         if torch.compiler.is_compiling():
-            ticket = _ticket(setting) if setting.traced else _OPEN_AUTOCAST
-            return Delayed(self._handle, self._handle, first, ticket)
-        return self._open_forward(setting, device).at(first)
+            source = _spell_out(scope.setting) if scope.setting.traced else _OPEN_AUTOCAST
+            return Delayed(self._handle, self._handle, first, source)
+        return self._open_forward(scope, scope.setting, device).at(first)
 
     def for_gradient(self, spec: CastSpec) -> Delayed:
         """The first entry of the gradients' scales, during backward."""
@@ -155,16 +151,17 @@ class DelayedState:
         return self._open_gradient(spec)
 
     @torch.compiler.disable
-    def calibrate(self, product: int, x: Tensor, w: Tensor) -> None:
-        """Notes the amaxes of a product that runs in high precision."""
-        delayed = self.for_forward(product, x.device)
+    def calibrate(self, gemm_index: int, x: Tensor, w: Tensor) -> None:
+        """Notes the amaxes of a GEMM that runs in high precision."""
+        delayed = self.for_forward(gemm_index, x.device)
         for offset, values in enumerate((x.detach(), w.detach())):
             if delayed is not None and values.numel() > 0:
                 amax = values.abs().nan_to_num(0, torch.inf).amax().float()
                 delayed.amaxes[delayed.index + offset].clamp_(min=amax)
 
 
-def _ticket(setting: Setting) -> str:
+def _spell_out(setting: Setting) -> str:
+    """An autocast that compiled code entered, as text that an operator can take."""
     rule = setting.scale_update
     assert rule is not None
     if setting.group is not None or callable(rule.amax_algorithm) or rule.scale_algorithm:
@@ -177,17 +174,17 @@ def _ticket(setting: Setting) -> str:
     return f"{torch.is_grad_enabled()},{fields}"
 
 
-def redeem(delayed: Delayed, spec: CastSpec, device: torch.device) -> Delayed:
-    """The entry that a ticket stands for, at the moment when compiled code casts."""
-    state, ticket = _states[int(delayed.scales)], str(delayed.ticket)
-    if ticket == _GRADIENT:
+def resolve_scale_handle(delayed: Delayed, spec: CastSpec, device: torch.device) -> Delayed:
+    """Looks up the real scale and amax tensors at run time. Compiled graphs hold only a handle."""
+    state, source = _states[int(delayed.scales)], str(delayed.source)
+    if source == _GRADIENT:
         return state._open_gradient(spec).at(delayed.index)
     scale_updates.before_compiled_cast()
     # The backward graph may repeat this cast, so the compiled function counts as a checkpoint.
     pin_checkpoints()
     setting = STATE.scope.setting
-    if ticket != _OPEN_AUTOCAST:
-        grad_enabled, *rule = ast.literal_eval(ticket)
+    if source != _OPEN_AUTOCAST:
+        grad_enabled, *rule = ast.literal_eval(source)
         trains = grad_enabled or torch_context.in_function_forward()
         setting = Setting(scale_update=ScaleUpdate(*rule), graph=not trains, traced=True)
-    return state._open_forward(setting, device).at(delayed.index)
+    return state._open_forward(STATE.scope, setting, device).at(delayed.index)
