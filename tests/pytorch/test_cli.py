@@ -22,7 +22,7 @@ def test_info_as_json():
 def test_info_explains_the_paths(emulate, capsys):
     emulate(120)
     assert main(["info"]) == 0
-    assert "the card has block-scaled tensor cores" in capsys.readouterr().out
+    assert "the GPU has block-scaled tensor cores" in capsys.readouterr().out
     emulate(120, version=120803)
     assert main(["info"]) == 0
     assert "but found 12.8.3" in capsys.readouterr().out

@@ -159,7 +159,7 @@ def test_what_cannot_be_read_changes_nothing(layer):
         (good[:5], "bytes"),
         (good.bfloat16(), "bfloat16"),
         (good.clone().index_fill_(0, torch.tensor(3), 2), "version 2"),
-        (experts.get_extra_state(), "2 products"),
+        (experts.get_extra_state(), "2 GEMMs"),
     ):
         with pytest.raises(ValueError, match=message):
             layer.load_state_dict(state | {"_extra_state": stored})

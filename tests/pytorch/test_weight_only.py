@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from helpers import peak_bytes
+from helpers import assert_same, peak_bytes
 from torch.testing import assert_close
 
 import transformer_engine.pytorch as te
@@ -160,3 +160,20 @@ def test_a_card_that_we_have_not_run_is_checked_first(monkeypatch, device):
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"weight-only mxfp8 .* NVTE_BACKEND=reference"):
             first_use.check_weight_only(device, MXFP8_E4M3, torch.bfloat16)
+
+
+@pytest.mark.parametrize("recipe", ["mxfp8", "nvfp4"])
+@pytest.mark.parametrize("shape", [(1, 64), (2, 3, 64), (64,), (70, 64), (0, 64)])
+def test_inference_gives_the_bits_of_a_call_with_autograd(device, recipe, shape):
+    """Without autograd, the layer takes a shorter way to its GEMM."""
+    with te.quantized_model_init(recipe=RECIPES[recipe]):
+        layer = te.Linear(64, 40, params_dtype=torch.bfloat16, device=device)
+    layer.bias.data.normal_()
+    x = torch.randn(shape, dtype=torch.bfloat16, device=device)
+    expected = layer(x)
+    assert expected.requires_grad
+    with torch.no_grad():
+        assert_same(layer(x), expected.detach())
+        layer.bias.data = layer.bias.data[:-1]
+        with pytest.raises(ValueError, match="bias is"):
+            layer(x)

@@ -131,9 +131,9 @@ inline void decode(const TensorFields& input, bool columnwise, const TensorField
 // C is D.
 struct Gemm {
   explicit Gemm(const GemmCall& call) {
-    const auto& [trans_a, trans_b, A, B, D, bias, scale_product, scale_d, precision, as_mxfp8] =
+    const auto& [trans_a, trans_b, A, B, D, bias, given_alpha, given_beta, precision, as_mxfp8] =
         call;
-    std::tie(transa, transb, alpha, beta) = std::tie(trans_a, trans_b, scale_product, scale_d);
+    std::tie(transa, transb, alpha, beta) = std::tie(trans_a, trans_b, given_alpha, given_beta);
     a = to_tensor(A);
     b = to_tensor(B);
     d = to_tensor(D);

@@ -1,5 +1,5 @@
 // nvte_cublas_gemm_v2: prepare the operands, multiply, and finish what cuBLASLt could not.
-// Quantized products always run as TN, the one layout that every card has.
+// Quantized GEMMs always run as TN, the one layout that every GPU has.
 #include <algorithm>
 
 #include "gemm/finish.h"
@@ -35,7 +35,7 @@ NVTEGemmPath preferred_path(const GemmRequest& request) {
   return path;
 }
 
-bool is_narrow(lt::DataType type) {
+bool is_quantized_type(lt::DataType type) {
   return type != lt::kF32 && type != lt::kF16 && type != lt::kBF16;
 }
 
@@ -57,7 +57,7 @@ class Gemm {
                                   path != kNVTEPathDecoded &&
                                   (mode == lt::kScalar || mode == lt::kOuterVector);
     } else {
-      describe_wide_operands();
+      describe_high_precision_operands();
     }
     matmul_.scalars_on_device = scalars_.target != nullptr;
     choose_output();
@@ -82,8 +82,8 @@ class Gemm {
   }
 
  private:
-  void describe_wide_operands() {
-    const Matrix &a = request_.wide_a, &b = request_.wide_b;
+  void describe_high_precision_operands() {
+    const Matrix &a = request_.plain_a, &b = request_.plain_b;
     matmul_.m = request_.d.cols;
     matmul_.n = request_.d.rows;
     matmul_.k = request_.depth;
@@ -93,7 +93,7 @@ class Gemm {
 
   bool can_write_type() const {
     const lt::DataType type = lt_type(request_.d.dtype);
-    return is_narrow(matmul_.a.type) || type == matmul_.a.type || type == lt::kF32;
+    return is_quantized_type(matmul_.a.type) || type == matmul_.a.type || type == lt::kF32;
   }
 
   bool can_write_rows() const { return matmul_.m == request_.d.cols && request_.d.vectorized; }
@@ -105,7 +105,7 @@ class Gemm {
            (can_write_rows() && matmul_.n == d.rows && (!c.data || c.vectorized));
   }
 
-  // Whether only D's rows are too few, and nothing must be added to the product. The library then
+  // Whether only D's rows are too few, and nothing must be added to A times B. The library then
   // writes D's type, which for 16 bits halves the traffic of `run_staged`.
   bool can_round_early() const {
     const bool adds_c = scalars_.pointers[1] || scalars_.values[1] != 0.f;
@@ -139,10 +139,11 @@ class Gemm {
   void run_direct(Blas& blas, const Queue& queue) {
     prepare(scalars_, queue);
 
-    // Beside narrow operands and an FP32 D, the library would want the bias rounded to BF16.
+    // Beside FP8 or FP4 operands and an FP32 D, the library would want the bias rounded to BF16.
     const Matrix& d = request_.d;
     const void* bias = request_.config.bias;
-    if (bias && is_aligned(bias, 16) && !(is_narrow(matmul_.a.type) && d.dtype == kNVTEFloat32)) {
+    if (bias && is_aligned(bias, 16) &&
+        !(is_quantized_type(matmul_.a.type) && d.dtype == kNVTEFloat32)) {
       matmul_.bias = bias;
       if (blas.run(matmul_, cublas_workspace_, queue.stream)) return;
       matmul_.bias = nullptr;
@@ -151,7 +152,7 @@ class Gemm {
     if (bias) finish({nullptr, 0, d, d, bias, 1.f, nullptr}, queue);
   }
 
-  // The product goes to FP32 scratch memory, so that D is still rounded once.
+  // The accumulator goes to FP32 scratch memory, so that D is still rounded once.
   void run_staged(Blas& blas, const Queue& queue) {
     DeviceScalars without_beta = scalars_;
     without_beta.pointers[1] = nullptr;
@@ -212,7 +213,7 @@ NVTEStatus nvte_cublas_gemm_v2(int transa, int transb, const float* alpha, const
     const DeviceScope scope(request.device);
     Gemm gemm = plan(request, {alpha, beta, on_device}, workspace.data);
     require(workspace.bytes >= gemm.workspace_bytes(), "workspace has ", workspace.bytes,
-            " bytes; this product needs ", gemm.workspace_bytes());
+            " bytes; this GEMM needs ", gemm.workspace_bytes());
     gemm.run({request.device, stream});
   });
 }

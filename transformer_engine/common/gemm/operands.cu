@@ -144,9 +144,9 @@ Operands::Operands(const Copy& a, const Copy& b, NVTEGemmPath path, NVTEDType ou
 void Operands::describe(Matmul& matmul) const {
   const Copy &a = targets_[0], &b = targets_[1];
   // With 128-wide scales, m and n are also the strides of the scales.
-  const bool wide_blocks = path_ == kNVTEPathNative && a.is_block_fp8();
-  matmul.m = wide_blocks ? round_up(a.lines, 4) : a.stored_rows;
-  matmul.n = wide_blocks ? round_up(b.lines, 4) : b.lines;
+  const bool is_block_fp8 = path_ == kNVTEPathNative && a.is_block_fp8();
+  matmul.m = is_block_fp8 ? round_up(a.lines, 4) : a.stored_rows;
+  matmul.n = is_block_fp8 ? round_up(b.lines, 4) : b.lines;
   matmul.k = round_up(a.length, kGemmPadding);
   matmul.a = operand_of(a, true, matmul.k);
   matmul.b = operand_of(b, false, matmul.k);

@@ -3,8 +3,8 @@
 
 #include <optional>
 
-#include "gemm/outliers.h"
 #include "gemm/matmul.h"
+#include "gemm/outliers.h"
 #include "runtime/gpu.h"
 #include "runtime/tensor.h"
 #include "runtime/workspace.h"
@@ -45,7 +45,7 @@ class Operands {
   // Only reserves workspace. `a` and `b` have the same length.
   Operands(const Copy& a, const Copy& b, NVTEGemmPath path, NVTEDType output, Workspace& workspace);
 
-  // The product is [b.lines, a.lines], or larger by some padding.
+  // The GEMM's output is [b.lines, a.lines], or larger by some padding.
   void describe(Matmul& matmul) const;
 
   // Queues the conversions, and the writing of `scalars` if they have a target.

@@ -23,7 +23,7 @@ void require_usable_gpu(const NVTEDeviceFacts& facts) {
          ". Install a PyTorch or CUDA toolkit built with CUDA 12.8 Update 1 or later, run `pip "
          "install -U nvidia-cublas-cu12`, or set NVTE_CUBLASLT_LIBRARY to a newer file");
   }
-  if (sm < 80) fail(kNVTENotSupported, "SM", sm, " is older than SM80, the first supported card");
+  if (sm < 80) fail(kNVTENotSupported, "SM", sm, " is older than SM80, the first supported GPU");
   if (!facts.has_kernels) {
     fail(kNVTENotSupported, "this build has no kernels for SM", sm,
          "; rebuild on this machine, or with NVTE_CUDA_ARCHS=", sm);
@@ -48,7 +48,7 @@ PathChoice choose_on_hopper(const NVTEDeviceFacts& facts, NVTEScalingMode scalin
 
 PathChoice choose_for_block_fp8(const NVTEDeviceFacts& facts) {
   if (facts.compute_capability != 90) {
-    return {kNVTEPathDecoded, "the card's tensor cores take no 128-wide scales"};
+    return {kNVTEPathDecoded, "the GPU's tensor cores take no 128-wide scales"};
   }
   if (facts.cublaslt_version < kHopperScalingCublasLt) {
     return {kNVTEPathDecoded, "128-wide scales need cuBLASLt 12.9 or later"};
@@ -67,9 +67,8 @@ PathChoice choose_path(const NVTEDeviceFacts& facts, NVTEScalingMode scaling,
   require_usable_gpu(facts);
   if (precision == kNVTEPrecisionExact) return {kNVTEPathDecoded, "the precision is \"exact\""};
   if (scaling == kNVTEFP8) {
-    if (facts.compute_capability < 89)
-      return {kNVTEPathDecoded, "the card has no FP8 tensor cores"};
-    return {kNVTEPathNative, "the card has FP8 tensor cores"};
+    if (facts.compute_capability < 89) return {kNVTEPathDecoded, "the GPU has no FP8 tensor cores"};
+    return {kNVTEPathNative, "the GPU has FP8 tensor cores"};
   }
   const bool block_fp8 = scaling == kNVTEFP8Block1D || scaling == kNVTEFP8Block2D;
   if (is_blackwell(facts)) {
@@ -77,11 +76,11 @@ PathChoice choose_path(const NVTEDeviceFacts& facts, NVTEScalingMode scaling,
       return {kNVTEPathDecoded, "NVTE_DISABLE_NATIVE_BLOCK_SCALING is set"};
     }
     if (block_fp8) return {kNVTEPathSpread, "MXFP8 tensor cores take power-of-two block scales"};
-    return {kNVTEPathNative, "the card has block-scaled tensor cores"};
+    return {kNVTEPathNative, "the GPU has block-scaled tensor cores"};
   }
   if (block_fp8) return choose_for_block_fp8(facts);
   if (facts.compute_capability == 90) return choose_on_hopper(facts, scaling, precision);
-  return {kNVTEPathDecoded, "the card has no block-scaled or row-scaled tensor cores"};
+  return {kNVTEPathDecoded, "the GPU has no block-scaled or row-scaled tensor cores"};
 }
 
 }  // namespace te

@@ -1,4 +1,4 @@
-// Which path a block-scaled product takes: a pure function of what is known about the device.
+// Which path a block-scaled GEMM takes: a pure function of what is known about the device.
 #pragma once
 
 #include <transformer_engine/device.h>

@@ -36,8 +36,8 @@ GemmRequest::GemmRequest(bool transa, bool transb, const NVTETensor* A, const NV
     require(a.hadamard == b.hadamard, "in layout ", layout, " only ", a.hadamard ? "A" : "B",
             " carries the Hadamard transform, which cancels only if both operands do");
   } else {
-    wide_a = view_output(A, "A");
-    wide_b = view_output(B, "B");
+    plain_a = view_output(A, "A");
+    plain_b = view_output(B, "B");
     require(A->dtype == B->dtype, "A is ", name_of(A->dtype), " but B is ", name_of(B->dtype));
   }
 

@@ -15,10 +15,10 @@ struct GemmRequest {
   NVTEMatmulConfig config;
   int device;
   bool quantized;
-  Copy a{}, b{};              // if quantized
-  Matrix wide_a{}, wide_b{};  // otherwise
-  Matrix c{}, d{};            // c.data is null without C
-  int64_t depth;              // K
+  Copy a{}, b{};                // if quantized
+  Matrix plain_a{}, plain_b{};  // otherwise
+  Matrix c{}, d{};              // c.data is null without C
+  int64_t depth;                // K
 };
 
 }  // namespace te

@@ -84,7 +84,7 @@ class ModuleTensors:
 
 def _restore_scales(state: DelayedState, encoded: Tensor) -> None:
     """Restores delayed scales in place, for the graph. The history's length may have changed."""
-    stored = extra_state.decode(encoded, state.products)
+    stored = extra_state.decode(encoded, state.gemms)
     if stored is not None and state.forward is not None:
         form = (state.forward.past.shape[1], state.forward.past.device)
         forward, gradient = fitted(stored.forward, *form), fitted(stored.gradient, *form)

@@ -23,8 +23,12 @@ def normalize(x: Tensor, norm: Normalization, dtype: torch.dtype) -> Tensor:
     gamma, beta, epsilon, centred, zero_centered = norm
     # In 16 bits, gamma + 1 would lose the small values that zero-centring exists to keep.
     if zero_centered or gamma.dtype != x.dtype or (beta is not None and beta.dtype != x.dtype):
-        wide = torch.promote_types(x.dtype, torch.float32)
-        x, gamma, beta = x.to(wide), gamma.to(wide), None if beta is None else beta.to(wide)
+        compute = torch.promote_types(x.dtype, torch.float32)
+        x, gamma, beta = (
+            x.to(compute),
+            gamma.to(compute),
+            None if beta is None else beta.to(compute),
+        )
     if zero_centered:
         gamma = gamma + 1
     if centred:

@@ -110,7 +110,7 @@ class TransformerEngineBaseModule(TensorParallelModule):
         and an `amax_history`, with entries (x, w, y) and (dy, dx) for each GEMM."""
         state = self._scaling
         # Megatron would unpickle the `_extra_state` of a layer that sets "fp8_checkpoint".
-        meta: dict[str, Any] = {"num_gemms": state.products, "fp8_checkpoint": False}
+        meta: dict[str, Any] = {"num_gemms": state.gemms, "fp8_checkpoint": False}
         if state.forward is not None:
             meta |= {"scaling_fwd": state.forward, "scaling_bwd": state.gradient}
         if state.rule is not None:
@@ -129,7 +129,7 @@ class TransformerEngineBaseModule(TensorParallelModule):
     def set_extra_state(self, state: Any) -> None:
         """An empty tensor resets the scales; None leaves them as they are."""
         if state is not None:
-            extra_state.restore(self._scaling, extra_state.decode(state, self._scaling.products))
+            extra_state.restore(self._scaling, extra_state.decode(state, self._scaling.gemms))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         # The state dicts of PyTorch's own layers have no such key. This dict is PyTorch's copy.
@@ -145,5 +145,5 @@ class TransformerEngineBaseModule(TensorParallelModule):
         if "fused_attention" not in self._modules:
             state_dict.pop(f"{prefix}fused_attention._extra_state", None)
         # What cannot be read is refused before any parameter changes.
-        extra_state.decode(state_dict[key], self._scaling.products, key)
+        extra_state.decode(state_dict[key], self._scaling.gemms, key)
         super()._load_from_state_dict(state_dict, prefix, *rest)

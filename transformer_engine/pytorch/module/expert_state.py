@@ -59,7 +59,7 @@ def joined(parts: Sequence[Stored | None], first_expert: int) -> Stored | None:
         if part is None:
             return fresh(count, steps, cpu)
         history = fitted(part.gradient if side else part.forward, steps, cpu)
-        return AmaxHistory(*(t.split(count)[expert % part.products] for t in history))
+        return AmaxHistory(*(t.split(count)[expert % part.gemms] for t in history))
 
     def side_of_all(side: int) -> AmaxHistory:
         each = [own(part, expert, side) for expert, part in enumerate(parts, first_expert)]

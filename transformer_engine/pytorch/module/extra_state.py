@@ -3,9 +3,9 @@
 It is empty unless the layer has run under delayed scaling. Otherwise, in little-endian order:
 
     "OTE", then the format version as one byte
-    uint32 products, uint32 steps, uint32 1 if the gradients' scales are for E5M2, 0 for E4M3
-    float32 scale [3 * products], amax [3 * products] and history [3 * products, steps]
-    the same three for gradients, with 2 * products
+    uint32 gemms, uint32 steps, uint32 1 if the gradients' scales are for E5M2, 0 for E4M3
+    float32 scale [3 * gemms], amax [3 * gemms] and history [3 * gemms, steps]
+    the same three for gradients, with 2 * gemms
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ class Stored(NamedTuple):
     hybrid: bool
 
     @property
-    def products(self) -> int:
+    def gemms(self) -> int:
         return len(self.forward.scale) // FORWARD_ENTRIES
 
 
@@ -63,9 +63,7 @@ def attached_to(weight: object) -> Tensor | None:
 def encode(state: DelayedState | Stored | None) -> Tensor:
     if state is None or state.forward is None or state.gradient is None:
         return empty()
-    header = _HEADER.pack(
-        _MAGIC, VERSION, state.products, state.forward.past.shape[1], state.hybrid
-    )
+    header = _HEADER.pack(_MAGIC, VERSION, state.gemms, state.forward.past.shape[1], state.hybrid)
     floats = torch.cat([t.flatten() for t in (*state.forward, *state.gradient)])
     return torch.cat((empty().new_tensor(list(header)), floats.cpu().view(torch.uint8)))
 
@@ -106,23 +104,23 @@ def _read_pickle(data: Tensor, key: str) -> Stored | None:
     forward = _with_all_entries(found[0], FORWARD_ENTRIES)
     stored = Stored(forward, _with_all_entries(found[1], GRADIENT_ENTRIES), found[2])
     steps = forward.past.shape[1]
-    expected = [(count * stored.products, steps) for count in (FORWARD_ENTRIES, GRADIENT_ENTRIES)]
-    if not stored.products or [history.past.shape for history in stored[:2]] != expected:
+    expected = [(count * stored.gemms, steps) for count in (FORWARD_ENTRIES, GRADIENT_ENTRIES)]
+    if not stored.gemms or [history.past.shape for history in stored[:2]] != expected:
         raise ValueError(f"{key} holds scales whose shapes no layer has. {_WAY_OUT}")
     return stored
 
 
 def _read_own(data: Tensor, key: str) -> Stored:
     header = bytes(data[: _HEADER.size].tolist())
-    _, version, stored_products, steps, hybrid = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
+    _, version, stored_gemms, steps, hybrid = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
     if version != VERSION:
         raise ValueError(
             f"{key} has format version {version}, but this release reads version {VERSION}; "
             "upgrade transformer_engine"
         )
-    counts = (FORWARD_ENTRIES * stored_products, GRADIENT_ENTRIES * stored_products)
+    counts = (FORWARD_ENTRIES * stored_gemms, GRADIENT_ENTRIES * stored_gemms)
     sizes = [count * (2 + steps) for count in counts]
-    if 0 in (steps, stored_products) or len(data) != _HEADER.size + 4 * sum(sizes):
+    if 0 in (steps, stored_gemms) or len(data) != _HEADER.size + 4 * sum(sizes):
         raise ValueError(
             f"{key} has {len(data)} bytes, which its header does not describe. {_WAY_OUT}"
         )
@@ -141,19 +139,18 @@ def is_own(stored: object) -> bool:
     return is_bytes and stored[: len(_MAGIC)].tolist() == list(_MAGIC)  # type: ignore[index]
 
 
-def decode(stored: object, products: int | None, key: str = "_extra_state") -> Stored | None:
-    """None if it holds no scales. Raises if it cannot be read, or is not for so many `products`."""
+def decode(stored: object, gemms: int | None, key: str = "_extra_state") -> Stored | None:
+    """None if it holds no scales. Raises if it cannot be read, or is not for so many `gemms`."""
     data = _bytes_of(stored, key)
     if data.numel() == 0:
         return None
     with torch.inference_mode(False):
         found = _read_own(data, key) if is_own(data) else _read_pickle(data, key)
-    if products == 0 and not is_own(data):
+    if gemms == 0 and not is_own(data):
         return None  # Transformer Engine's FP8 attention has delayed scales, and ours needs none
-    if found is not None and products not in (None, found.products):
+    if found is not None and gemms not in (None, found.gemms):
         raise ValueError(
-            f"{key} holds the scales of {found.products} products, but the layer has {products}. "
-            f"{_WAY_OUT}"
+            f"{key} holds the scales of {found.gemms} GEMMs, but the layer has {gemms}. {_WAY_OUT}"
         )
     return found
 

@@ -68,7 +68,7 @@ class Quantize(FusibleOperation, TransformerEngineBaseModule):
     """
 
     def __init__(self, forward: bool = True, backward: bool = False) -> None:
-        super().__init__(products=1)
+        super().__init__(gemms=1)
         check_bool("forward", forward)
         check_bool("backward", backward)
         self.casts_forward, self.casts_backward = forward, backward

@@ -17,7 +17,7 @@ WIDE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 class Operand(NamedTuple):
     """One copy of a quantized [rows, cols] matrix.
 
-    Its lines are the rows, or the columns if `columnwise`. Blocks run along lines, and a product
+    Its lines are the rows, or the columns if `columnwise`. Blocks run along lines, and a GEMM
     sums along them.
     """
 
@@ -140,7 +140,7 @@ Share = Callable[[list[Tensor]], None]
 
 
 class Epilogue(NamedTuple):
-    """out = alpha * product + beta * out + bias, where the bias has out's dtype."""
+    """out = alpha * a b^T + beta * out + bias, where the bias has out's dtype."""
 
     bias: Tensor | None = None
     alpha: float = 1.0
@@ -156,7 +156,7 @@ class Backend(Protocol):
         """The reason why it cannot serve the device, if any."""
 
     def path(self, device: torch.device, format: str, precision: str) -> tuple[str, str]:
-        """How its products run there, and why."""
+        """How its GEMMs run there, and why."""
 
     def quantize(
         self,

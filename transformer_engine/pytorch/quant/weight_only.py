@@ -1,6 +1,6 @@
 """High-precision rows times a quantized weight.
 
-On a GPU, a few rows are multiplied by the weight's bytes as they are stored. Any other product
+On a GPU, a few rows are multiplied by the weight's bytes as they are stored. Any other GEMM
 dequantizes the weight for the time of the call.
 """
 

@@ -41,25 +41,25 @@ class Reduction:
         self._states: weakref.WeakValueDictionary[int, DelayedState] = weakref.WeakValueDictionary()
         # By serial number, the position of a layer's first GEMM in the message.
         self._places: dict[int, int] = {}
-        self._products = 0  # of all that ever joined
+        self._gemms = 0  # of all that ever joined
         self._device: torch.device | None = None
 
     def join(self, state: DelayedState) -> None:
         assert state.forward is not None
         self._device = state.forward.amax.device
         if state.serial not in self._places:
-            self._states[state.serial], self._places[state.serial] = state, self._products
-            self._products += state.products
+            self._states[state.serial], self._places[state.serial] = state, self._gemms
+            self._gemms += state.gemms
 
     def run(self, gradient: bool) -> _States:
         """Returns the layers whose amaxes were reduced."""
-        if self._products == 0:
+        if self._gemms == 0:
             return {}
         alive, group = dict(self._states), self._group()
         if len(alive) < len(self._places):
             self._places = {serial: self._places[serial] for serial in alive}
         entries = GRADIENT_ENTRIES if gradient else FORWARD_ENTRIES
-        message = torch.zeros(entries * self._products, dtype=torch.float32, device=self._device)
+        message = torch.zeros(entries * self._gemms, dtype=torch.float32, device=self._device)
         states, amaxes, cuts = {}, [], []
         for serial, state in alive.items():
             history = state.gradient if gradient else state.forward
@@ -67,7 +67,7 @@ class Reduction:
                 states[serial] = state
                 amaxes.append(history.amax)
                 first = entries * self._places[serial]
-                cuts += (first, first + entries * state.products)
+                cuts += (first, first + entries * state.gemms)
         parts = message.tensor_split(cuts)[1::2]
         if amaxes:
             torch._foreach_copy_(parts, amaxes)

@@ -40,8 +40,8 @@ _states: weakref.WeakValueDictionary[int, DelayedState] = weakref.WeakValueDicti
 class DelayedState:
     """The scales of a layer's GEMMs. It holds no tensors until delayed scaling is first used."""
 
-    def __init__(self, products: int) -> None:
-        self.products = products
+    def __init__(self, gemms: int) -> None:
+        self.gemms = gemms
         self.forward: AmaxHistory | None = None
         self.gradient: AmaxHistory | None = None
         self.hybrid = True  # the gradients' scales are for E5M2, not E4M3
@@ -56,7 +56,7 @@ class DelayedState:
 
     def __reduce__(self) -> tuple[Any, ...]:
         kept = {"forward": self.forward, "gradient": self.gradient, "hybrid": self.hybrid}
-        return DelayedState, (self.products,), kept
+        return DelayedState, (self.gemms,), kept
 
     def gradient_range(self) -> float:
         return LARGEST["e5m2" if self.hybrid else "e4m3"]
@@ -83,8 +83,8 @@ class DelayedState:
             )
         with torch.inference_mode(False):
             if forward is None or gradient is None:
-                forward = fresh(FORWARD_ENTRIES * self.products, steps, device)
-                gradient = fresh(GRADIENT_ENTRIES * self.products, steps, device)
+                forward = fresh(FORWARD_ENTRIES * self.gemms, steps, device)
+                gradient = fresh(GRADIENT_ENTRIES * self.gemms, steps, device)
                 self.hybrid = rule.hybrid
             self.replace(fitted(forward, steps, device), fitted(gradient, steps, device))
 

@@ -1,4 +1,4 @@
-"""The core's products."""
+"""The core's GEMMs."""
 
 from __future__ import annotations
 

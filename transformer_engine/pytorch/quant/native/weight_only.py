@@ -23,8 +23,8 @@ MOST_ROWS = 64  # kNVTEMaxWeightOnlyRows
 @functools.cache
 def takes(device: torch.device, spec: CastSpec, dtype: torch.dtype) -> bool:
     readable = (spec.format, spec.element) in (("nvfp4", "e2m1"), ("mxfp8", "e4m3"))
-    narrow = dtype in (torch.float16, torch.bfloat16)
-    return device.type == "cuda" and narrow and readable
+    is_16_bit = dtype in (torch.float16, torch.bfloat16)
+    return device.type == "cuda" and is_16_bit and readable
 
 
 def multiply(x: Tensor, w: Operand, bias: Tensor | None, out: Tensor) -> None:
