@@ -19,6 +19,9 @@ namespace te::tile::sm90 {
 constexpr int kWarpgroupRows = 64, kWarpRows = 16;
 constexpr int kSharedLimit = 227 * 1024;
 
+// Whether a kernel may be launched in clusters of several blocks.
+enum Clustering { kAnyCluster, kNoCluster };
+
 // An operand in shared memory. Calling it returns the matrix descriptor for the instruction at `k`.
 template <class Tile, bool kMnMajor>
 class SharedOperand {
@@ -26,9 +29,9 @@ class SharedOperand {
   using Element = typename Tile::Element;
   static_assert(Tile::kIsWhole, "pass the row to k_major or mn_major, not to from()");
 
-  __device__ __forceinline__ SharedOperand(const Tile& tile, uint32_t row, uint32_t col) {
+  __device__ __forceinline__ SharedOperand(uint32_t address, uint32_t row, uint32_t col) {
     const uint32_t offset = row * Tile::kRowBytes + col / Tile::kPanelCols * Tile::kPanelBytes;
-    start_ = (tile.address + offset) / 16;
+    start_ = (address + offset) / 16;
     ptx::pin(start_);  // otherwise the descriptors are computed ahead of a main loop, and spill
   }
 
@@ -58,7 +61,7 @@ struct RegisterOperand {
 // A tile that is stored as [M, K] or [N, K], from `row` on, as an operand.
 template <class Tile>
 __device__ __forceinline__ SharedOperand<Tile, false> k_major(const Tile& tile, int row = 0) {
-  return SharedOperand<Tile, false>(tile, row, 0);
+  return SharedOperand<Tile, false>(tile.address, row, 0);
 }
 
 template <class T, int kCols>
@@ -69,10 +72,16 @@ __device__ __forceinline__ RegisterOperand<T, kCols> k_major(
 
 // A 16-bit tile that is stored as [K, M] or [K, N], from (row, col) on, as an operand. `col` is the
 // start of a panel.
-template <class Tile>
+//
+// In a cluster, the high bits of a shared address hold the block's rank. They would spill into the
+// descriptor's distance between panels, so they are masked; kNoCluster saves that instruction. A
+// K-major operand does not use that distance.
+template <Clustering kClustering = kAnyCluster, class Tile>
 __device__ __forceinline__ SharedOperand<Tile, true> mn_major(const Tile& tile, int row = 0,
                                                               int col = 0) {
-  return SharedOperand<Tile, true>(tile, row, col);
+  constexpr uint32_t kWithinBlock = 0x3FFFF;
+  const uint32_t address = kClustering == kNoCluster ? tile.address : tile.address & kWithinBlock;
+  return SharedOperand<Tile, true>(address, row, col);
 }
 
 // Keeps the compiler from moving uses of these registers across a wgmma fence or wait.

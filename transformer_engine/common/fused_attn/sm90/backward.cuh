@@ -248,8 +248,8 @@ struct BackwardBlock {
     if (kWithDq) read.wait_full();
     fence_mma_registers(p, ds, own.dk, own.dv);
     if (kWithDq) start_square(dq, warp / 4);
-    start_mma<kPart>(kAccumulate, own.dv, k_major(p), mn_major(pipeline[dout], part));
-    start_mma<kPart>(kAccumulate, own.dk, k_major(ds), mn_major(pipeline[q], part));
+    start_mma<kPart>(kAccumulate, own.dv, k_major(p), mn_major<kNoCluster>(pipeline[dout], part));
+    start_mma<kPart>(kAccumulate, own.dk, k_major(ds), mn_major<kNoCluster>(pipeline[q], part));
     if (last_part) {
       ptx::fence_proxy_async();
       ptx::mbarrier_arrive(written.full(written.latest()));
@@ -283,8 +283,8 @@ struct BackwardBlock {
   __device__ static int col_of(int square) { return least(square * kSide, kWidth - kSide); }
 
   __device__ __forceinline__ void start_square(Square& dq, int square) {
-    start_mma<kKeys>(kOverwrite, dq, mn_major(read[read.latest()], 0, row_of(square)),
-                     mn_major(keys[keys.latest()], 0, col_of(square)));
+    start_mma<kKeys>(kOverwrite, dq, mn_major<kNoCluster>(read[read.latest()], 0, row_of(square)),
+                     mn_major<kNoCluster>(keys[keys.latest()], 0, col_of(square)));
   }
 
   __device__ __forceinline__ void add_square(Square& dq, int square, const Step& step) {

@@ -99,7 +99,7 @@ struct ForwardBlock {
   }
 
   __device__ __forceinline__ void start_output(int v) {
-    start_mma<kKeys>(kAccumulate, out, k_major(probs), mn_major(values[v]));
+    start_mma<kKeys>(kAccumulate, out, k_major(probs), mn_major<kNoCluster>(values[v]));
   }
 
   __device__ __forceinline__ void mask_scores(Scores& scores, const Step& step) {
