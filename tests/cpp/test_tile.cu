@@ -25,9 +25,7 @@ struct Padded {
 
   double at(int row, int col) const { return te::widen(elements[row * stride + col]); }
 
-  TensorMap map(const Buffer& buffer, const Box& box) const {
-    return make_tensor_map(90, {buffer.data(), cols, {rows, stride}}, box);
-  }
+  GlobalTensor in(const Buffer& buffer) const { return {buffer.data(), cols, {rows, stride}}; }
 
   int rows, cols, stride;
   std::vector<T> elements;
@@ -53,9 +51,10 @@ Padded<typename Gemm::D> run_on_gpu(const Padded<typename Gemm::A>& a,
                                     const Padded<typename Gemm::B>& b, int n) {
   Padded<typename Gemm::D> d(a.rows, n);
   const Buffer a_memory(0, a.elements), b_memory(0, b.elements), d_memory(0, d.elements);
-  const Arguments arguments{a.map(a_memory, Gemm::TileA::box()),
-                            b.map(b_memory, Gemm::TileB::box(Gemm::kClusterSize)),
-                            d.map(d_memory, Gemm::TileD::box()), n, a.cols};
+  const Arguments arguments{
+      make_tensor_map(90, a.in(a_memory), Gemm::TileA::box()),
+      make_tensor_map(90, b.in(b_memory), Gemm::TileB::box(Gemm::kClusterSize)),
+      make_store_map(90, d.in(d_memory), Gemm::TileD::box()), n, a.cols};
   cudaLaunchAttribute cluster{};
   cluster.id = cudaLaunchAttributeClusterDimension;
   cluster.val.clusterDim = {Gemm::kClusterSize, 1, 1};
@@ -153,6 +152,9 @@ TYPED_TEST(TileGemm, TheGpuMatchesFp64AtRaggedSizesWithTheSameBitsEachTime) {
   }
 }
 
-TYPED_TEST(TileGemm, TheGpuStoresRowsThatEndWithinSixteenBytes) { check<TypeParam>(3, 131, 40); }
+TEST(TileStore, RefusesRowsThatEndWithinSixteenBytes) {
+  const GlobalTensor tensor{nullptr, 131, {3, 160}};
+  EXPECT_THROW(make_store_map(90, tensor, SharedTile<BF16, 64, 64>::box()), te::Error);
+}
 
 }  // namespace

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "tile/cluster.cuh"
+#include "tile/tma_store.cuh"
 #include "tile/wgmma.cuh"
 
 namespace tile_gemm {
@@ -24,7 +25,8 @@ enum Variant {
 };
 
 struct Arguments {
-  TensorMap a, b, d;
+  TensorMap a, b;
+  StoreMap d;
   int n, k;
 };
 

@@ -27,7 +27,8 @@ __device__ __forceinline__ void bulk_load(uint32_t shared, const void* global, i
       : "memory");
 }
 
-// Stores one box of a 4-D tensor map. Elements outside the tensor are not written.
+// Stores one box of a 4-D tensor map. Elements outside the tensor are not written, provided that
+// its rows are multiples of 16 bytes.
 __device__ __forceinline__ void tma_store_4d(uint32_t shared, const void* map, int x0, int x1,
                                              int x2, int x3) {
   asm volatile(

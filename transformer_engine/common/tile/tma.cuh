@@ -1,5 +1,5 @@
-// TMA copies of whole tiles between global and shared memory (SM90 and SM120). One thread issues
-// each copy. The tensor map must have been made with the tile's box().
+// TMA loads of whole tiles from global to shared memory (SM90 and SM120). One thread issues each
+// load. The tensor map must have been made with the tile's box().
 #pragma once
 
 #include "ptx/tma.cuh"
@@ -26,25 +26,6 @@ __device__ __forceinline__ void tma_load(const Tile& tile, const TensorMap& map,
                      origin.col + panel * Tile::kPanelCols, origin.row, origin.inner_batch,
                      origin.outer_batch);
   }
-}
-
-// Starts storing a tile. Elements outside the tensor are not written.
-//
-// Before this call, each thread that wrote the tile runs ptx::fence_proxy_async() and then meets
-// the issuing thread at a barrier. Before the tile is written again, and before the block exits,
-// the issuing thread calls ptx::tma_store_wait(); each tile is one of the groups that it counts.
-template <class Tile>
-__device__ __forceinline__ void tma_store(const Tile& tile, const TensorMap& map,
-                                          const Origin& origin) {
-  static_assert(Tile::kIsWhole, "TMA copies whole tiles");
-  static_assert(Tile::kRows <= 256, "a TMA box has at most 256 rows");
-  TE_UNROLL
-  for (int panel = 0; panel < Tile::kPanels; ++panel) {
-    ptx::tma_store_4d(tile.address + panel * Tile::kPanelBytes, &map,
-                      origin.col + panel * Tile::kPanelCols, origin.row, origin.inner_batch,
-                      origin.outer_batch);
-  }
-  ptx::tma_store_commit();
 }
 
 }  // namespace te::tile
