@@ -21,7 +21,7 @@ from transformer_engine.pytorch.attention.checks import (
     check_window,
 )
 from transformer_engine.pytorch.attention.context_parallel import attend_over_ranks, context_ranks
-from transformer_engine.pytorch.attention.function import attention, autocast_to
+from transformer_engine.pytorch.attention.function import attention, autocast_qkv
 from transformer_engine.pytorch.attention.inference import InferenceParams, check_cache
 from transformer_engine.pytorch.attention.masked import MaskedCall, check_mask, options_for_mask
 from transformer_engine.pytorch.attention.options import BIAS_TYPES, FORMATS, default_alibi_slopes
@@ -223,7 +223,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         options: dict[str, Any],
         cu_seqlens: tuple[Tensor | None, ...],
     ) -> Tensor:
-        q, k, v = autocast_to(q), autocast_to(k), autocast_to(v)
+        q, k, v = autocast_qkv(q, k, v)
         ranks, has_lengths = self.context_ranks, "cu_seqlens_q" in options or "lengths_q" in options
         needs_mask = kind.padding and not has_lengths
         if ranks.groups and (kind.arbitrary or needs_mask or options["bias"] is not None):

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from transformer_engine.common.arguments import check_choice
+from transformer_engine.common.plan import ATTENTION_QUANTIZATIONS
 from transformer_engine.pytorch.attention.backends import passes
 from transformer_engine.pytorch.attention.backends.index_checks import check_readable_pages
 from transformer_engine.pytorch.attention.backends.pages import gather_pages, without_pages
@@ -23,7 +25,6 @@ from transformer_engine.pytorch.attention.checks import (
 )
 from transformer_engine.pytorch.attention.decode_step import try_decode_step
 from transformer_engine.pytorch.attention.interface import UNBOUNDED, Inputs, Outputs
-from transformer_engine.pytorch.attention.options import choose_quantization
 from transformer_engine.pytorch.attention.sparse.block_lists import check_lists
 from transformer_engine.pytorch.attention.sparse.top_k_blocks import (
     Blocks,
@@ -31,7 +32,10 @@ from transformer_engine.pytorch.attention.sparse.top_k_blocks import (
     check_blocks,
 )
 from transformer_engine.pytorch.module.base import autocast_dtype
-from transformer_engine.pytorch.runtime.operators import is_traced
+from transformer_engine.pytorch.runtime import torch_private
+from transformer_engine.pytorch.runtime.checkpoints import pin_checkpoints
+from transformer_engine.pytorch.runtime.operators import is_plain, is_traced
+from transformer_engine.pytorch.runtime.state import STATE
 from transformer_engine.pytorch.runtime.torch_context import refuse_transforms
 
 
@@ -47,7 +51,7 @@ def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tens
         dout = torch.zeros_like(out)
     if dlse is not None and dlse._is_zerotensor():
         dlse = None
-    if is_traced(dout) or is_traced(out):
+    if is_traced(dout) or not is_plain(out):
         dq, dk, dv, dbias, dslopes, dsinks = passes.BACKWARD(
             out, lse, dout, dlse, *tensors, sinks, *ctx.options
         )
@@ -106,7 +110,7 @@ torch.library.register_autograd(
 
 
 def _run(inputs: Inputs, sinks: Tensor | None, options: passes.Options) -> tuple[Tensor, Tensor]:
-    if is_traced(inputs.q) or is_traced(inputs.k) or is_traced(inputs.v):
+    if is_traced(inputs.q) or not (is_plain(inputs.k) and is_plain(inputs.v)):
         out, lse, _ = passes.FORWARD(*inputs, sinks, *options)
         return out, lse
     refuse_transforms("attention", "use PyTorch's scaled_dot_product_attention")
@@ -122,6 +126,12 @@ def autocast_to(x: Tensor) -> Tensor:
     return x.to(dtype) if dtype and x.is_floating_point() and x.dtype != torch.float64 else x
 
 
+def autocast_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if not torch_private.is_any_autocast_enabled():
+        return q, k, v
+    return autocast_to(q), autocast_to(k), autocast_to(v)
+
+
 def _check_pair(
     name: str, of_q: Tensor | None, of_kv: Tensor | None, count: int, q: Tensor
 ) -> tuple[Tensor | None, Tensor | None]:
@@ -130,6 +140,14 @@ def _check_pair(
     if of_kv is of_q:
         return first, first
     return first, None if of_kv is None else check_indices(f"{name}_kv", of_kv, count, q.device)
+
+
+def _choose_quantization(asked: str | None) -> str:
+    if asked is None:
+        pin_checkpoints()
+        return STATE.scope.setting.attention
+    check_choice("quantization", asked, ("none", *ATTENTION_QUANTIZATIONS))
+    return asked
 
 
 def attention(
@@ -191,7 +209,7 @@ def attention(
             return result
 
     q, k, v = check_tensor("query", q), check_tensor("key", k), check_tensor("value", v)
-    q, k, v = autocast_to(q), autocast_to(k), autocast_to(v)
+    q, k, v = autocast_qkv(q, k, v)
     check_qkv(q, k, v, packed, page_table is not None)
     batch, max_q, max_kv, heads = q.shape[0], q.shape[-3], k.shape[-3], q.shape[-2]
     left, right = check_window("window", window)
@@ -252,7 +270,7 @@ def attention(
         alibi_grad=alibi_grad,
         deterministic=bool(deterministic) or always_deterministic,
         switches=switches,
-        quantization=choose_quantization(quantization),
+        quantization=_choose_quantization(quantization),
     )
     ragged = cu_seqlens_q, cu_seqlens_kv, lengths_q, lengths_kv
     if isinstance(blocks, TopKBlocks):

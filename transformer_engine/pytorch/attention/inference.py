@@ -15,7 +15,7 @@ from transformer_engine.pytorch.attention import packed_steps
 from transformer_engine.pytorch.attention.cache_gradients import refuse_gradients
 from transformer_engine.pytorch.attention.checks import check_extra, check_qkv
 from transformer_engine.pytorch.attention.decode_step import try_decode_step
-from transformer_engine.pytorch.attention.function import autocast_to
+from transformer_engine.pytorch.attention.function import autocast_qkv
 from transformer_engine.pytorch.attention.interface import FEW_QUERIES
 from transformer_engine.pytorch.attention.layer_cache import APPLIED_TWICE, LayerCache
 from transformer_engine.pytorch.attention.options import FORMATS
@@ -250,7 +250,7 @@ class InferenceParams:
         options: dict[str, Any],
     ) -> Tensor:
         """Appends k and v, as bshd or thd, to the module's cache, and attends to all of it."""
-        q, k, v = autocast_to(qkv[0]), autocast_to(qkv[1]), autocast_to(qkv[2])
+        q, k, v = autocast_qkv(*qkv)
         layer = id(module) if layer_number is None else layer_number
         if (out := self._try_decode_step(layer, q, (k, v), options)) is not None:
             self._owners[layer] = id(module)

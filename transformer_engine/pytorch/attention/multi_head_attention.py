@@ -240,7 +240,7 @@ class MultiheadAttention(TensorParallelModule):
         if not self.qkv_weight_interleaved:
             groups, parts = 1, tuple(Part(groups * heads, tables) for heads, tables in parts)
         shape = groups, sum([part.heads for part in parts]), self.kv_channels
-        return split_and_rotate(x.unflatten(-1, shape), parts, self.rotary_pos_interleaved)
+        return split_and_rotate(torch.unflatten(x, -1, shape), parts, self.rotary_pos_interleaved)
 
     def _normalize(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         if self.q_norm is None or self.k_norm is None:
@@ -260,7 +260,7 @@ class MultiheadAttention(TensorParallelModule):
         self, x: Tensor, freqs: Tensor, cu_seqlens: Tensor | None, cache: InferenceParams | None
     ) -> Tables:
         """Returns the rotary tables for the tokens of the projection x."""
-        head = x.detach()[..., None, : self.kv_channels]  # only its shape and device are used
+        head = x.detach().narrow(-1, 0, self.kv_channels)  # only its shape and device are used
         if cache is not None:
             return tables_of(cache.angles_for(head, freqs, self.qkv_format), x.dtype)
         _, size, rank = self.core_attention.context_ranks

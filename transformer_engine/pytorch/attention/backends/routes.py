@@ -126,8 +126,8 @@ _RAW_ENVIRONMENT: dict[object, object] = vars(os.environ)["_data"]
 
 
 def raw_switches() -> tuple[object, ...]:
-    """Returns a cheap value that changes whenever one of attention's switches does."""
-    return this_thread().attention_backend, SELECTION.epoch, *map(_RAW_ENVIRONMENT.get, _KEYS)
+    """Returns a cheap value that changes whenever one of attention's variables does."""
+    return SELECTION.epoch, *map(_RAW_ENVIRONMENT.get, _KEYS)
 
 
 @functools.lru_cache(maxsize=1)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from transformer_engine.pytorch.attention.checks import check_extra
-from transformer_engine.pytorch.attention.function import attention, autocast_to
+from transformer_engine.pytorch.attention.function import attention, autocast_qkv
 from transformer_engine.pytorch.attention.huggingface import models
 from transformer_engine.pytorch.attention.huggingface.arguments import check_arguments
 from transformer_engine.pytorch.attention.huggingface.layouts import Documents, Request, layout_of
@@ -56,7 +56,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """Takes [b, h, s, d] and returns [b, s, h, d]. The mask is additive, or True where seen."""
     check_arguments(module, others)
-    q, k, v = (autocast_to(x).transpose(1, 2) for x in (query, key, value))
+    q, k, v = autocast_qkv(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
     batch = max(q.shape[0], k.shape[0])
     if not q.shape[0] == k.shape[0] == v.shape[0]:
         q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))

@@ -27,7 +27,7 @@ def _select_in_core(problem: Problem, inputs: Inputs, count: int) -> tuple[Tenso
     counts, indices = empty_lists(inputs.q, count)
     call = fields.problem(problem, inputs._replace(block_indices=indices))
     size = core.select_blocks_workspace_size(call)
-    _memory, address = fields.workspace(size, problem.device)
+    _memory, address = fields.workspace(size, call[0])
     qk = fields.rows(inputs.q), fields.rows(inputs.k)
     lengths = fields.address(inputs.lengths_q), fields.address(inputs.lengths_kv)
     selection = *qk, *lengths, count, counts.data_ptr(), indices.data_ptr()

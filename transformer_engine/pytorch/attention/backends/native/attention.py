@@ -44,7 +44,7 @@ class Kernels:
         out, lse = empty_rows(inputs.q, problem.head_dim_v), empty_lse(inputs.q)
         call = fields.problem(problem, inputs, self.family)
         size = core.fused_attn_workspace_size(call, False)
-        _memory, address = fields.workspace(size, problem.device)
+        _memory, address = fields.workspace(size, call[0])
         core.fused_attn_fwd(call, fields.tensors(inputs, out, lse), address, size, enter(call[0]))
         return out, lse
 
@@ -53,7 +53,7 @@ class Kernels:
         dq, dk, dv = (empty_rows(x, x.shape[-1]) for x in (inputs.q, inputs.k, inputs.v))
         call = fields.problem(problem, inputs, self.family)
         size = core.fused_attn_workspace_size(call, True)
-        _memory, address = fields.workspace(size, problem.device)
+        _memory, address = fields.workspace(size, call[0])
         tensors, dlse = fields.tensors(inputs, out, lse), fields.address(outputs.dlse)
         gradients = fields.rows(dout), fields.rows(dq), fields.rows(dk), fields.rows(dv)
         core.fused_attn_bwd(call, tensors, gradients, dlse, address, size, enter(call[0]))
@@ -78,7 +78,7 @@ class QuantizedKernels:
         out, lse = empty_rows(inputs.q, problem.head_dim_v), empty_lse(inputs.q)
         call, mode = fields.problem(problem, inputs, self.family), self.modes[problem.quantization]
         size = core.quantized_attn_workspace_size(call, mode)
-        _memory, address = fields.workspace(size, problem.device)
+        _memory, address = fields.workspace(size, call[0])
         tensors = fields.tensors(inputs, out, lse)
         core.quantized_attn_fwd(call, mode, tensors, address, size, enter(call[0]))
         return out, lse

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 NAME = "decode"
 READS_PAGES = True
 CHECKS_LENGTHS = True
+_NO_FIELDS = 0, 0, 0, 0
 
 
 def why_not(problem: Problem) -> str | None:
@@ -28,13 +30,14 @@ def why_not(problem: Problem) -> str | None:
     return why_not_any_kernel(problem, "mask") or core.decode_attn_why_not(fields.problem(problem))
 
 
-def cache_fields(tokens: int, k: Tensor, table: Tensor | None, mask: Tensor | None) -> DecodeCache:
-    """An NVTEDecodeCache. The mask is already expanded to [b, h, sq, skv]."""
-    count, size, *_ = k.shape
-    pages = (0, 0, 0, 0) if table is None else (table.data_ptr(), count, size, table.shape[1])
+def cache_fields(
+    q: Sequence[int], k: Sequence[int], table: Tensor | None, mask: Tensor | None
+) -> DecodeCache:
+    """An NVTEDecodeCache for q and k of these shapes. The mask is expanded to [b, h, sq, skv]."""
+    pages = _NO_FIELDS if table is None else (table.data_ptr(), k[0], k[1], table.shape[1])
     if mask is None:
-        return tokens, count, *pages, 0, (0, 0, 0, 0)
-    return tokens, count, *pages, mask.data_ptr(), mask.stride()
+        return q[0], k[0], *pages, 0, _NO_FIELDS
+    return q[0], k[0], *pages, mask.data_ptr(), mask.stride()
 
 
 def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
@@ -46,8 +49,8 @@ def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
     if mask is not None:
         mask = mask.expand(problem.batch, problem.heads, problem.max_q, problem.max_kv)
     size = core.decode_attn_workspace_size(call)
-    _memory, address = fields.workspace(size, problem.device)
-    cache = cache_fields(q.shape[0], inputs.k, inputs.page_table, mask)
+    _memory, address = fields.workspace(size, call[0])
+    cache = cache_fields(q.shape, inputs.k.shape, inputs.page_table, mask)
     core.decode_attn(call, fields.tensors(inputs, out, lse), cache, address, size, enter(call[0]))
     return out, lse
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
 from transformer_engine.common.library import WORKSPACE_ALIGNMENT
 from transformer_engine.pytorch.attention.interface import Inputs, Problem
-from transformer_engine.pytorch.quant.native.fields import DTYPE_CODES, index_of
+from transformer_engine.pytorch.quant.native.fields import DTYPE_CODES, allocators, index_of
 
 if TYPE_CHECKING:
     from transformer_engine.common._core import AttnBlocks, AttnProblem, AttnRows, AttnTensors
@@ -59,8 +58,7 @@ def tensors(inputs: Inputs, out: Tensor, lse: Tensor) -> AttnTensors:
     return *qkv, rows(out), lse.data_ptr(), *starts, *lengths, blocks(inputs)
 
 
-def workspace(size: int, device: torch.device) -> tuple[Tensor, int]:
+def workspace(size: int, device: int) -> tuple[Tensor, int]:
     """Returns scratch memory and its aligned address. Hold the tensor until the launch."""
-    memory = torch.empty(size + WORKSPACE_ALIGNMENT, dtype=torch.uint8, device=device)
-    start = memory.data_ptr()
+    memory, start = allocators(device)[1](size + WORKSPACE_ALIGNMENT)
     return memory, start + -start % WORKSPACE_ALIGNMENT

@@ -40,7 +40,7 @@ def quantize(problem: Problem, inputs: Inputs) -> Nvfp4Operands:
     """For a problem of whole sequences that NVFP4 takes as "nvfp4_qk_pv"."""
     call = fields.problem(problem, inputs, NVFP4.family)
     size = core.quantized_attn_workspace_size(call, NVFP4.modes[problem.quantization])
-    memory, address = fields.workspace(size, problem.device)
+    memory, address = fields.workspace(size, call[0])
     q, k, v = (fields.rows(x) for x in (inputs.q, inputs.k, inputs.v))
     parts = iter(core.nvfp4_attn_quantize(call, q, k, v, address, size, enter(call[0])))
 
