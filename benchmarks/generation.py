@@ -1,4 +1,4 @@
-"""The two kernels of generation, in BF16: decoding attention, and the weight-only product.
+"""The two kernels of generation, in BF16: decoding attention, and the weight-only GEMM.
 
 Both read far more than they compute. Each is timed through its public call as a CUDA graph, which
 takes turns among enough tensors that none stays in the L2 cache. The eager rows count Python too.

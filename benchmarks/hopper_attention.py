@@ -26,7 +26,7 @@ CUDNN, OURS = NAMES = "sdpa_cudnn", "sm90"
 HEADLINE = (16, 96, 96, 4096)
 LENGTHS = (1024, 2048, 4096, 8192, 16384)
 SHORT_LENGTHS = (256, 512, 2048)
-NEEDS_SM90 = "This benchmark needs an SM90 card."
+NEEDS_SM90 = "This benchmark needs an SM90 GPU."
 TOKENS, CHANNELS = 16384, 2048  # in each case of the sweep
 
 

@@ -116,7 +116,7 @@ def read_request(environ: Mapping[str, str]) -> Request:
     if explicit:
         listed = parse(explicit, "NVTE_CUDA_ARCHS")
         if not listed:
-            raise BuildError(f"NVTE_CUDA_ARCHS={explicit} names no card from SM{OLDEST} on")
+            raise BuildError(f"NVTE_CUDA_ARCHS={explicit} names no GPU from SM{OLDEST} on")
         return Request(listed, [])
     torch_list = environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
     listed = parse(torch_list, "TORCH_CUDA_ARCH_LIST")

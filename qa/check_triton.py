@@ -1,6 +1,6 @@
-"""Compiles the Triton attention kernels for cards that we cannot run, and reads the result.
+"""Compiles the Triton attention kernels for GPUs that we cannot run, and reads the result.
 
-Every kernel must use the matrix units, load 16 bytes at a time, spill nothing and fit the card's
+Every kernel must use the matrix units, load 16 bytes at a time, spill nothing and fit the GPU's
 shared memory, which Triton itself checks only at launch. This needs neither a GPU nor ROCm.
 """
 

@@ -18,7 +18,7 @@ ROTARY_BASE = 10_000.0
 
 
 class SlowCpuLinear(te.Linear):
-    """For CPUs without AVX-512, where PyTorch's BF16 products take 25 times as long as FP32's.
+    """For CPUs without AVX-512, where PyTorch's BF16 GEMMs take 25 times as long as FP32's.
 
     Outside `te.autocast` it multiplies the same BF16 values in FP32, as BF16 hardware does.
     """
@@ -31,7 +31,7 @@ class SlowCpuLinear(te.Linear):
 
 
 def linear(inputs: int, outputs: int, std: float, device: torch.device) -> nn.Module:
-    """A layer whose products are quantized inside `te.autocast`, and plain outside it."""
+    """A layer whose GEMMs are quantized inside `te.autocast`, and plain outside it."""
     slow_bf16 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() != "AVX512"
     layer: nn.Module = (SlowCpuLinear if slow_bf16 else te.Linear)(
         inputs,
@@ -118,7 +118,7 @@ class LanguageModel(nn.Module):
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         """[batch, context] bytes to [batch, context, VOCABULARY] logits of the next byte."""
         x = self.norm(self.blocks(self.embedding(tokens)))
-        # A CPU keeps the head in FP32: without AVX-512, PyTorch's BF16 products are very slow.
+        # A CPU keeps the head in FP32: without AVX-512, PyTorch's BF16 GEMMs are very slow.
         with torch.autocast(x.device.type, dtype=torch.bfloat16, enabled=x.is_cuda):
             logits: torch.Tensor = self.head(x)
         return logits

@@ -135,7 +135,7 @@ def test_cmake_completes_targets_as_pip_does(tmp_path, cuda, entries):
 
 @pytest.mark.parametrize(
     ("value", "message"),
-    [("h100", "'h100'"), ("75", "no card"), ("89a", "suffix a"), ("90f", "suffix f")],
+    [("h100", "'h100'"), ("75", "no GPU"), ("89a", "suffix a"), ("90f", "suffix f")],
 )
 def test_a_bad_request_is_named(value, message):
     with pytest.raises(BuildError, match=f"NVTE_CUDA_ARCHS.*{message}"):

@@ -19,7 +19,7 @@ from transformer_engine.common.spec import (
 )
 from transformer_engine.pytorch import quant
 from transformer_engine.pytorch.quant import (
-    WIDE_DTYPES,
+    HIGH_PRECISION_DTYPES,
     Quantized,
     empty_operand,
     native,
@@ -81,7 +81,7 @@ def poisoned(spec, shape, columnwise, device):
 @each_spec
 def test_matches_the_reference(device, spec):
     rng = random.Random(SPECS.index(spec))
-    for dtype, view in itertools.product(WIDE_DTYPES, VIEWS):
+    for dtype, view in itertools.product(HIGH_PRECISION_DTYPES, VIEWS):
         big, shape = draw(rng, dtype), (rng.choice(EXTENTS), rng.choice(EXTENTS))
         x, there = view(big, *shape), view(big.to(device), *shape)
         seed = torch.tensor([rng.getrandbits(63)]) if spec.stochastic else None

@@ -3,7 +3,7 @@
 import copy
 import functools
 
-import graph_double
+import graph_mock
 import pytest
 import torch
 from helpers import FIVE_RECIPES, assert_same, train_step
@@ -60,7 +60,7 @@ def test_with_the_rest_of_pytorch(device, arrange):
 
 def test_a_graph_starts_again_after_a_reset(device, monkeypatch):
     if device.type == "cpu":
-        graph_double.install(monkeypatch)
+        graph_mock.install(monkeypatch)
     layer = LAYERS["mlp"](device=device)
     empty, (x, dy) = copy.deepcopy(layer.state_dict()), extreme(layer)
     for _ in range(3):

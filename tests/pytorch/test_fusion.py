@@ -14,7 +14,7 @@ from transformer_engine.common.spec import FP8, FP8_BLOCK, MXFP8_E4M3, NVFP4
 from transformer_engine.pytorch.linear import core_pass, stepwise
 from transformer_engine.pytorch.linear.norm import Normalization, normalize
 from transformer_engine.pytorch.quant import (
-    WIDE_DTYPES,
+    HIGH_PRECISION_DTYPES,
     Delayed,
     Fusion,
     Norm,
@@ -75,7 +75,7 @@ def check_cast(backend, x, spec, fusion, exact):
 def draws(seed):
     """Each shape, with every format and dtype among them."""
     rng = random.Random(seed)
-    dtypes = rng.sample(WIDE_DTYPES * 2, len(SHAPES))
+    dtypes = rng.sample(HIGH_PRECISION_DTYPES * 2, len(SHAPES))
     return zip(SHAPES, rng.sample(SPECS, len(SPECS)), dtypes, strict=True)
 
 

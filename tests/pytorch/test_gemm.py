@@ -9,7 +9,7 @@ from helpers import assert_same
 import transformer_engine.pytorch as te
 from transformer_engine.common.plan import PRECISIONS
 from transformer_engine.pytorch.cpp_extensions import general_gemm
-from transformer_engine.pytorch.quant import WIDE_DTYPES, route_for
+from transformer_engine.pytorch.quant import HIGH_PRECISION_DTYPES, route_for
 from transformer_engine.pytorch.quant.comparison import exact_product, relative_error
 from transformer_engine.pytorch.quant.reference.gemms import tensor_scale
 
@@ -49,7 +49,7 @@ def test_every_layout_shape_and_type(any_target, format, precision, layout):
     te.set_matmul_precision(precision)
     shapes = [(128, 160, 96), (50, 100, 37), (1, 33, 130), (131, 15, 32), (3, 63, 64)]
     cases = itertools.product(shapes, (False, True))
-    for (shape, for_gemm), dtype in zip(cases, itertools.cycle(WIDE_DTYPES)):
+    for (shape, for_gemm), dtype in zip(cases, itertools.cycle(HIGH_PRECISION_DTYPES)):
         a, b = map(make_quantizer(format, for_gemm), factors(layout, shape, any_target))
         exact, slack = expected_product(a, b, layout, precision)
         outs = [torch.full_like(exact, torch.nan, dtype=dtype) for _ in range(3)]
@@ -60,7 +60,7 @@ def test_every_layout_shape_and_type(any_target, format, precision, layout):
 
 
 @pytest.mark.parametrize("shape", [(70, 96, 64), (70, 96, 37), (70, 0, 64)])
-@pytest.mark.parametrize("dtype", WIDE_DTYPES)
+@pytest.mark.parametrize("dtype", HIGH_PRECISION_DTYPES)
 @pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
 def test_alpha_beta_and_bias(any_target, format, dtype, shape):
     a, b = map(make_quantizer(format), factors("TN", shape, any_target))
@@ -98,7 +98,7 @@ def test_the_hadamard_transform_cancels(any_target, rows):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("out_dtype", WIDE_DTYPES)
+@pytest.mark.parametrize("out_dtype", HIGH_PRECISION_DTYPES)
 def test_plain_tensors(device, layout, out_dtype):
     a, b = (t.bfloat16() for t in factors(layout, (20, 33, 17), device))
     exact = (b.T if layout[1] == "T" else b).double() @ (a.T if layout[0] == "T" else a).double()

@@ -1,7 +1,7 @@
 import copy
 import pickle
 
-import graph_double
+import graph_mock
 import pytest
 import torch
 from helpers import FIVE_RECIPES, assert_same, each_of_five, mlp, train_step
@@ -17,7 +17,7 @@ MXFP8, DELAYED = FIVE_RECIPES["mxfp8"], FIVE_RECIPES["delayed"]
 @pytest.fixture
 def device(device, monkeypatch):
     if device.type == "cpu":
-        graph_double.install(monkeypatch)
+        graph_mock.install(monkeypatch)
     return device
 
 

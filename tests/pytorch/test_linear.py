@@ -19,7 +19,7 @@ from safetensors.torch import load, load_file, save
 import transformer_engine.pytorch as te
 from transformer_engine.common.plan import PRECISIONS, plan_for
 from transformer_engine.common.recipe import NVFP4BlockScaling
-from transformer_engine.pytorch.quant import WIDE_DTYPES
+from transformer_engine.pytorch.quant import HIGH_PRECISION_DTYPES
 from transformer_engine.pytorch.quant.comparison import compare_layer, relative_error
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -55,14 +55,14 @@ def test_the_readme_program():
 
 @each_recipe
 @pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("dtype", WIDE_DTYPES)
+@pytest.mark.parametrize("dtype", HIGH_PRECISION_DTYPES)
 def test_ragged_layer(any_target, recipe, precision, dtype):
     te.set_matmul_precision(precision)
     layer = te.Linear(100, 37, device=any_target, params_dtype=dtype)
     check_step(layer, torch.randn(50, 100, dtype=dtype, device=any_target), recipe)
 
 
-@pytest.mark.parametrize("dtype", WIDE_DTYPES)
+@pytest.mark.parametrize("dtype", HIGH_PRECISION_DTYPES)
 @pytest.mark.parametrize("rows", [1, 131])
 def test_block_fp8_where_only_the_rows_are_ragged(any_target, rows, dtype):
     plan, shape = plan_for(RECIPES["block"]), (rows, 136, 64)

@@ -25,7 +25,7 @@ from transformer_engine.pytorch.attention.interface import (
 )
 from transformer_engine.pytorch.attention.rotary import rotate, tables_of
 from transformer_engine.pytorch.attention.sparse.top_k_blocks import TopKBlocks
-from transformer_engine.pytorch.quant import WIDE_DTYPES, route_for
+from transformer_engine.pytorch.quant import HIGH_PRECISION_DTYPES, route_for
 from transformer_engine.pytorch.quant.comparison import (
     Finding,
     compare_layer,
@@ -43,7 +43,7 @@ def _check(plan: LinearPlan, device: torch.device) -> tuple[bool, str]:
     try:
         route = route_for(device, plan.x.format, plan.precision)
         worst = 0.0
-        for shape, dtype in itertools.product(_SHAPES, WIDE_DTYPES):
+        for shape, dtype in itertools.product(_SHAPES, HIGH_PRECISION_DTYPES):
             for finding in compare_layer(plan, device, shape, dtype):
                 if not finding.passed:
                     return (
@@ -83,7 +83,7 @@ def _weight_only_outcomes(device: torch.device) -> Iterator[tuple[bool, str]]:
             f"{layout} weights in {dtype}": compare_weight_only(
                 spec.with_layout(layout), device, dtype
             )
-            for layout, dtype in itertools.product(("plain", "gemm"), WIDE_DTYPES)
+            for layout, dtype in itertools.product(("plain", "gemm"), HIGH_PRECISION_DTYPES)
             if has_weight_only_kernel(device, spec, dtype)
         }
         if cases:
@@ -125,7 +125,7 @@ def _rotary_outcomes(device: torch.device) -> Iterator[tuple[bool, str]]:
     x = torch.randn(37, 3, 48, generator=torch.Generator().manual_seed(0))
     cases = {
         f"{dtype}, {interleaved=}": _compare_rotary(x.to(device, dtype), interleaved)
-        for dtype, interleaved in itertools.product(WIDE_DTYPES, (False, True))
+        for dtype, interleaved in itertools.product(HIGH_PRECISION_DTYPES, (False, True))
     }
     yield _judge(backend_for(device).NAME, "outputs", cases)
 

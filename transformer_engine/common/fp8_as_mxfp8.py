@@ -1,7 +1,7 @@
 """Decides whether per-tensor FP8 GEMMs run as MXFP8 with block scales of 1.
 
-On GeForce Blackwell cards the plain FP8 instruction has half the rate of the block-scaled one.
-Which of the two cuBLASLt's per-tensor kernels use is not published, so both are timed on the card.
+On GeForce Blackwell GPUs the plain FP8 instruction has half the rate of the block-scaled one.
+Which of the two cuBLASLt's per-tensor kernels use is not published, so both are timed on the GPU.
 """
 
 from __future__ import annotations

@@ -117,7 +117,7 @@ def why_no_gpu() -> str | None:
     return None
 
 
-def why_not_card(facts: DeviceFacts) -> str | None:
+def why_not_arch(facts: DeviceFacts) -> str | None:
     if facts.compute_capability < 80:
         return f"SM{facts.compute_capability} is older than SM80"
     if not facts.has_kernels:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from transformer_engine.jax.backends.interface import WIDE_DTYPES
+from transformer_engine.jax.backends.interface import FLOAT_DTYPES
 
 
 def check_array(name: str, x: object) -> Array:
@@ -20,7 +20,7 @@ def check_array(name: str, x: object) -> Array:
     return x if isinstance(x, Array) else jnp.asarray(x)
 
 
-def check_dtype(name: str, given: Any, choices: Collection[Any] = WIDE_DTYPES) -> np.dtype[Any]:
+def check_dtype(name: str, given: Any, choices: Collection[Any] = FLOAT_DTYPES) -> np.dtype[Any]:
     try:
         dtype: np.dtype[Any] = np.dtype(given)
     except TypeError:
@@ -31,7 +31,7 @@ def check_dtype(name: str, given: Any, choices: Collection[Any] = WIDE_DTYPES) -
 
 
 def check_float_dtype(name: str, dtype: Any) -> None:
-    check_dtype(name, dtype, (*WIDE_DTYPES, jnp.dtype(jnp.float64)))
+    check_dtype(name, dtype, (*FLOAT_DTYPES, jnp.dtype(jnp.float64)))
 
 
 def check_floats(name: str, x: object) -> Array:

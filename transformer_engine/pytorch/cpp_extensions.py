@@ -15,7 +15,7 @@ from transformer_engine.pytorch.tensor.arguments import check_tensor
 from transformer_engine.pytorch.tensor.storage import (
     QuantizedTensorStorage,
     as_matrix_shape,
-    check_wide_dtype,
+    check_high_precision,
 )
 from transformer_engine.pytorch.tensor.values import StandIn
 
@@ -44,7 +44,7 @@ def _side(name: str, tensor: object, columnwise: bool, layout: str) -> _Side:
             copy, copy.lines, copy.length, tensor._dtype, copy.data.device, copy.spec.format
         )
     tensor = check_tensor(name, tensor)
-    check_wide_dtype(f"the dtype of {name}", tensor.dtype)
+    check_high_precision(f"the dtype of {name}", tensor.dtype)
     matrix = tensor.reshape(as_matrix_shape(tensor.shape))
     lines = matrix.T if columnwise else matrix
     return _Side(lines, len(lines), lines.shape[1], lines.dtype, lines.device, str(lines.dtype))
@@ -71,7 +71,7 @@ def _check_pair(a: _Side, b: _Side, layout: str) -> None:
 def _check_plain(name: str, tensor: object, shape: tuple[int, ...], device: torch.device) -> None:
     if not isinstance(tensor, Tensor) or isinstance(tensor, StandIn):
         raise TypeError(f"{name} must be a plain tensor, not {type(tensor).__name__}")
-    check_wide_dtype(f"the dtype of {name}", tensor.dtype)
+    check_high_precision(f"the dtype of {name}", tensor.dtype)
     if as_matrix_shape(tensor.shape) != as_matrix_shape(shape) or tensor.device != device:
         raise ValueError(
             f"{name} is {list(tensor.shape)} on {tensor.device}; expected {list(shape)} on {device}"
@@ -126,7 +126,7 @@ def general_gemm(
 
     shape = (b.extent, a.extent) if layout[1] == "T" else (*B.size()[:-1], a.extent)
     if out is None:
-        check_wide_dtype("out_dtype", out_dtype or a.dtype)
+        check_high_precision("out_dtype", out_dtype or a.dtype)
         out = torch.empty(shape, dtype=out_dtype or a.dtype, device=a.device)
     _check_plain("out", out, shape, a.device)
     if not out.is_contiguous() or out_dtype not in (None, out.dtype):

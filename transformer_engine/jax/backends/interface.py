@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from transformer_engine.common.spec import CastSpec
 
 HALF_DTYPES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
-WIDE_DTYPES = (jnp.dtype(jnp.float32), *HALF_DTYPES)
+FLOAT_DTYPES = (jnp.dtype(jnp.float32), *HALF_DTYPES)
 
 
 class Operand(NamedTuple):

@@ -15,7 +15,7 @@ from transformer_engine.common.library import (
     layout_for,
     log,
     why_no_gpu,
-    why_not_card,
+    why_not_arch,
 )
 from transformer_engine.common.plan import LinearPlan
 from transformer_engine.jax.backends.interface import Backend
@@ -51,7 +51,7 @@ def core_index(platform: str, wanted: str) -> int | None:
     reason: str | None = "the core runs on CPUs and NVIDIA GPUs only"
     if platform == "cuda":
         index: int = jax.local_devices(backend="cuda")[0].local_hardware_id
-        reason = why_no_gpu() or why_not_card(facts_of(index))
+        reason = why_no_gpu() or why_not_arch(facts_of(index))
         if reason is None:
             return index
     if wanted == "native":

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from transformer_engine.pytorch.attention.backends.native.rotary import rotate_part
-from transformer_engine.pytorch.quant import WIDE_DTYPES, native
+from transformer_engine.pytorch.quant import HIGH_PRECISION_DTYPES, native
 from transformer_engine.pytorch.quant.routes import backend_for
 from transformer_engine.pytorch.runtime import torch_private
 from transformer_engine.pytorch.runtime.operators import is_plain, is_traced
@@ -135,7 +135,7 @@ def _are_plain(tensors: Sequence[Tensor]) -> bool:
 def _core_takes(x: Tensor, tables: Sequence[Tensor]) -> bool:
     if not _are_plain((x, *tables)) or any(t.requires_grad or t.device != x.device for t in tables):
         return False
-    fits = x.dtype in WIDE_DTYPES and x.shape[-1] % 2 == 0
+    fits = x.dtype in HIGH_PRECISION_DTYPES and x.shape[-1] % 2 == 0
     return fits and backend_for(x.device).NAME == native.NAME
 
 

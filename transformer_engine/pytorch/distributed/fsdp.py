@@ -23,7 +23,7 @@ from transformer_engine.pytorch.module.dense import DenseModule
 from transformer_engine.pytorch.module.projection import Projection
 from transformer_engine.pytorch.module.shared_scales import amax_of, peer_weights
 from transformer_engine.pytorch.parallel import collectives, shards
-from transformer_engine.pytorch.quant import WIDE_DTYPES, Quantized
+from transformer_engine.pytorch.quant import HIGH_PRECISION_DTYPES, Quantized
 from transformer_engine.pytorch.runtime.state import STATE
 from transformer_engine.pytorch.tensor import TENSOR_CLASSES
 
@@ -100,7 +100,7 @@ def _why_not(parameter: Any, group: Any, layer: DenseModule, plan: LinearPlan) -
         len(layer.weight_names) > 1 or layer._matrix() is not weight
     ):
         return "its layer joins or transposes it"
-    if plan.backward_override == "high_precision" or weight.dtype not in WIDE_DTYPES:
+    if plan.backward_override == "high_precision" or weight.dtype not in HIGH_PRECISION_DTYPES:
         return "its layer needs it in high precision"
     if parameter.offload_to_cpu or group._use_post_forward_mesh:
         return "it is offloaded, or reshard_after_forward is a number"

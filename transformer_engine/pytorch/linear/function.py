@@ -23,12 +23,12 @@ from transformer_engine.pytorch.linear.arguments import BackwardInfo, WeightArgs
 from transformer_engine.pytorch.linear.main_grad import Handle, passed_over
 from transformer_engine.pytorch.linear.norm import Normalization, normalize
 from transformer_engine.pytorch.quant import (
-    WIDE_DTYPES,
+    HIGH_PRECISION_DTYPES,
     Delayed,
     Norm,
     norm_backward,
     norm_of,
-    place,
+    with_device_layout,
 )
 from transformer_engine.pytorch.quant.delayed.amax_history import GRADIENT_ENTRIES
 from transformer_engine.pytorch.quant.reference.activations import apply as activate
@@ -187,7 +187,7 @@ def _check_vector(name: str, vector: Tensor, size: int, device: torch.device, ca
         raise ValueError(
             f"{name} is {list(vector.shape)} on {vector.device}; expected [{size}] on {device}"
         )
-    if cast and vector.dtype not in WIDE_DTYPES:
+    if cast and vector.dtype not in HIGH_PRECISION_DTYPES:
         raise _dtype_error(vector)
 
 
@@ -217,7 +217,7 @@ def _parameters_of(call: _Call, x: Tensor) -> list[Tensor | None]:
                 f"a weight is {list(weight.shape)} on {weight.device}; expected "
                 f"[{height}, {width}] on {device}"
             )
-        if cast and weight.dtype not in WIDE_DTYPES:
+        if cast and weight.dtype not in HIGH_PRECISION_DTYPES:
             raise _dtype_error(weight)
         if bias is not None:
             _check_vector("bias", bias, height, device, cast)
@@ -316,7 +316,7 @@ def linear(
     which goes with neither, each weight instead takes that many of x's rows.
     """
     if plan is not None:
-        plan = place(plan, x.device)
+        plan = with_device_layout(plan, x.device)
     if splits is not None:
         return _experts(x, weights, plan, dtype, splits)
     can_fuse = plan is not None and plan.backward_override is None

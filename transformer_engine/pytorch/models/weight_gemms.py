@@ -110,8 +110,8 @@ def observing(model: Module, gemms: Iterable[WeightGemm], observe: Observer) -> 
             layer = gemm.layer
             if isinstance(layer, DenseModule):
                 observers = {gemm.position: functools.partial(observe, gemm)}
-                undo.callback(setattr, layer, "_watchers", layer._watchers)
-                layer._watchers = (layer._watchers or {}) | observers
+                undo.callback(setattr, layer, "_observers", layer._observers)
+                layer._observers = (layer._observers or {}) | observers
             else:
                 hook = functools.partial(_after_forward, observe, gemm)
                 undo.enter_context(layer.register_forward_hook(hook, with_kwargs=True))

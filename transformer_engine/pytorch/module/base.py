@@ -10,7 +10,7 @@ from torch import Tensor
 from transformer_engine.common.plan import LinearPlan
 from transformer_engine.pytorch.module import extra_state
 from transformer_engine.pytorch.module.tensor_parallel import TensorParallelModule
-from transformer_engine.pytorch.quant import WIDE_DTYPES
+from transformer_engine.pytorch.quant import HIGH_PRECISION_DTYPES
 from transformer_engine.pytorch.quant.delayed.state import DelayedState
 from transformer_engine.pytorch.quantization import default_device
 from transformer_engine.pytorch.runtime import torch_private
@@ -80,9 +80,9 @@ def output_dtype(inp: Tensor, weight: Tensor, quantized: bool) -> torch.dtype:
     device, dtype = inp.device, inp.dtype
     if device != weight.device:
         raise ValueError(f"inp is on {device} but the layer's weight is on {weight.device}")
-    if not dtype.is_floating_point or (quantized and dtype not in WIDE_DTYPES):
+    if not dtype.is_floating_point or (quantized and dtype not in HIGH_PRECISION_DTYPES):
         raise TypeError(f"inp has dtype {dtype}; expected float32, float16 or bfloat16")
-    if quantized and weight.dtype not in WIDE_DTYPES:
+    if quantized and weight.dtype not in HIGH_PRECISION_DTYPES:
         raise TypeError(f"weight has dtype {weight.dtype}; expected float32, float16 or bfloat16")
     asked = autocast_dtype(inp)
     if asked is not None:

@@ -18,7 +18,7 @@ from torch.nn.modules.linear import Linear as TorchLinear  # Lightning rebinds t
 from transformer_engine.pytorch.module import extra_state as scales
 from transformer_engine.pytorch.module.base import materialize
 from transformer_engine.pytorch.module.linear import Linear
-from transformer_engine.pytorch.quant import WIDE_DTYPES
+from transformer_engine.pytorch.quant import HIGH_PRECISION_DTYPES
 from transformer_engine.pytorch.quantization import quantized_model_init
 
 _NEW_MEMBERS = sorted(set(dir(Linear)) - set(dir(TorchLinear)))
@@ -60,7 +60,8 @@ def why_not(layer: Module) -> str | None:
         return "its parameters are computed from others"
     if type(weight) is not Parameter:
         return f"its weight is a {type(weight).__name__}"
-    if weight.dtype not in WIDE_DTYPES or weight.layout != torch.strided or weight.dim() != 2:
+    is_matrix = weight.layout == torch.strided and weight.dim() == 2
+    if not is_matrix or weight.dtype not in HIGH_PRECISION_DTYPES:
         return "its weight is not a dense FP32, FP16 or BF16 matrix"
     if type(layer).get_extra_state is not Module.get_extra_state:
         return "it has extra state of its own"

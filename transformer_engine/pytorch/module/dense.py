@@ -19,7 +19,13 @@ from transformer_engine.pytorch.module.base import TransformerEngineBaseModule, 
 from transformer_engine.pytorch.module.weight_cache import WeightCache
 from transformer_engine.pytorch.parallel.collectives import eager
 from transformer_engine.pytorch.parallel.sharding import Sharding, divide
-from transformer_engine.pytorch.quant import Delayed, Fusion, Quantized, place, quantize
+from transformer_engine.pytorch.quant import (
+    Delayed,
+    Fusion,
+    Quantized,
+    quantize,
+    with_device_layout,
+)
 from transformer_engine.pytorch.quant.casts import quantize_with_amax
 from transformer_engine.pytorch.quant.delayed.state import FORWARD_ENTRIES, DelayedState
 from transformer_engine.pytorch.runtime import torch_context
@@ -74,7 +80,7 @@ class DenseModule(TransformerEngineBaseModule):
     context_groups: tuple[Any, ...] = ()  # whose ranks hold the other tokens of each sequence
     _scale_peers: shared_scales.Peers = ()  # the layers whose NVFP4 weights share this one's amax
     _guesses: Mapping[str, shard_init.Guess] = {}  # by weight, until the group is given
-    _watchers: dict[int, Callable[[Tensor, Tensor], Tensor]] | None = None  # by GEMM index
+    _observers: dict[int, Callable[[Tensor, Tensor], Tensor]] | None = None  # by GEMM index
 
     def __init__(
         self,
@@ -278,7 +284,7 @@ class DenseModule(TransformerEngineBaseModule):
         entry = None if delayed is None else delayed.next()
         if self.is_split and _finds_amax(plan.w, entry):
             return None
-        spec = place(plan, device).w
+        spec = with_device_layout(plan, device).w
         if is_traced(weight):  # a checkpoint's other pass may use the cache, and must save the same
             return quantize(weight, spec, True, torch.is_grad_enabled(), Fusion(delayed=entry))
         return self._weight_cache.copies_of(gemm_index, weight, spec, entry, refresh)
@@ -288,7 +294,7 @@ class DenseModule(TransformerEngineBaseModule):
         if amax is None:
             return None
         col = torch.is_grad_enabled() and plan.backward_override is None
-        return quantize_with_amax(weight, place(plan, weight.device).w, col, amax)
+        return quantize_with_amax(weight, with_device_layout(plan, weight.device).w, col, amax)
 
     def weight_args(
         self,
@@ -328,7 +334,7 @@ class DenseModule(TransformerEngineBaseModule):
             accumulation = main_grad.join(weight, is_first_microbatch)
         if self.is_split or self.context_groups:
             sharding = self._sharding(mode, plan, delayed)
-        observer = None if self._watchers is None else self._watchers.get(gemm_index)
+        observer = None if self._observers is None else self._observers.get(gemm_index)
         return WeightArgs(
             weight,
             bias,
@@ -345,7 +351,7 @@ class DenseModule(TransformerEngineBaseModule):
 
     def only_multiplies(self) -> bool:
         """Whether a call outside an enabled autocast has no effect besides its result."""
-        has_effects = self.is_split or self._watchers or self.fuse_wgrad_accumulation
+        has_effects = self.is_split or self._observers or self.fuse_wgrad_accumulation
         return not has_effects and not STATE.scope.setting.calibrating
 
 

@@ -21,12 +21,12 @@ from transformer_engine.pytorch.tensor import (
     QuantizedTensorStorage,
 )
 from transformer_engine.pytorch.tensor.quantized_tensor import INITIAL_VALUE_METHODS
-from transformer_engine.pytorch.tensor.storage import check_wide_dtype, copies_from
+from transformer_engine.pytorch.tensor.storage import check_high_precision, copies_from
 
 
 def pack(values: Tensor, spec: CastSpec) -> QuantizedTensor:
     """Without gradients there is no use for a column copy."""
-    check_wide_dtype("the dtype of a weight under quantized_model_init", values.dtype)
+    check_high_precision("the dtype of a weight under quantized_model_init", values.dtype)
     copies = quant.quantize(values, spec, True, torch.is_grad_enabled())
     cls = TENSOR_CLASSES[spec.format]
     packed: QuantizedTensor = cls.from_copies(copies, values.shape, values.dtype)
@@ -65,7 +65,7 @@ def convert(weight: QuantizedTensor, change: Callable[[Tensor], Tensor]) -> None
         if form.is_cpu and form.is_shared():
             weight.share_memory_()
         return
-    check_wide_dtype("the dtype of a quantized weight", form.dtype)
+    check_high_precision("the dtype of a quantized weight", form.dtype)
     held = {
         name: torch.zeros_like(t, device=form.device) if t.is_meta else t.to(form.device)
         for name, t in weight._held().items()

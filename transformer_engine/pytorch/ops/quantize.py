@@ -18,7 +18,7 @@ from transformer_engine.pytorch.quant import Delayed, Fusion, Quantized
 from transformer_engine.pytorch.quant.delayed.state import DelayedState
 from transformer_engine.pytorch.tensor import TENSOR_CLASSES, QuantizedTensor
 from transformer_engine.pytorch.tensor.arguments import check_tensor
-from transformer_engine.pytorch.tensor.storage import as_matrix_shape, check_wide_dtype
+from transformer_engine.pytorch.tensor.storage import as_matrix_shape, check_high_precision
 
 
 def _cast(x: Tensor, spec: CastSpec, entry: Delayed | None) -> Quantized:
@@ -82,6 +82,6 @@ class Quantize(FusibleOperation, TransformerEngineBaseModule):
         backward = self.casts_backward and plan.backward_override is None
         if not (forward or backward):
             return input
-        check_wide_dtype("the dtype of input", input.dtype)
+        check_high_precision("the dtype of input", input.dtype)
         output: Tensor = _Quantize.apply(input, plan, scaling_of(self), forward, backward)
         return output

@@ -17,7 +17,7 @@ from transformer_engine.pytorch.optimizers.missed_steps import Count, MissedStep
 from transformer_engine.pytorch.quantization import default_device
 from transformer_engine.pytorch.runtime import torch_private
 from transformer_engine.pytorch.tensor import QuantizedTensor
-from transformer_engine.pytorch.tensor.storage import check_wide_dtype
+from transformer_engine.pytorch.tensor.storage import check_high_precision
 
 _MASTER = "master_param"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -56,7 +56,7 @@ def _check_group(group: dict[str, Any]) -> None:
     if len(betas) != 2 or not all(0 <= check_number("betas", beta) < 1 for beta in betas):
         raise ValueError(f"betas must be two numbers, at least 0 and below 1, not {betas!r}")
     for param in group["params"]:
-        check_wide_dtype("the dtype of a tensor in params", param.dtype)
+        check_high_precision("the dtype of a tensor in params", param.dtype)
 
 
 def _kernel_steps(counts: list[int] | Tensor, device: torch.device) -> list[Tensor]:

@@ -196,7 +196,13 @@ class _Probe:
             exact = [x @ w.T, *(gradient for dy in dys for gradient in (dy @ w, dy.T @ x))]
             amax = self._amaxes.get(gemm.name)
             for recipe, tally in self.tallies[gemm.name].items():
-                _measure(tally, quant.place(self._plans[recipe], x.device), given, exact, amax)
+                _measure(
+                    tally,
+                    quant.with_device_layout(self._plans[recipe], x.device),
+                    given,
+                    exact,
+                    amax,
+                )
         if self._progress is not None:
             self._progress(self.calls - len(self._waiting), self.calls)
 

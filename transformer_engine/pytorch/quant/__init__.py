@@ -3,8 +3,8 @@
 from transformer_engine.pytorch.quant.casts import dequantize, quantize, quantize_into
 from transformer_engine.pytorch.quant.gemms import gemm, gemm_into, plain_gemm_into
 from transformer_engine.pytorch.quant.interface import (
+    HIGH_PRECISION_DTYPES,
     NO_FUSION,
-    WIDE_DTYPES,
     Delayed,
     Epilogue,
     Fusion,
@@ -15,12 +15,12 @@ from transformer_engine.pytorch.quant.interface import (
     empty_operand,
 )
 from transformer_engine.pytorch.quant.norms import norm_backward, norm_of
-from transformer_engine.pytorch.quant.routes import place, route_for
+from transformer_engine.pytorch.quant.routes import route_for, with_device_layout
 from transformer_engine.pytorch.quant.weight_only import weight_only_gemm_into
 
 __all__ = [
+    "HIGH_PRECISION_DTYPES",
     "NO_FUSION",
-    "WIDE_DTYPES",
     "Delayed",
     "Epilogue",
     "Fusion",
@@ -34,10 +34,10 @@ __all__ = [
     "gemm_into",
     "norm_backward",
     "norm_of",
-    "place",
     "plain_gemm_into",
     "quantize",
     "quantize_into",
     "route_for",
     "weight_only_gemm_into",
+    "with_device_layout",
 ]

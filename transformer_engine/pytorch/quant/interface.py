@@ -11,7 +11,7 @@ from torch import Tensor
 from transformer_engine.common.activations import Activation
 from transformer_engine.common.spec import CastSpec, copy_shapes, has_float_scales
 
-WIDE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+HIGH_PRECISION_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Operand(NamedTuple):

@@ -61,19 +61,19 @@ def _layout_for(device: torch.device, format: str, precision: str) -> str:
     return "gemm" if device.type == "meta" else route_for(device, format, precision).layout
 
 
-def _place(plan: LinearPlan, device: torch.device) -> LinearPlan:
+def _with_layout(plan: LinearPlan, device: torch.device) -> LinearPlan:
     return plan.with_layout(_layout_for(device, plan.x.format, plan.precision))
 
 
-_cached_place = functools.cache(_place)
+_cached_with_layout = functools.cache(_with_layout)
 
 
-def place(plan: LinearPlan, device: torch.device) -> LinearPlan:
-    """The plan with its casts writing the layout that the device multiplies."""
-    return _place(plan, device) if torch.compiler.is_compiling() else _cached_place(plan, device)
+def with_device_layout(plan: LinearPlan, device: torch.device) -> LinearPlan:
+    """Returns the plan with the layout that the device's GEMMs read."""
+    return (_with_layout if torch.compiler.is_compiling() else _cached_with_layout)(plan, device)
 
 
 def forget_routes() -> None:
     """Makes the next call choose afresh."""
-    for cached in (backend_for, route_for, _cached_place):
+    for cached in (backend_for, route_for, _cached_with_layout):
         cached.cache_clear()

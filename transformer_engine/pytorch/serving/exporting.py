@@ -43,7 +43,7 @@ from transformer_engine.pytorch.serving.layouts import (
 )
 from transformer_engine.pytorch.serving.slots import unwrapped
 from transformer_engine.pytorch.tensor import QuantizedTensor
-from transformer_engine.pytorch.tensor.storage import check_wide_dtype
+from transformer_engine.pytorch.tensor.storage import check_high_precision
 
 # In the ModelOpt layout, vLLM builds no quantized layer whose name holds one of these.
 _VISION = ("vision_tower", "vision_model", "visual")
@@ -99,7 +99,7 @@ def _check_choice(model: Module, chosen: list[WeightGemm], layout: Layout) -> No
 
 def _check_weight(gemm: WeightGemm, spec: CastSpec, cast_from: torch.dtype) -> None:
     name, weight = qualified(gemm.path, next(iter(gemm.parts))), gemm.matrix()
-    check_wide_dtype(f"the dtype of {name}", weight.dtype)
+    check_high_precision(f"the dtype of {name}", weight.dtype)
     FORMATS[spec.format].shapes(name, *weight.shape)
     if isinstance(weight, QuantizedTensor):
         held = weight._spec
@@ -190,7 +190,7 @@ def export(
     check_count("max_shard_bytes", max_shard_bytes, 1)
     for name, value in (("dtype", dtype), ("cast_from", cast_from)):
         if value is not None:
-            check_wide_dtype(name, value)
+            check_high_precision(name, value)
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer must have a save_pretrained method, and {tokenizer!r} has none")
     check_whole(model)

@@ -25,7 +25,7 @@ from transformer_engine.pytorch.module import converted
 from transformer_engine.pytorch.module.base import resolve_device
 from transformer_engine.pytorch.module.dense import DenseModule
 from transformer_engine.pytorch.module.projection import Projection
-from transformer_engine.pytorch.quant import WIDE_DTYPES, Quantized
+from transformer_engine.pytorch.quant import HIGH_PRECISION_DTYPES, Quantized
 from transformer_engine.pytorch.quantization import packed_spec
 from transformer_engine.pytorch.serving import configs, huggingface
 from transformer_engine.pytorch.serving.files import Note, Reader
@@ -34,7 +34,7 @@ from transformer_engine.pytorch.serving.layouts import FORMATS, Layout, check_ra
 from transformer_engine.pytorch.serving.renamed import Renamed
 from transformer_engine.pytorch.serving.slots import Slot, plain_slots, unwrapped, weight_keys
 from transformer_engine.pytorch.tensor import TENSOR_CLASSES
-from transformer_engine.pytorch.tensor.storage import check_wide_dtype
+from transformer_engine.pytorch.tensor.storage import check_high_precision
 
 _Change = Callable[[], None]
 # The scales of a server's quantized KV cache, which a model's own cache has no use for.
@@ -78,7 +78,7 @@ class _Checkpoint:
 
     def _amax(self, key: str, noted: float | None) -> float:
         stored = self.reader.read(key)
-        if stored.numel() != 1 or stored.dtype not in WIDE_DTYPES:
+        if stored.numel() != 1 or stored.dtype not in HIGH_PRECISION_DTYPES:
             problem = f"is {stored.dtype} {list(stored.shape)}; expected one float"
             raise self.reader.fault(key, problem)
         scale = float(stored)
@@ -137,7 +137,7 @@ def _packed_weight(checkpoint: _Checkpoint, gemm: WeightGemm, target: _Target) -
             problem = f"has another format or global scale than {keys[0]}, which it is joined to"
             raise checkpoint.reader.fault(key, problem)
     dtype, device = target.dtype_for(keys[0], old, True), target.device_for(old)
-    check_wide_dtype(f"the dtype of {keys[0]}", dtype)
+    check_high_precision(f"the dtype of {keys[0]}", dtype)
     codes = torch.cat([part.codes.to(device) for part in parts])
     scales = torch.cat([part.scales.to(device) for part in parts])
     spec = packed_spec(FORMATS[format].spec)._replace(square=square, keep_nonfinite=True)
@@ -245,7 +245,7 @@ def load(
     if not path.is_dir():
         raise FileNotFoundError(f"folder is {path}, which is not a folder on this machine")
     if dtype is not None:
-        check_wide_dtype("dtype", dtype)
+        check_high_precision("dtype", dtype)
     place = None if device is None and folder is not None else resolve_device(device)
 
     with contextlib.ExitStack() as closing, torch.no_grad():

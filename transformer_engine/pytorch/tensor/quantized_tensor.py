@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.spec import CastSpec
-from transformer_engine.pytorch.quant import WIDE_DTYPES, check_operand
+from transformer_engine.pytorch.quant import HIGH_PRECISION_DTYPES, check_operand
 from transformer_engine.pytorch.runtime import torch_private
 from transformer_engine.pytorch.tensor import optimizer_guard
 from transformer_engine.pytorch.tensor.storage import (
     QuantizedTensorStorage,
     as_matrix_shape,
-    check_wide_dtype,
+    check_high_precision,
     copies_from,
 )
 from transformer_engine.pytorch.tensor.values import StandIn
@@ -82,7 +82,7 @@ class QuantizedTensor(QuantizedTensorStorage, StandIn):  # type: ignore[misc]
         """Takes the shape, dtype, device and values of `new`, in this tensor's format."""
         if not (isinstance(new, QuantizedTensor) and type(new) is type(self)):
             values = _plain(new.detach())
-            check_wide_dtype("the dtype of data", values.dtype)
+            check_high_precision("the dtype of data", values.dtype)
             new = self.from_copies(self._cast_alike(values), values.shape, values.dtype)
         assert isinstance(new, QuantizedTensor)
         Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
@@ -113,7 +113,7 @@ class QuantizedTensor(QuantizedTensorStorage, StandIn):  # type: ignore[misc]
                 torch.autograd.graph.increment_version(tensor)  # which dispatch has switched off
             return
         values = _plain(source).to(self.device)
-        values = values if values.dtype in WIDE_DTYPES else values.float()
+        values = values if values.dtype in HIGH_PRECISION_DTYPES else values.float()
         self._overwrite(values.expand(self._shape))
 
     def _keep_quantized(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:

@@ -19,7 +19,7 @@ from transformer_engine.pytorch.tensor.quantized_tensor import QuantizedTensor, 
 from transformer_engine.pytorch.tensor.storage import (
     QuantizedTensorStorage,
     as_matrix_shape,
-    check_wide_dtype,
+    check_high_precision,
 )
 
 _TORCH_ELEMENTS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
@@ -41,7 +41,7 @@ def plain_values(tensor: object) -> Tensor:
         raise TypeError(f"tensor must be a tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided:
         raise TypeError(f"tensor is {tensor.layout}; it must be dense")
-    check_wide_dtype("the dtype of tensor", tensor.dtype)
+    check_high_precision("the dtype of tensor", tensor.dtype)
     return tensor
 
 
@@ -107,7 +107,7 @@ class Quantizer(abc.ABC):
 
     @torch.compiler.disable  # the compiler cannot trace the construction of these subclasses
     def _cast(self, values: Tensor, dtype: torch.dtype, groups: list[Any]) -> Any:
-        check_wide_dtype("dtype", dtype)
+        check_high_precision("dtype", dtype)
         copies = self._copies(values, self.rowwise_usage, self.columnwise_usage, groups)
         return self._wrap(copies, values.shape, dtype)
 
@@ -162,7 +162,7 @@ class Quantizer(abc.ABC):
         requires_grad: bool = False,
     ) -> Any:
         """A tensor of zeros, for `update_quantized` to fill."""
-        check_wide_dtype("dtype", dtype)
+        check_high_precision("dtype", dtype)
         zero = torch.zeros((), dtype=dtype, device=default_device() if device is None else device)
         made = self._cast(zero.expand(tuple(shape)), dtype, [])
         return made if self.internal else made.requires_grad_(requires_grad)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from transformer_engine.common.spec import CastSpec, is_stored_across
 from transformer_engine.pytorch import quant
-from transformer_engine.pytorch.quant import WIDE_DTYPES, Fusion, Operand, Quantized
+from transformer_engine.pytorch.quant import HIGH_PRECISION_DTYPES, Fusion, Operand, Quantized
 
 # The attributes of each copy, in the order of Operand's tensors.
 FIELDS = {
@@ -25,8 +25,8 @@ def as_matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
     return math.prod(shape[:-1]), shape[-1] if shape else 1
 
 
-def check_wide_dtype(name: str, dtype: object) -> None:
-    if dtype not in WIDE_DTYPES:
+def check_high_precision(name: str, dtype: object) -> None:
+    if dtype not in HIGH_PRECISION_DTYPES:
         raise TypeError(f"{name} is {dtype}; expected float32, float16 or bfloat16")
 
 
@@ -121,7 +121,7 @@ class QuantizedTensorStorage:
     def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
         """The values, from the row copy if there is one."""
         dtype = self._dtype if dtype is None else dtype
-        check_wide_dtype("dtype", dtype)
+        check_high_precision("dtype", dtype)
         row, col = self.copies()
         source = row or col
         assert source is not None

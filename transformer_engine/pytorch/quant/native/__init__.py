@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from transformer_engine.common.library import choose_path, facts_of, why_no_gpu, why_not_card
+from transformer_engine.common.library import choose_path, facts_of, why_no_gpu, why_not_arch
 from transformer_engine.pytorch.quant.native.casts import (
     dequantize,
     quantize,
@@ -38,7 +38,7 @@ def why_not(device: torch.device) -> str | None:
         return None
     if device.type != "cuda" or torch.version.hip is not None:
         return "the core runs on CPUs and NVIDIA GPUs only"
-    return why_no_gpu() or why_not_card(facts_of(index_of(device)))
+    return why_no_gpu() or why_not_arch(facts_of(index_of(device)))
 
 
 def path(device: torch.device, format: str, precision: str) -> tuple[str, str]:
