@@ -27,7 +27,8 @@ from transformer_engine.pytorch.quant import (
     with_device_layout,
 )
 from transformer_engine.pytorch.quant.casts import quantize_with_amax
-from transformer_engine.pytorch.quant.delayed.state import FORWARD_ENTRIES, DelayedState
+from transformer_engine.pytorch.quant.delayed.amax_history import FORWARD_ENTRIES
+from transformer_engine.pytorch.quant.delayed.state import DelayedState
 from transformer_engine.pytorch.runtime import torch_context
 from transformer_engine.pytorch.runtime.operators import is_plain, is_traced
 from transformer_engine.pytorch.runtime.state import STATE
@@ -130,14 +131,13 @@ class DenseModule(TransformerEngineBaseModule):
     def _sharding(
         self, mode: str | None, plan: LinearPlan | None, delayed: Delayed | None
     ) -> Sharding | None:
-        groups = (self.group_in_use(),) if self.is_split else ()
+        groups = [self.group_in_use()] if self.is_split else []
         context = self.context_groups if plan is not None and _finds_amax(plan.x, delayed) else ()
         same = False
         if delayed is not None:
             same = self._scaling.is_sharded = _have_same_scales(groups)
-            if (
-                self.is_split and self.sequence_parallel and not same
-            ):  # gathered bytes have one scale
+            # The gathered shards must share one scale.
+            if self.is_split and self.sequence_parallel and not same:
                 raise ValueError(
                     "sequence_parallel under DelayedScaling needs reduce_amax=True, and an "
                     "amax_reduction_group that holds all ranks of tp_group"
