@@ -10,7 +10,7 @@ from helpers import peak_bytes
 
 from transformer_engine.common.library import NotSupportedError
 from transformer_engine.pytorch.attention import attention
-from transformer_engine.pytorch.attention.backends import passes as kernels
+from transformer_engine.pytorch.attention.backends import index_checks
 from transformer_engine.pytorch.attention.backends.routes import BACKENDS
 
 WIDTHS = {"sm90": (64, 96, 128, 160), "sm120": (64, 96, 128, 160), "triton": (64, 128)}
@@ -36,7 +36,7 @@ def poisoned(monkeypatch):
 @pytest.fixture
 def unchecked(monkeypatch):
     """Leaves out the pass that gives NaN for malformed indices, to show what the kernels read."""
-    monkeypatch.setattr(kernels, "check_on_device", lambda *arguments: None)
+    monkeypatch.setattr(index_checks, "check_on_device", lambda *arguments: None)
 
 
 def dense_call(device, dtype, q_shape, kv_shape, gain=1.0, width_v=None, **options):
