@@ -56,10 +56,6 @@ def _formula(t: Tensor, tables: Tables | None, interleaved: bool, transposed: bo
     return rotated if width == t.shape[-1] else torch.cat([rotated, t[..., width:]], -1)
 
 
-def _tables_in(parts: Sequence[Part]) -> list[Tensor]:
-    return [table for part in parts for table in part.tables or ()]
-
-
 def _by_formula(x: Tensor, parts: Sequence[Part], interleaved: bool) -> tuple[Tensor, ...]:
     pieces = x.split_with_sizes([part.heads for part in parts], -2)
     return tuple(
@@ -89,8 +85,8 @@ def _backward(
     gradients: Sequence[Tensor], shape: torch.Size, parts: Sequence[Part], interleaved: bool
 ) -> Tensor:
     dy = gradients[0]
-    is_recorded = torch.is_grad_enabled() or is_traced(dy) or not _are_plain(gradients[1:])
-    if is_recorded or not _core_takes(dy, _tables_in(parts)):  # hooks may have changed the tables
+    # Saved-tensor hooks may have changed the tables, so they are checked again.
+    if torch.is_grad_enabled() or is_traced(dy) or not _core_takes(gradients, parts):
         pieces = [
             _formula(dy, tables, interleaved, True).reshape(*shape[:-2], heads, shape[-1])
             for dy, (heads, tables) in zip(gradients, parts, strict=True)
@@ -122,21 +118,24 @@ class _SplitAndRotate(torch.autograd.Function):
         return _backward(gradients, ctx.shape, parts, ctx.interleaved), None, None
 
 
-def _are_plain(tensors: Sequence[Tensor]) -> bool:
+# Skips the Python wrapper of `apply`, which only serves torch.func; that takes the formula.
+_apply_eagerly = super(torch.autograd.Function, _SplitAndRotate).apply
+
+
+def _core_takes(heads: Sequence[Tensor], parts: Sequence[Part]) -> bool:
     """Whether the core can read the tensors' memory, and no compiler or transform is active."""
     if torch.compiler.is_compiling() or is_transforming():
         return False
-    # Batched gradients and autograd's ZeroTensor have no storage.
-    return all(
-        is_plain(x) and torch_private.has_storage(x) and not x._is_zerotensor() for x in tensors
-    )
-
-
-def _core_takes(x: Tensor, tables: Sequence[Tensor]) -> bool:
-    if not _are_plain((x, *tables)) or any(t.requires_grad or t.device != x.device for t in tables):
+    tables = {id(table): table for part in parts for table in part.tables or ()}.values()
+    for x in (*heads, *tables):
+        # Batched gradients and autograd's ZeroTensor have no storage.
+        if not is_plain(x) or not torch_private.has_storage(x) or x._is_zerotensor():
+            return False
+    device = heads[0].device
+    if not tables or any(table.requires_grad or table.device != device for table in tables):
         return False
-    fits = x.dtype in HIGH_PRECISION_DTYPES and x.shape[-1] % 2 == 0
-    return fits and backend_for(x.device).NAME == native.NAME
+    fits = heads[0].dtype in HIGH_PRECISION_DTYPES and heads[0].shape[-1] % 2 == 0
+    return fits and backend_for(device).NAME == native.NAME
 
 
 def split_and_rotate(x: Tensor, parts: Sequence[Part], interleaved: bool) -> Sequence[Tensor]:
@@ -145,12 +144,11 @@ def split_and_rotate(x: Tensor, parts: Sequence[Part], interleaved: bool) -> Seq
     There are one or two token axes. Each part becomes [*tokens, groups * its heads, d], computed in
     FP32 or better and rounded once. `interleaved` pairs neighbours, instead of i and i + width / 2.
     """
-    tables = _tables_in(parts)
-    if not tables or not _core_takes(x, tables):
+    if not _core_takes((x,), parts):
         return _by_formula(x, parts, interleaved)
     if not (x.requires_grad and torch.is_grad_enabled()):
         return _forward(x, parts, interleaved)
-    outputs: Sequence[Tensor] = _SplitAndRotate.apply(x, parts, interleaved)
+    outputs: Sequence[Tensor] = _apply_eagerly(x, parts, interleaved)
     return outputs
 
 
