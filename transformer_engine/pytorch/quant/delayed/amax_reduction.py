@@ -60,7 +60,7 @@ class Reduction:
             self._places = {serial: self._places[serial] for serial in alive}
         entries = GRADIENT_ENTRIES if gradient else FORWARD_ENTRIES
         message = torch.zeros(entries * self._gemms, dtype=torch.float32, device=self._device)
-        states, amaxes, cuts = {}, [], []
+        states, amaxes, cuts = {}, [], list[int]()
         for serial, state in alive.items():
             history = state.gradient if gradient else state.forward
             if history and state.rule == self._rule and (state.group or dist.group.WORLD) is group:
@@ -74,6 +74,8 @@ class Reduction:
         dist.all_reduce(message, dist.ReduceOp.MAX, group)
         if amaxes:
             torch._foreach_copy_(amaxes, parts)
+        # Frees it now. The process group's thread drops its reference at some later time.
+        message.set_()  # type: ignore[call-overload]
         return states
 
 
