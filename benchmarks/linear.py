@@ -59,7 +59,7 @@ def outliers(device: torch.device) -> str:
     """MXFP8 on inputs with massive values, which Hopper's folded GEMM adds in a second kernel."""
     m, k, _ = HEADLINE
     anywhere = torch.rand(m, k, device=device)
-    places = {
+    places: dict[str, torch.Tensor | tuple[int | slice, int | slice]] = {
         "none": (slice(0), slice(0)),
         "4 channels of the first token of 4 sequences": (slice(0, m, 4096), slice(0, k, 1024)),
         "one value in a million": anywhere < 1e-6,

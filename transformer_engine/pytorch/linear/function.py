@@ -126,7 +126,8 @@ def _gradient_scales(infos: Sequence[BackwardInfo]) -> Sequence[Delayed | None]:
 def _backward(ctx: Any, dy: Any, saved: list[Any], compiling: bool) -> list[Tensor | None]:
     """Runs the stages in reverse. Returns the gradients of x, gamma, beta and the weights."""
     gradients: list[Tensor | None] = []
-    activation = fused_input = None
+    activation = None
+    fused_input: Any = None
     for infos, layer, count, width in reversed(ctx.stages):
         if dy is None:  # nothing before the last stage needs a gradient
             gradients = [None, None, *gradients]

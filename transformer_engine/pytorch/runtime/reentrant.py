@@ -33,11 +33,10 @@ def _among_arguments(frame: FrameType, kind: type) -> Any:
     return None
 
 
-def _among_new_objects(kind: type) -> Any:
+def _among_new_objects(kind: Any) -> Any:
     """Finds the context through `gc`, if forward dropped it or its compiled code has not begun."""
     for generation in range(3):
-        running = []
-        node: Any
+        running: list[Any] = []
         for node in gc.get_objects(generation):
             if type(node) is kind and "apply" not in vars(node):  # else it was found before
                 with contextlib.suppress(RuntimeError):  # its graph has been freed

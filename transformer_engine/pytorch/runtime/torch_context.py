@@ -27,7 +27,7 @@ def in_function_forward() -> bool:
 
 def backward_id() -> int:
     """Names the innermost backward pass that is running; -1 if there is none."""
-    return torch_private.current_graph_task_id()
+    return torch_private.current_graph_task_id()  # type: ignore[no-any-return]
 
 
 def in_selective_checkpoint() -> bool:

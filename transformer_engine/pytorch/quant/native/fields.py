@@ -55,7 +55,7 @@ def enter(index: int) -> int:
         core.set_host_threads(torch.get_num_threads())
         return 0
     # torch.cuda.current_stream() builds a Python object, at the cost of a kernel launch.
-    return torch_private.cuda_current_raw_stream(index)
+    return torch_private.cuda_current_raw_stream(index)  # type: ignore[no-any-return]
 
 
 @functools.cache
