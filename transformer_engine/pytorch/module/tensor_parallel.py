@@ -31,11 +31,14 @@ class _MarkKeeper(dict[str, Any]):
 
     FSDP2 replaces each parameter by a shard, and during a pass by the gathered whole. Without
     `tensor_model_parallel`, a checkpoint would take tensor-parallel shards for replicas. Without
-    `sequence_parallel`, a gradient would be summed twice, or never.
+    `sequence_parallel`, a gradient would be summed twice, or never. Other replacements stay bare:
+    Megatron asserts that a parameter of its own has no marks yet.
     """
 
     def __setitem__(self, name: str, parameter: Any) -> None:
-        if parameter is not None and (old := self.get(name)) is not None:
+        old = self.get(name)
+        is_fsdps = hasattr(old, "placements") or hasattr(parameter, "placements")
+        if is_fsdps and old is not None and parameter is not None:
             for mark in _MARKS:
                 if mark in vars(old) and not vars(parameter).get(mark):
                     vars(parameter)[mark] = vars(old)[mark]

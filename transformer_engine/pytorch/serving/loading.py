@@ -25,6 +25,7 @@ from transformer_engine.pytorch.module import converted
 from transformer_engine.pytorch.module.base import resolve_device
 from transformer_engine.pytorch.module.dense import DenseModule
 from transformer_engine.pytorch.module.projection import Projection
+from transformer_engine.pytorch.module.tensor_parallel import MarkedModule
 from transformer_engine.pytorch.quant import HIGH_PRECISION_DTYPES, Quantized
 from transformer_engine.pytorch.quantization import packed_spec
 from transformer_engine.pytorch.serving import configs, huggingface
@@ -260,4 +261,7 @@ def load(
         target = _Target(place, dtype, huggingface.kept_in_fp32(inner, dtype))
         for change in _changes(inner, files, layout, formats, target):
             change()
+    for module in model.modules():
+        if isinstance(module, MarkedModule):
+            module.restore_marks()
     return model if place is None else model.to(place)
