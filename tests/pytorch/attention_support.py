@@ -17,6 +17,7 @@ from transformer_engine.common.library import NotSupportedError
 from transformer_engine.pytorch.attention import attention, attention_backend
 from transformer_engine.pytorch.attention.backends import routes
 from transformer_engine.pytorch.attention.backends.first_use import arch_of
+from transformer_engine.pytorch.runtime import torch_private
 
 HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF, torch.float32, torch.float64)
@@ -145,6 +146,13 @@ def forced(backend):
     checked.cache_clear = choose.cache_clear
     with mock.patch.object(routes, "choice_for", checked), attention_backend(backend):
         yield
+
+
+def poison_new_memory(monkeypatch):
+    """Under deterministic algorithms, makes results and workspaces start as NaN."""
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
+    # The quick allocator for the current GPU does not fill, so no GPU counts as current.
+    monkeypatch.setattr(torch_private, "cuda_current_device", lambda: None)
 
 
 def skip_on_other_gpus(device, **options):

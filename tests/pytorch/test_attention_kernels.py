@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 from attention_helpers import Call, assert_accurate, by_formula, random_call
-from attention_support import forced, skip_on_other_gpus
+from attention_support import forced, poison_new_memory, skip_on_other_gpus
 from helpers import peak_bytes
 
 from transformer_engine.common.library import NotSupportedError
@@ -27,7 +27,7 @@ def backend(request, gpu):
 @pytest.fixture
 def poisoned(monkeypatch):
     """Makes torch.empty give NaN, and asks for the deterministic backward pass."""
-    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
+    poison_new_memory(monkeypatch)
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)

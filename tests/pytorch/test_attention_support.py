@@ -10,7 +10,7 @@ from attention_support import FLOATS, HALF, NVFP4, assert_as_the_table_says, for
 from transformer_engine.common.library import NotSupportedError, core
 from transformer_engine.pytorch.attention import attention
 from transformer_engine.pytorch.attention.backends.routes import BACKENDS, QUANTIZED_BACKENDS
-from transformer_engine.pytorch.attention.backends.sdpa import cudnn, flash, masked
+from transformer_engine.pytorch.attention.backends.sdpa import common, masked
 from transformer_engine.pytorch.attention.interface import Problem
 from transformer_engine.pytorch.quant import native
 
@@ -59,8 +59,7 @@ def pretend(monkeypatch, card):
             fits = fits and (card != "gfx942" or problem.head_dim <= 192)
         return None if fits else "PyTorch does not offer it"
 
-    for module in (cudnn, flash, masked):
-        monkeypatch.setattr(module, "why_not_by_pytorch", by_pytorch)
+    monkeypatch.setattr(common, "why_not_by_pytorch", by_pytorch)
 
 
 @pytest.mark.parametrize("card", ["cpu", "sm80", "sm89", "sm90", "sm100", "sm120", "gfx942"])

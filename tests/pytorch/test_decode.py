@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 from attention_helpers import by_formula, random_call
-from attention_support import forced
+from attention_support import forced, poison_new_memory
 from helpers import peak_bytes
 from torch.testing import assert_close
 
@@ -57,7 +57,7 @@ def assert_exact_enough(got, tensors, options, note=""):
 @pytest.fixture
 def kernels(gpu, monkeypatch):
     """Forces the decoding kernels, and makes their outputs and workspace start as NaN."""
-    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
+    poison_new_memory(monkeypatch)
     torch.use_deterministic_algorithms(True, warn_only=True)
     with forced("decode"), torch.no_grad():
         yield gpu

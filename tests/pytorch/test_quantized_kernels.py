@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 from attention_helpers import lopsided, random_call
-from attention_support import forced, skip_on_other_gpus
+from attention_support import forced, poison_new_memory, skip_on_other_gpus
 from torch.utils._pytree import tree_leaves
 
 from transformer_engine.pytorch.attention import (
@@ -30,7 +30,7 @@ FP8_TOLERANCE, ONE_CODE = 1.5e-2, math.log(1 + 1 / 8)
 @pytest.fixture(params=KERNELS)
 def mode(request, gpu, monkeypatch):
     """Forces the mode's kernels, and makes torch.empty give NaN."""
-    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
+    poison_new_memory(monkeypatch)
     with forced(KERNELS[request.param]):
         skip_on_other_gpus(gpu, quantization=request.param)
         torch.use_deterministic_algorithms(True, warn_only=True)
