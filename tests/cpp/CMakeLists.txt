@@ -23,7 +23,7 @@ set_target_properties(cublaslt_mock PROPERTIES WINDOWS_EXPORT_ALL_SYMBOLS ON)
 add_gtest(test_mock test_cublaslt_mock.cpp)
 target_link_libraries(test_mock PRIVATE cublaslt_mock)
 
-add_gtest(test_core test_formats.cpp test_cast.cpp test_fusion.cpp test_gemm.cpp
+add_gtest(test_core test_formats.cpp test_cast.cpp test_fusion.cpp test_gemm.cpp test_linear.cpp
     test_attention.cpp test_quantized_attention.cpp test_generation.cpp test_rotary.cpp
     test_attn_indices.cpp test_errors.cpp c_caller.c)
 target_include_directories(test_core PRIVATE ${core})

@@ -129,6 +129,16 @@ def test_inputs_and_gradients_with_other_strides_and_alignments(target):
         assert_same(train_step(layer, x, MXFP8, x), train_step(layer, plain, MXFP8, plain))
 
 
+@pytest.mark.parametrize("axes", [(), (5, 3), (2, 0, 3)])
+def test_leading_axes_give_the_bits_of_a_matrix_and_an_output_to_change_in_place(target, axes):
+    layer = te.LayerNormMLP(40, 24, device=target)
+    x = torch.randn(*axes[::-1], 40, device=target).permute(*range(len(axes))[::-1], -1)
+    y, dx, *others = train_step(layer, x, MXFP8, forward=lambda x: layer(x).mul_(x))
+    expected = train_step(layer, x.reshape(-1, 40), MXFP8, forward=lambda x: layer(x).mul_(x))
+    assert y.shape == dx.shape == x.shape
+    assert_same([y.reshape(-1, 40), dx.reshape(-1, 40), *others], expected)
+
+
 @pytest.mark.parametrize("accepted", [True, False])
 def test_nearby_row_counts_share_cublaslts_choice_if_it_agrees(emulate, accepted):
     layer, recipe = te.Linear(32, 32, device="cpu"), RECIPES["current"]

@@ -152,15 +152,21 @@ def _backward(ctx: Any, dy: Any, saved: list[Any], compiling: bool) -> list[Tens
     return [*norm_backward(dy, fused_input, norm), *gradients]
 
 
+def _as_matrix(x: Tensor) -> Tensor:
+    return x if x.dim() == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, x: Tensor, *parameters: Tensor | None) -> Tensor:
         """`parameters` shows autograd the call's gamma and beta, then its weights and biases."""
-        y, saved, ctx.stages = _forward(call, x, ctx.needs_input_grad)
+        ctx.x_shape = None if x.dim() == 2 else x.shape
+        y, saved, ctx.stages = _forward(call, _as_matrix(x), ctx.needs_input_grad)
         saving.save(ctx, saved)
         ctx.activation, ctx.offsets = call.activation, call.offsets
         ctx.zero_centered = call.norm is not None and call.norm.zero_centered_gamma
-        return y
+        # Unlike a view that is made in here, a resized y may be changed in place by the caller.
+        return y if ctx.x_shape is None else y.resize_(*ctx.x_shape[:-1], y.shape[1])
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -176,7 +182,8 @@ class _Linear(torch.autograd.Function):
         saved = saving.restore(ctx)
         if len(ctx.stages) > 1 and not compiling:
             ctx.maybe_clear_saved_tensors()  # unless the graph is retained
-        return (None, *_backward(ctx, dy, saved, compiling))
+        dx, *gradients = _backward(ctx, _as_matrix(dy), saved, compiling)
+        return None, dx if dx is None or ctx.x_shape is None else dx.view(ctx.x_shape), *gradients
 
 
 # `apply` without its Python wrapper, which only serves transforms that are refused below.
@@ -201,7 +208,7 @@ def _dtype_error(parameter: Tensor) -> TypeError:
 def _parameters_of(call: _Call, x: Tensor) -> list[Tensor | None]:
     """Checked, since parameters can be reassigned and native code reads what it is pointed at."""
     weights, plan, _, norm, activation, offsets = call
-    device, width, cast = x.device, x.shape[1], plan is not None
+    device, width, cast = x.device, x.shape[-1], plan is not None
     parameters: list[Tensor | None] = [None, None]
     if norm is not None:
         parameters = [norm.gamma, norm.beta]
@@ -243,13 +250,14 @@ def _apply(call: _Call, x: Tensor) -> Tensor:
     compiling = torch.compiler.is_compiling()
     if not compiling:
         torch_context.refuse_transforms("a quantized layer", _WAY_OUT)
-    is_matrix = x.dim() == 2
-    tokens: Sequence[int] = x.shape[:-1]
-    matrix = x if is_matrix else x.reshape(x.shape[:-1].numel(), x.shape[-1])
-    parameters = _parameters_of(call, matrix)
+    parameters, tokens = _parameters_of(call, x), None
     for args in call.weights:
         if args.sharding is not None:
-            tokens = args.sharding.output_tokens(tokens, x.device)
+            tokens = args.sharding.output_tokens(tokens or x.shape[:-1], x.device)
+    if tokens is None and torch.is_grad_enabled() and not is_traced(x):
+        # The function flattens x itself, which spares autograd a node for each of two views.
+        return _apply_eagerly(call, x, *parameters)  # type: ignore[no-any-return]
+    matrix = _as_matrix(x)
     y: Tensor
     if not torch.is_grad_enabled():
         y = _forward(call, matrix, [False] * (2 + len(parameters)))[0]
@@ -260,7 +268,7 @@ def _apply(call: _Call, x: Tensor) -> Tensor:
     for args in call.weights if compiling else ():
         if isinstance(args.accumulation, Handle) and args.accumulation.zero is not None:
             y = y + args.accumulation.zero
-    return y if is_matrix else y.view(*tokens, y.shape[1])
+    return y if x.dim() == 2 else y.view(*(tokens or x.shape[:-1]), y.shape[1])
 
 
 def _unfused(x: Tensor, args: WeightArgs, plan: LinearPlan | None, dtype: torch.dtype) -> Tensor:

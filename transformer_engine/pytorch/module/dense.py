@@ -30,6 +30,7 @@ from transformer_engine.pytorch.quant.casts import quantize_with_amax
 from transformer_engine.pytorch.quant.delayed.amax_history import FORWARD_ENTRIES
 from transformer_engine.pytorch.quant.delayed.state import DelayedState
 from transformer_engine.pytorch.runtime import torch_context
+from transformer_engine.pytorch.runtime.checkpoints import pin_checkpoints
 from transformer_engine.pytorch.runtime.operators import is_plain, is_traced
 from transformer_engine.pytorch.runtime.state import STATE
 from transformer_engine.pytorch.tensor import QuantizedTensor
@@ -350,9 +351,13 @@ class DenseModule(TransformerEngineBaseModule):
         )
 
     def only_multiplies(self) -> bool:
-        """Whether a call outside an enabled autocast has no effect besides its result."""
+        """Whether this call is eager, casts nothing, and has no effect besides its result."""
         has_effects = self.is_split or self._observers or self.fuse_wgrad_accumulation
-        return not has_effects and not STATE.scope.setting.calibrating
+        if has_effects or torch.compiler.is_compiling():
+            return False
+        pin_checkpoints()
+        setting = STATE.scope.setting
+        return setting.plan is None and not setting.calibrating
 
 
 @eager

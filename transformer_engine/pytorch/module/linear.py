@@ -123,14 +123,14 @@ class Linear(Projection):
             refuse("Linear", fp8_output=(fp8_output, False), fp8_grad=(fp8_grad, False))
         if (self.is_split or self.context_groups) and torch.compiler.is_compiling():
             return eagerly(Linear.forward, self, inp, is_first_microbatch)
-        weight, bias, plan = self._matrix(), self._bias(), self.current_plan()
-        inp = plain_input(inp, (weight.shape[1],), "in_features")
-        dtype = output_dtype(inp, weight, plan is not None)
+        weight, bias, y = self._matrix(), self._bias(), None
         added = None if self.return_bias else bias
-        y = None
-        if plan is None and isinstance(weight, QuantizedTensor) and self.only_multiplies():
-            y = multiply_for_inference(inp, weight, added, dtype)
+        if isinstance(weight, QuantizedTensor) and self.only_multiplies():
+            y = multiply_for_inference(inp, weight, added)
         if y is None:
+            plan = self.current_plan()
+            inp = plain_input(inp, (weight.shape[1],), "in_features")
+            dtype = output_dtype(inp, weight, plan is not None)
             args = self.weight_args(0, weight, added, plan, is_first_microbatch, self.parallel_mode)
             y = linear(inp, [args], plan, dtype)
         return (y, bias_to_return(bias, y)) if self.return_bias else y

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from transformer_engine.common.spec import CastSpec
 from transformer_engine.pytorch import quant
-from transformer_engine.pytorch.quant import Operand, Quantized
-from transformer_engine.pytorch.quant.native.fields import allocators
-from transformer_engine.pytorch.quant.weight_only import multiply_eagerly
-from transformer_engine.pytorch.runtime.operators import is_plain, is_traced
+from transformer_engine.pytorch.quant import Quantized
+from transformer_engine.pytorch.quant.first_use import check_weight_only
+from transformer_engine.pytorch.quant.native import weight_only
+from transformer_engine.pytorch.quant.weight_only import has_weight_only_kernel
+from transformer_engine.pytorch.runtime.operators import is_plain
 from transformer_engine.pytorch.runtime.state import WeightInit
-from transformer_engine.pytorch.runtime.torch_context import is_transforming
+from transformer_engine.pytorch.runtime.torch_context import is_intercepted
 from transformer_engine.pytorch.tensor import (
     TENSOR_CLASSES,
     QuantizedTensor,
@@ -99,34 +101,41 @@ def copies_for(weight: QuantizedTensor, spec: CastSpec | None) -> Quantized:
     return Quantized(row, col)
 
 
-def multiply_for_inference(
-    x: Tensor, weight: QuantizedTensor, bias: Tensor | None, dtype: torch.dtype
-) -> Tensor | None:
-    """x w^T + bias without a cast of x, or None unless the call needs no autograd or conversion.
+def multiply_for_inference(x: Any, weight: QuantizedTensor, bias: Tensor | None) -> Tensor | None:
+    """Computes x w^T + bias if the weight-only kernel can take the call as it is, in eager mode.
 
-    This skips `linear`, whose Python takes longer than the GEMM of one generated token. The caller
-    has checked x's width and device.
+    This skips `linear`, whose Python takes longer than the GEMM of one generated token. It returns
+    None for any other call, and leaves the conversions, the gradients and the errors to `linear`.
     """
-    if is_traced(x) or is_transforming() or not (x.is_cuda or x.is_cpu):
+    data, scale, amax = weight._rowwise_data, weight._rowwise_scale_inv, weight._amax_rowwise
+    if type(x) is not Tensor or type(data) is not Tensor or scale is None or is_intercepted():
         return None
-    data, scale, shape = weight._rowwise_data, weight._rowwise_scale_inv, x.shape
-    if type(data) is not Tensor or scale is None:
+    device, dtype, shape, spec = data.device, weight._dtype, weight._shape, weight._spec
+    is_ready = x.dtype == dtype and x.device == device and x.layout == torch.strided
+    if not (
+        is_ready
+        and len(shape) == 2
+        and x.shape[-1:] == shape[1:]
+        and x.is_contiguous()
+        and not x.is_neg()
+    ):
         return None
-    if x.dtype != dtype or x.layout != torch.strided or x.is_neg() or len(weight._shape) != 2:
-        return None
-    n, k = weight._shape
     if bias is not None:
-        fits = bias.shape == (n,) and bias.dtype == dtype and bias.device == x.device
-        if not (fits and is_plain(bias) and bias.is_contiguous()):
+        is_ready = bias.dtype == dtype and bias.device == device and bias.shape == shape[:1]
+        if not (is_ready and is_plain(bias) and bias.is_contiguous()):
             return None
-    tensors = (x, weight) if bias is None else (x, weight, bias)
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+    if torch.is_grad_enabled() and any(
+        t is not None and t.requires_grad for t in (x, weight, bias)
+    ):
         return None
-    rows = x if len(shape) == 2 else x.reshape(shape[:-1].numel(), k)
-    w = Operand(data, scale, weight._amax_rowwise, weight._spec, False, n, k)
-    y = allocators(x.get_device())[0]((rows.shape[0], n), (n, 1), dtype)
-    multiply_eagerly(rows, w, bias, y)
-    return y if len(shape) == 2 else y.view(*shape[:-1], n)
+    n, k = shape
+    if not (
+        0 < x.numel() <= weight_only.MOST_ROWS * k and has_weight_only_kernel(device, spec, dtype)
+    ):
+        return None
+    check_weight_only(device, spec, dtype)
+    copy = data.data_ptr(), scale.data_ptr(), 0 if amax is None else amax.data_ptr()
+    return weight_only.multiply_contiguous(x, spec, n, k, copy, bias)
 
 
 def _describe(spec: CastSpec) -> str:

@@ -26,8 +26,7 @@ def has_weight_only_kernel(device: torch.device, spec: CastSpec, dtype: torch.dt
     return weight_only.takes(device, spec, dtype) and backend_for(device).NAME == native.NAME
 
 
-def multiply_eagerly(x: Tensor, w: Operand, bias: Tensor | None, out: Tensor) -> None:
-    """`weight_only_gemm_into` for tensors that are not traced."""
+def _run(x: Tensor, w: Operand, bias: Tensor | None, out: Tensor) -> None:
     device, dtype = x.device, x.dtype
     if x.shape[0] <= weight_only.MOST_ROWS and has_weight_only_kernel(device, w.spec, dtype):
         check_weight_only(device, w.spec, dtype)
@@ -37,7 +36,7 @@ def multiply_eagerly(x: Tensor, w: Operand, bias: Tensor | None, out: Tensor) ->
 
 
 def _run_flat(out: Tensor, x: Tensor, bias: Tensor | None, *flat: Any) -> None:
-    multiply_eagerly(x, operators.unflatten(*flat), bias, out)
+    _run(x, operators.unflatten(*flat), bias, out)
 
 
 # The choice is made inside the operator, so that compiled code serves any number of rows.
@@ -54,4 +53,4 @@ def weight_only_gemm_into(x: Tensor, w: Operand, bias: Tensor | None, out: Tenso
     if is_traced(x) or is_traced(w.data):
         _WEIGHT_ONLY_GEMM_INTO(out, x, bias, *operators.flatten(w))
     else:
-        multiply_eagerly(x, w, bias, out)
+        _run(x, w, bias, out)

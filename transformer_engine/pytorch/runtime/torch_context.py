@@ -52,6 +52,12 @@ def is_transforming() -> bool:
     )
 
 
+def is_intercepted() -> bool:
+    """Whether torch.autocast, a dispatch mode or a transform must see each operation."""
+    has_modes = torch_private.is_any_autocast_enabled() or torch_private.len_dispatch_stack() > 0
+    return has_modes or is_transforming()
+
+
 def refuse_transforms(what: str, way_out: str) -> None:
     if is_transforming():
         raise NotImplementedError(
