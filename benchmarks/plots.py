@@ -34,7 +34,7 @@ def _number(cell: str) -> float:
 
 
 def _training_step(axes: Axes, page: str) -> None:
-    header, *rows = read_table(page, r"\d+ layers, .*")
+    header, *rows = read_table(page, r"4 layers, 4 x 4096 tokens")
     names, times = [row[0] for row in rows], [_number(row[1]) for row in rows]
     bars = axes.barh(names, times, color=[_PEERS if "compiled" in n else _OURS for n in names])
     axes.bar_label(bars, [row[2] for row in rows], padding=3)

@@ -4,7 +4,10 @@ set -euo pipefail
 tests=${1:-$(dirname "$0")/../build/core/tests/cpp/test_core}
 for tool in memcheck racecheck synccheck initcheck; do
   echo "== $tool"
-  # initcheck leaves out the products: what cuBLASLt does with its workspace is not ours to judge.
+  # initcheck leaves out the GEMMs: what cuBLASLt does with its workspace is not ours to judge.
   [ $tool = initcheck ] && cases='*.TheGpu*' || cases='*Gpu*'
-  compute-sanitizer --tool $tool --error-exitcode 1 "$tests" --gtest_filter="$cases" --gtest_brief=1
+  # racecheck reports hazards inside cuBLASLt's own kernels that split K.
+  [ $tool = racecheck ] && only=(--kernel-name-exclude kns=nvjet) || only=()
+  compute-sanitizer --tool $tool "${only[@]}" --error-exitcode 1 "$tests" \
+    --gtest_filter="$cases" --gtest_brief=1
 done

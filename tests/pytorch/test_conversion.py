@@ -178,7 +178,7 @@ def with_attribute(name, value):
         (lambda: Doubling(4, 4), "Doubling, has its own forward"),
         (lambda: with_attribute("forward", torch.neg), "forward was replaced"),
         (lambda: with_attribute("return_bias", True), "'return_bias'"),
-        (lambda: with_attribute("dense", True), "'dense'"),
+        (lambda: with_attribute("current_plan", True), "'current_plan'"),
         (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), "computed"),
         (lambda: nn.utils.spectral_norm(nn.Linear(4, 4)), "computed"),
         (lambda: nn.LazyLinear(4), "UninitializedParameter"),
