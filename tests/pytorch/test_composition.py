@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import gc
+import re
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,11 +14,13 @@ from helpers import RECIPES, STEADY_RECIPES, assert_same, each_steady_recipe, ml
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
+import transformer_engine
 import transformer_engine.pytorch as te
 from transformer_engine.common.recipe import NVFP4BlockScaling
 from transformer_engine.common.spec import NVFP4
 from transformer_engine.pytorch import quant
 from transformer_engine.pytorch.quant.operators import flatten, spec_to_text
+from transformer_engine.pytorch.runtime.operators import OVERLOAD
 
 CHECKPOINTS = {
     f"{name}-{'reentrant' if reentrant else 'hooks'}": functools.partial(
@@ -318,7 +321,22 @@ def test_operators_keep_their_contracts(device):
         (ops.gemm, (torch.float32, "default", None, *copy, *copy)),
         (ops.gemm_into, (out, "default", None, 1.0, 1.0, *copy, *copy)),
     ):
-        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(getattr(op, OVERLOAD), arguments).values()) == {"SUCCESS"}
+
+
+def test_compiled_graphs_name_the_release():
+    """Or the compiler's cache on disk would serve them with code for an earlier one."""
+    graphs, layer = [], te.Linear(32, 32, device="cpu").requires_grad_(False)
+
+    def backend(graph, inputs):
+        graphs.append(graph.print_readable(print_output=False))
+        return graph
+
+    torch.compiler.reset()
+    with te.autocast(recipe=MXFP8):
+        torch.compile(layer, fullgraph=True, backend=backend)(torch.ones(4, 32))
+    assert f"transformer_engine.quantize.{OVERLOAD}(" in graphs[0]
+    assert OVERLOAD[1:].split("_") == re.split(r"\W", transformer_engine.__version__)
 
 
 @pytest.mark.parametrize("how", ["plain", "checkpoint", "compiled"])

@@ -180,7 +180,7 @@ def test_a_reused_layer_replays_each_use(device, use, run):
 @each_of_five
 def test_selective_checkpoints(device, recipe):
     def keep_products(context, operator, *args, **kwargs):
-        keep = operator is torch.ops.transformer_engine.gemm.default
+        keep = operator.overloadpacket is torch.ops.transformer_engine.gemm
         return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
 
     model = block(device)

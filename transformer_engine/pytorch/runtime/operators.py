@@ -6,15 +6,20 @@ serve whatever must see each call: the compiler, dispatch modes, tensor subclass
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from transformer_engine import __version__
 from transformer_engine.pytorch.runtime import torch_private
 
 _NAMESPACE = "transformer_engine"
+# torch.compile's cache on disk knows an operator by its name alone. Naming the release keeps it
+# from reusing code that was compiled for another release's schemas, output shapes and gradients.
+OVERLOAD = "v" + re.sub(r"\W", "_", __version__)
 _LIBRARY = torch.library.Library(_NAMESPACE, "DEF")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -37,9 +42,11 @@ def define(
     schema: str, run: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag
 ) -> Callable[..., Any]:
     """Registers an operator for every device, with the function that gives its output shapes."""
+    name, signature = schema.split("(", 1)
+    overload = f"{name}.{OVERLOAD}"
     # Kernels read operands through raw pointers, so the compiler must not restride them.
-    name = _LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides, *tags))
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"{_NAMESPACE}::{name}", fake, lib=_LIBRARY)
-    operator: Callable[..., Any] = getattr(getattr(torch.ops, _NAMESPACE), name).default
+    _LIBRARY.define(f"{overload}({signature}", tags=(torch.Tag.needs_exact_strides, *tags))
+    _LIBRARY.impl(overload, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{_NAMESPACE}::{overload}", fake, lib=_LIBRARY)
+    operator: Callable[..., Any] = getattr(getattr(getattr(torch.ops, _NAMESPACE), name), OVERLOAD)
     return operator
