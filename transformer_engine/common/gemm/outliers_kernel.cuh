@@ -18,13 +18,15 @@
 #include "gemm/outliers.h"
 #include "ptx/mma.cuh"
 #include "runtime/launch.cuh"
+#include "tile/warp.cuh"
 
 namespace te::outlier_gemm {
+
+using tile::kWholeWarp;
 
 constexpr int kWarps = 8, kThreads = 32 * kWarps, kResidentBlocks = 2;
 constexpr int kLines = 32;  // of each operand in a warp's tile
 constexpr int kBlock = 32;
-constexpr unsigned kWholeWarp = 0xFFFFFFFFu;
 constexpr uint32_t kNoLine = 0xFFFFFFFFu;
 
 struct Arguments {

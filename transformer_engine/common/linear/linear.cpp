@@ -55,19 +55,7 @@ void write_zero_gradients(const NVTELinear& linear, const NVTELinearBwdGroup& gi
                           Steps& steps) {
   if (linear.wants_dw) steps.scale(given.dw, given.dw_beta);
   if (!given.dbias.data) return;
-  steps.scale({device,
-               given.dbias.dtype,
-               kNVTEHighPrecision,
-               kNVTELayoutPlain,
-               0,
-               1,
-               linear.n,
-               linear.n,
-               1,
-               {given.dbias.data, nullptr, nullptr},
-               {},
-               0},
-              0.f);
+  steps.scale(describe_matrix(given.dbias.data, given.dbias.dtype, 1, linear.n, device), 0.f);
 }
 
 void run_group(const NVTELinear& linear, const NVTELinearBwd& pass, Group group, Steps& steps) {

@@ -14,11 +14,25 @@ void rethrow(NVTEStatus status) {
 }
 
 NVTETensor without_rows(const NVTETensor& like, int64_t cols) {
-  return {like.device, like.dtype, kNVTEHighPrecision, kNVTELayoutPlain, 0, 0, cols, cols, 1, {},
-          {},          0};
+  return describe_matrix(nullptr, like.dtype, 0, cols, like.device);
 }
 
 }  // namespace
+
+NVTETensor describe_matrix(void* data, NVTEDType dtype, int64_t rows, int64_t cols, int device) {
+  return {device,
+          dtype,
+          kNVTEHighPrecision,
+          kNVTELayoutPlain,
+          0,
+          rows,
+          cols,
+          cols,
+          1,
+          {data, nullptr, nullptr},
+          {},
+          0};
+}
 
 NVTETensor describe_quantized(const NVTECastSpec& spec, int64_t rows, int64_t cols, int device) {
   return {device, spec.dtype, spec.scaling, spec.layout, spec.hadamard,           rows, cols,

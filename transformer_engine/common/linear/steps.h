@@ -11,6 +11,9 @@ namespace te::linear {
 // Stands for memory that the caller has yet to allocate. It is aligned, and never accessed.
 inline void* const kUnallocated = reinterpret_cast<void*>(kWorkspaceAlignment);
 
+// A contiguous, high-precision [rows, cols] matrix.
+NVTETensor describe_matrix(void* data, NVTEDType dtype, int64_t rows, int64_t cols, int device);
+
 // A quantized [rows, cols] matrix without any copy.
 NVTETensor describe_quantized(const NVTECastSpec& spec, int64_t rows, int64_t cols, int device);
 

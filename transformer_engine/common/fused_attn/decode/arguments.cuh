@@ -7,7 +7,7 @@
 
 namespace te::attn::decode {
 
-__device__ __forceinline__ float not_a_number() { return float_of(0x7FFFFFFFu); }
+__device__ __forceinline__ float not_a_number() { return float_of(kNanBits); }
 
 // The queries or the keys of a batch. The arrays are the caller's, and may hold anything.
 struct Side {
