@@ -20,5 +20,6 @@ for tool in memcheck racecheck synccheck; do
     --error-exitcode 1 python -m pytest -q -k "not graph and not compile" \
     test_{adam_kernel,cross_entropy,grouped_casts,grouped_gemm,packed_experts,prologues,routing_kernels}.py
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $tool --kernel-name kns=N2te \
-    --error-exitcode 1 python -m pytest -q -k a_small_call test_attention_scores.py
+    --error-exitcode 1 python -m pytest -q -k "a_small_call or references_bytes or groups_own" \
+    test_{attention_scores,nvfp4_options}.py
 done

@@ -145,6 +145,17 @@ def test_an_export_keeps_an_adapter_that_is_smaller_than_a_step(tmp_path, kind, 
     assert float(got @ wanted / (wanted @ wanted)) == pytest.approx(1, abs=0.2)
 
 
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "gpt2"])
+def test_an_export_keeps_the_grid_of_an_amax_that_exceeds_the_values(tmp_path, kind):
+    tiny(kind).save_pretrained(tmp_path / "plain")
+    model = te.load(tmp_path / "plain", recipe=NVFP4BlockScaling.accurate(), rounding="recipe")
+    base = {name: weight.dequantize() for name, weight in packed(model).items()}
+    merged = adapted(model, 0, **TARGETS[kind]).merge_and_unload()
+    te.export(merged, tmp_path / "out", format="modelopt", calibration=TOKENS.to(model.device))
+    for name, weight in packed(te.load(tmp_path / "out")).items():
+        torch.testing.assert_close(weight.dequantize(), base[name], rtol=2**-21, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("initialization", ["pissa", "pissa_niter_2", "olora"])
 def test_an_initialization_that_rewrites_a_packed_weight_raises(tmp_path, initialization, dtype):

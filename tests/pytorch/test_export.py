@@ -35,6 +35,7 @@ from transformer_engine.common.recipe import (
 from transformer_engine.pytorch.serving import exporting, folders
 
 FIXTURES = Path(__file__).parent / "fixtures"
+ACCURATE = NVFP4BlockScaling.accurate()
 RECIPES = {"nvfp4": NVFP4, "mxfp8": MXFP8}
 each_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
@@ -53,7 +54,9 @@ def as_bytes(tensors):
 
 @each_layout
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("recipe", [NVFP4, NVFP4BlockScaling(disable_2d_quantization=True), MXFP8])
+@pytest.mark.parametrize(
+    "recipe", [NVFP4, NVFP4BlockScaling(disable_2d_quantization=True), ACCURATE, MXFP8]
+)
 def test_a_loaded_model_computes_what_training_did(device, tmp_path, recipe, dtype, layout):
     model, x = converted(device).to(dtype), tokens(device)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
@@ -144,6 +147,20 @@ def test_weights_that_were_trained_with_a_scale_each(tmp_path):
     assert len({float(stored[f"block.{name}_proj.weight_global_scale"]) for name in "qkv"}) == 1
     loaded = te.load(Model(), te.export(model, tmp_path / "apart", NVFP4, share_scales=False))
     assert_same(run(loaded, tokens(), NVFP4), run(model, tokens(), NVFP4))
+
+
+@pytest.mark.parametrize("packed_peer", [False, True])
+def test_searched_weights_are_stored_with_one_scale(tmp_path, packed_peer):
+    """A search rounds its amax up, and a weight that was packed without one does not."""
+    model = Model()
+    te.convert(model, share_scales=False)
+    if packed_peer:
+        with te.quantized_model_init(recipe=NVFP4BlockScaling(disable_2d_quantization=True)):
+            model.block.k_proj = te.Linear(32, 8, bias=False, device="cpu")
+        model.block.k_proj.weight.detach().copy_(torch.randn(8, 32))
+    te.export(model, tmp_path, ACCURATE, share_scales=True)
+    stored = tensors_in(tmp_path)
+    assert len({float(stored[f"block.{name}_proj.weight_global_scale"]) for name in "qkv"}) == 1
 
 
 class Experts(te.GroupedLinear):

@@ -12,7 +12,8 @@ from transformer_engine.common.plan import plan_for
 from transformer_engine.common.recipe import NVFP4BlockScaling
 from transformer_engine.common.spec import NVFP4, NVFP4_ROTATED
 from transformer_engine.pytorch import quant
-from transformer_engine.pytorch.quant import native
+from transformer_engine.pytorch.quant import native, reference
+from transformer_engine.pytorch.quant.casts import quantize_with_amax
 from transformer_engine.pytorch.quant.comparison import relative_error
 from transformer_engine.pytorch.quant.interface import partner_seed
 
@@ -52,12 +53,50 @@ def test_the_recipe_takes_other_fields_and_refuses_4over6():
         pass
 
 
-def test_the_search_rounds_finer_than_four_over_six_and_keeps_its_own_values(device):
+def test_the_search_rounds_finer_than_four_over_six(device):
     x = torch.randn(256, 256, device=device)
     once = te.NVFP4Quantizer(nvfp4_scale_search=True)(x).dequantize()
     assert relative_error(once, x.double()) == pytest.approx(0.0821, rel=0.02)  # 4over6: 0.0873
-    for values in (once, rounded(heavy_tailed(64, 256, device=device).clamp(-30, 30))):
-        torch.testing.assert_close(rounded(values), values, rtol=2**-21, atol=0)
+
+
+@pytest.mark.parametrize("shape", [torch.clone, torch.relu, torch.nn.functional.gelu, torch.tanh])
+def test_the_search_does_not_shrink_values(device, shape):
+    """Without its gain the ratio is 0.992."""
+    x = shape(torch.randn(512, 512, device=device) * 0.7)
+    assert float((rounded(x) * x).sum() / x.square().sum()) == pytest.approx(1, abs=0.002)
+
+
+def test_the_searched_values_do_not_move_with_the_amax(device):
+    x = torch.randn(64, 256, device=device).clamp(-4, 4)
+    results = []
+    for amax in (5.3, 5.4, 9.9, 10.5, 11, 100):
+        x[0, 0] = amax
+        results.append(rounded(x)[1:])
+    for values in results[1:]:
+        assert_same(values, results[0])
+
+
+@pytest.mark.parametrize("row_scaled", [False, True])
+def test_the_search_rounds_its_amax_up_to_a_power_of_two_of_its_range(device, row_scaled):
+    largest, spec = 2688 * 2.0**116, NVFP4.with_options(row_scaled=row_scaled, searched=True)
+    stored = {0: 0, 1: 1.3125, 1.3125: 1.3125, 1.3125 + 2**-23: 2.625, 2688: 2688, 2689: 5376}
+    stored |= {largest * 0.75: largest, largest * 1.5: largest * 1.5, torch.inf: torch.inf}
+    for amax, expected in stored.items():
+        x = torch.full((1, 16), -amax, dtype=torch.float32, device=device)
+        for backend in (native, reference):
+            copies = backend.quantize(x, spec, True, True, None)
+            assert {value for copy in copies for value in copy.amax.tolist()} == {expected}
+
+
+def test_searching_again_keeps_the_values(device):
+    """The gain must not add up. If rounding took the amax below a step, that step is given."""
+    for seed in range(24):
+        torch.manual_seed(seed)
+        x = torch.randn(32, 128, device=device) * 2 ** (seed / 24)
+        x *= torch.rand_like(x) < (1, 0.3, 0.1)[seed % 3]
+        first = quant.quantize(x, SEARCHED, True, False).row
+        again = quantize_with_amax(quant.dequantize(first, x.dtype), SEARCHED, False, first.amax).row
+        assert_same(quant.dequantize(again, x.dtype), quant.dequantize(first, x.dtype))
 
 
 def rotated_products(a, b):

@@ -175,7 +175,7 @@ def test_row_scaled_shards_join_to_the_whole():
 
     def cast(part):
         return quantize_part(
-            part, spec, True, True, quant.NO_FUSION, lambda own: raise_to(own, whole.col.amax)
+            part, spec, True, True, quant.NO_FUSION, lambda own: raise_to(own, whole.col.amax, spec)
         )
 
     packed = torch.stack([shards.pack(cast(part), counts) for part in x.split(counts)])

@@ -26,6 +26,8 @@ FOUR_OVER_SIX = ("", "MAE", "MSE")  # in the order of NVTEFourOverSix
 ROTATION = 128  # values in a run of a rotated cast
 # The scale codes that a search tries, from the first that takes a block's amax below 7.
 SEARCH_OFFSETS = (0, 1, 2, 5, 6)
+SEARCH_GAIN = 1 + 2**-7  # makes up for how much the search shrinks values
+NVFP4_RANGE_MANTISSA = 0x280000  # in FP32
 # How the folded layout chooses a line's scale; cast/folded.h gives the reasons.
 FOLDED_RANGE, ANCHOR_QUANTILE, ANCHOR_GAP, STRAY_QUANTILE = 10, 4, 8, 64
 HADAMARD_SIGNS = (1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1)
@@ -92,6 +94,11 @@ class CastSpec(NamedTuple):
     def nvfp4_range(self) -> float:
         """The product of element and block scale that stands for the amax."""
         return HEADROOM_SCALE * LARGEST["e2m1"] if self.headroom else NVFP4_RANGE
+
+    @property
+    def encoding_range(self) -> float:
+        """What a cast takes the amax to."""
+        return NVFP4_RANGE * SEARCH_GAIN if self.searched else self.nvfp4_range
 
     def validate(self) -> None:
         name = self.format

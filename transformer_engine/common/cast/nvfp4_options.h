@@ -38,6 +38,11 @@ struct Nvfp4Options {
     return rotated ? round_up(length, kRotation) : length;
   }
 
+  // What a first pass stores for an amax. Both are given by their bits.
+  TE_HOST_DEVICE uint32_t stored_amax(uint32_t bits) const {
+    return searched ? round_amax_up(bits) : bits;
+  }
+
   bool four_over_six, squared, row_scaled, searched, rotated;
   float range;  // what an amax stands for: the largest scale times the largest element
 };
@@ -48,7 +53,8 @@ class Nvfp4Encoder {
   TE_HOST_DEVICE Nvfp4Encoder(const Nvfp4Options& options, float amax)
       : options_(options), amax_(amax) {
     const bool usable = amax > 0.f && amax <= kFloatMax;
-    global_ = usable ? at_most(options.range / amax, kFloatMax) : 1.f;
+    const float range = options.searched ? kNvfp4Max * kSearchGain : options.range;
+    global_ = usable ? at_most(range / amax, kFloatMax) : 1.f;
     inverse_global_ = 1.f / global_;
   }
 
@@ -71,13 +77,11 @@ class Nvfp4Encoder {
     return {encode(strip, scale), scale.code};
   }
 
-  // The block that holds the copy's amax keeps it, so the values can be cast again without change.
-  // If that amax is not finite, it alone carries this to the GEMM, and the bytes are zero.
+  // If the amax is not finite, it alone carries this to the GEMM, and the bytes are zero.
   TE_HOST_DEVICE EncodedStrip encode_searched(const Strip& strip) const {
     const float amax = amax_of(strip);
     const uint32_t first = scale_code_above(multiply(multiply(amax, global_), 1.f / 7.f));
-    const EncodedStrip encoded =
-        encode_with_best_scale(strip, amax >= amax_ ? kLargestScaleCode : first, global_);
+    const EncodedStrip encoded = encode_with_best_scale(strip, first, global_);
     return amax > 0.f && amax_ <= kFloatMax ? encoded : EncodedStrip{};
   }
 

@@ -15,6 +15,18 @@ namespace te {
 
 constexpr uint32_t kLargestScaleCode = 0x7E;
 
+// The scale with the least error shrinks values by 0.8% on average, which slows training. They are
+// enlarged by as much before the search.
+constexpr float kSearchGain = 1.f + 0x1p-7f;
+
+// The bits of the smallest kNvfp4Max x 2^n that is no less than an amax, if FP32 has one. The values
+// that a block can take then stay the same while the amax drifts from step to step.
+TE_HOST_DEVICE uint32_t round_amax_up(uint32_t bits) {
+  constexpr uint32_t kMantissa = 0x280000, kLargest = 0x7F000000u | kMantissa;  // of kNvfp4Max
+  if (bits == 0 || bits > kLargest) return bits;
+  return ((bits + (0x7FFFFFu - kMantissa)) & kInfinityBits) | kMantissa;
+}
+
 struct EncodedStrip {
   Pack<uint32_t, 2> codes;
   uint8_t scale;

@@ -2,7 +2,7 @@
 
 An adapter is mostly smaller than a step of the packed format, so rounding their sum to nearest
 gives back the old weight. The sum is therefore held in high precision. Its layer remembers the old
-spec, for te.export, and refuses a recipe that would round the adapter away.
+spec and amax for te.export, and refuses a recipe that would round the adapter away.
 """
 
 from __future__ import annotations
@@ -16,12 +16,19 @@ from transformer_engine.common.plan import plan_for
 from transformer_engine.common.spec import CastSpec
 from transformer_engine.pytorch.module import packed_weights
 from transformer_engine.pytorch.runtime.state import STATE
+from transformer_engine.pytorch.tensor.stack import stacked_copy
 
 
 def merged_spec(layer: Module, name: str) -> CastSpec | None:
     """The spec that `unpack` took a weight out of, unless the weight is being trained."""
     fields = getattr(layer, "_merged_specs", {}).get(name)
     return None if fields is None or getattr(layer, name).requires_grad else CastSpec(**fields)
+
+
+def packed_amaxes(layer: Module, name: str) -> list[float]:
+    """The amax of each matrix of an NVFP4 weight before `unpack`, which may exceed its values'."""
+    amaxes: list[float] = layer._merged_amaxes[name]  # type: ignore[index, assignment]
+    return amaxes
 
 
 def _refuse_old_format(layer: Any, inputs: object) -> None:
@@ -54,6 +61,10 @@ def unpack(layer: Module, name: str) -> Any:
     if "_merged_specs" not in attributes:
         attributes["_merged_hook"] = layer.register_forward_pre_hook(_refuse_old_format)
     attributes.setdefault("_merged_specs", {})[name] = packed._spec._asdict()
+    if packed._spec.format == "nvfp4":
+        copy = stacked_copy(packed) if packed.dim() == 3 else packed.copies().row
+        amaxes = copy.amax.view(packed.shape[:-2].numel(), -1).amax(1)  # type: ignore[union-attr]
+        attributes.setdefault("_merged_amaxes", {})[name] = amaxes.tolist()
     return packed
 
 
@@ -67,4 +78,5 @@ def repack(layer: Module, name: str, packed: Any) -> None:
     del attributes["_merged_specs"][name]
     if not attributes["_merged_specs"]:
         del attributes["_merged_specs"]
+        attributes.pop("_merged_amaxes", None)
         attributes.pop("_merged_hook").remove()

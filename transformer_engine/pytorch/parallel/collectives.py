@@ -102,7 +102,7 @@ def quantize_shard(
 
     def share(maxima: list[Tensor]) -> None:
         if amax is not None:
-            raise_to(maxima, amax)
+            raise_to(maxima, amax, spec)
         _raise_to_largest(maxima, groups)
 
     if col and spec.layout == "folded":

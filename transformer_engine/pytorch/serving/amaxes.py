@@ -31,7 +31,13 @@ def nvfp4_amaxes(contents: Contents, share_scales: bool | None) -> dict[str, flo
     found = ((cast.weight.name, cast.trained_amax()) for cast in contents.casts)
     trained = {name: amax for name, amax in found if amax is not None}
     fused = [] if share_scales is False else fused_groups(trained)
-    amaxes = shared(trained, fused + contents.joined())
+    groups = fused + contents.joined()
+    amaxes = shared(trained, groups)
+    for cast in contents.casts:  # a searched cast rounds up an amax that it takes from a peer
+        name = cast.weight.name
+        if amaxes.get(name) != trained.get(name):
+            amaxes[name] = cast.stored_amax(amaxes[name])
+    amaxes = shared(amaxes, groups)
     weights = [cast.weight for cast in contents.casts if not cast.is_accurate]
     is_merged = any(map(merged_spec, weights))  # which moves the amax of a packed layer's peers
     ours = (weight.name for weight in weights if is_ours(weight) and not is_merged)

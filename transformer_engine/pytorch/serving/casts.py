@@ -12,6 +12,7 @@ from transformer_engine.common.spec import CastSpec
 from transformer_engine.pytorch import quant
 from transformer_engine.pytorch.models.weight_gemms import plain_values
 from transformer_engine.pytorch.module.shared_scales import amax_of, peer_weights
+from transformer_engine.pytorch.quant.reference.scale_search import round_amax_up
 from transformer_engine.pytorch.serving import formats, packing
 from transformer_engine.pytorch.serving.formats import Rows
 from transformer_engine.pytorch.serving.rounding import InputMoments, accurate_copy
@@ -19,6 +20,7 @@ from transformer_engine.pytorch.serving.weights import (
     ExpertStack,
     Weight,
     merged_spec,
+    packed_amaxes,
 )
 from transformer_engine.pytorch.tensor import QuantizedTensor
 from transformer_engine.pytorch.tensor.stack import QuantizedStack
@@ -45,7 +47,15 @@ class Cast(NamedTuple):
             values = matrix if matrix._spec.format == "nvfp4" else plain_values(matrix)
             return float(amax_of([values]))
         amax = amax_of([matrix, *peer_weights(peers)])
-        return float(amax if self.dtype == matrix.dtype else amax.to(self.dtype))
+        return self.stored_amax(float(amax if self.dtype == matrix.dtype else amax.to(self.dtype)))
+
+    def stored_amax(self, amax: float, number: int = 0) -> float:
+        """The amax that one of `matrices` is stored with, given one that covers its values."""
+        if merged_spec(self.weight) == self.spec:  # its values lie close to the old amax's grid
+            return max(amax, packed_amaxes(self.weight)[number])
+        if self.spec.searched and not self.is_accurate:
+            return float(round_amax_up(torch.tensor(amax, dtype=torch.float32, device="cpu")))
+        return amax
 
     def matrices(self) -> list[Tensor]:
         """The matrices that are quantized one by one."""
@@ -67,6 +77,8 @@ class Cast(NamedTuple):
                 return formats.rows_of(name, row)
         values = plain_values(matrix, self.dtype)
         if merged_spec(self.weight) == spec:
+            if amax is None and spec.format == "nvfp4":
+                amax = self.stored_amax(float(amax_of([values])), number)
             seed = zlib.crc32(f"{name}.{number}".encode())
             return packing.merged_rows(name, values, spec, amax, seed)
         if self.is_accurate:

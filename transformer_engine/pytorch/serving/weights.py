@@ -83,6 +83,11 @@ def merged_spec(weight: Weight) -> CastSpec | None:
     return merged_weights.merged_spec(weight.layer, next(iter(weight.parts)))
 
 
+def packed_amaxes(weight: Weight) -> list[float]:
+    """The amax of each matrix of a weight that was NVFP4 until an adapter was merged into it."""
+    return merged_weights.packed_amaxes(weight.layer, next(iter(weight.parts)))
+
+
 def own_spec(weight: Weight) -> CastSpec | None:
     """The spec that a weight is packed in, or was until a merge."""
     matrix = weight.matrix()

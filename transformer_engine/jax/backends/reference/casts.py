@@ -131,8 +131,10 @@ def _nvfp4(
         lines = hadamard.transform(lines)
     magnitudes = jnp.abs(lines) if spec.keep_nonfinite else _magnitudes(lines)
     amax = _largest(magnitudes, share, 1 if spec.row_scaled else None)
+    if spec.searched:
+        amax = scale_search.round_amax_up(amax)
     usable = (amax > 0) & jnp.isfinite(amax)
-    global_scale = jnp.where(usable, jnp.minimum(_divide(spec.nvfp4_range, amax), _FLOAT_MAX), 1)
+    global_scale = jnp.where(usable, jnp.minimum(_divide(spec.encoding_range, amax), _FLOAT_MAX), 1)
 
     block_amax = _block_amax(lines, spec)
     if spec.searched:

@@ -5,8 +5,15 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array, lax
 
-from transformer_engine.common.spec import LARGEST_SCALE_CODE, SEARCH_OFFSETS
+from transformer_engine.common.spec import LARGEST_SCALE_CODE, NVFP4_RANGE_MANTISSA, SEARCH_OFFSETS
 from transformer_engine.jax.backends.reference import elements
+
+
+def round_amax_up(amax: Array) -> Array:
+    """The smallest NVFP4_RANGE * 2^n that is no less than each FP32 amax, if FP32 has one."""
+    exponent = (amax.view(jnp.int32) + (0x7FFFFF - NVFP4_RANGE_MANTISSA)) & 0x7F800000
+    rounded = (exponent | NVFP4_RANGE_MANTISSA).view(jnp.float32)
+    return jnp.where((amax > 0) & (rounded > amax), rounded, amax)
 
 
 def scale_codes_above(magnitudes: Array) -> Array:
@@ -33,12 +40,11 @@ def _squared_errors(magnitudes: Array, scales: Array) -> Array:
 def encode(lines: Array, block_amax: Array, amax: Array, global_scale: Array) -> list[Array]:
     """Returns the codes of the elements and of the scales. Of equal errors the first counts.
 
-    The block that holds the amax keeps it, so the values can be cast again without change. If the
-    amax is not finite, all codes are zero.
+    If the amax is not finite, all codes are zero.
     """
     amax, global_scale = jnp.atleast_2d(amax, global_scale)
     first = scale_codes_above(lax.optimization_barrier(block_amax * global_scale) * (1 / 7))
-    first = jnp.where(block_amax >= amax, LARGEST_SCALE_CODE, first)[..., None]
+    first = first[..., None]
     per_binade = elements.power_of_two(254 - (elements.decode(first, "e4m3").view(jnp.int32) >> 23))
 
     # Each magnitude moves to the middle of its cell, on a grid of 1/32 of the first scale's binade.

@@ -137,9 +137,11 @@ def _nvfp4(
         lines = hadamard.transform(lines)
     magnitudes = lines.abs() if spec.keep_nonfinite else _magnitudes(lines)
     amax = largest(magnitudes if spec.row_scaled else magnitudes.flatten())
+    if spec.searched:
+        amax = scale_search.round_amax_up(amax)
     amax = _of_whole(amax, share if columnwise or not spec.row_scaled else None)
     usable = (amax > 0) & amax.isfinite()
-    global_scale = torch.where(usable, _divide(spec.nvfp4_range, amax).clamp(max=_FLOAT_MAX), 1)
+    global_scale = torch.where(usable, _divide(spec.encoding_range, amax).clamp(max=_FLOAT_MAX), 1)
 
     block_amax = _block_amax(lines, spec)
     if spec.searched:

@@ -5,8 +5,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from transformer_engine.common.spec import LARGEST_SCALE_CODE, SEARCH_OFFSETS
+from transformer_engine.common.spec import LARGEST_SCALE_CODE, NVFP4_RANGE_MANTISSA, SEARCH_OFFSETS
 from transformer_engine.pytorch.quant.reference import elements
+
+
+def round_amax_up(amax: Tensor) -> Tensor:
+    """The smallest NVFP4_RANGE * 2^n that is no less than each FP32 amax, if FP32 has one."""
+    exponent = (amax.view(torch.int32) + (0x7FFFFF - NVFP4_RANGE_MANTISSA)) & 0x7F800000
+    rounded = (exponent | NVFP4_RANGE_MANTISSA).view(torch.float32)
+    return torch.where((amax > 0) & (rounded > amax), rounded, amax)
 
 
 def scale_codes_above(magnitudes: Tensor) -> Tensor:
@@ -31,11 +38,9 @@ def encode(
 ) -> tuple[Tensor, Tensor]:
     """Returns the codes of the elements and of the scales. Of equal errors the first counts.
 
-    The block that holds the amax keeps it, so the values can be cast again without change. If the
-    amax is not finite, all codes are zero.
+    If the amax is not finite, all codes are zero.
     """
-    first = scale_codes_above(block_amax * global_scale * (1 / 7))
-    first = first.masked_fill(block_amax >= amax, LARGEST_SCALE_CODE)[..., None]
+    first = scale_codes_above(block_amax * global_scale * (1 / 7))[..., None]
     binade = (elements.decode(first, "e4m3").view(torch.int32) & 0x7F800000).view(torch.float32)
 
     # Each magnitude moves to the middle of its cell, on a grid of 1/32 of the first scale's binade.
