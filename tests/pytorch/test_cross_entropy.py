@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import transformer_engine.pytorch as te
+from transformer_engine.common.recipe import NVFP4BlockScaling
 from transformer_engine.pytorch.loss import chunks, native, reference
 from transformer_engine.pytorch.quant.comparison import relative_error
 
@@ -199,6 +200,19 @@ def test_compiled_checkpointed_and_counted_runs_match(device, recipe, frozen):
     assert_same(again, expected)
     with FlopCounterMode(display=False):
         assert_same(results(loss, *inputs, upstream=3.0), expected)
+
+
+@each_way
+def test_a_compiled_run_has_the_same_rotation(device, frozen):
+    def loss(*inputs):
+        return te.linear_cross_entropy(*inputs, **EVERYTHING, recipe=NVFP4BlockScaling.accurate())
+
+    torch.compiler.reset()
+    inputs, found = head(device, torch.bfloat16, (33,), frozen=frozen), []
+    for run in (loss, torch.compile(loss, fullgraph=True, backend="aot_eager")):
+        torch.manual_seed(1)
+        found.append(results(run, *inputs))
+    assert_same(*found)
 
 
 @each_way

@@ -16,7 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import transformer_engine.pytorch as te
-from transformer_engine.common.recipe import MXFP8BlockScaling
+from transformer_engine.common.recipe import MXFP8BlockScaling, NVFP4BlockScaling
 from transformer_engine.pytorch.models.fusion import deferred, positions, rotary, sdpa
 
 transformers = pytest.importorskip("transformers")
@@ -266,12 +266,15 @@ def test_the_arguments_of_the_loss(arguments):
     assert_close(*(step(each, **arguments) for each in pair("mixtral")), **CLOSE)
 
 
-def test_a_quantized_head():
-    original, model = pair(recipe=MXFP8, skip="model", skip_head=False)
+@pytest.mark.parametrize(
+    ("recipe", "low", "high"), [(MXFP8, 0.01, 0.06), (NVFP4BlockScaling.accurate(), 0.06, 0.15)]
+)
+def test_a_quantized_head(recipe, low, high):
+    original, model = pair(recipe=recipe, skip="model", skip_head=False)
     outputs, exact = (each(input_ids=TOKENS, labels=TOKENS) for each in (model, original))
     assert is_deferred(outputs.logits)
     assert_close(outputs.loss, model.loss_function(outputs.logits, TOKENS, 128))
-    assert 0.01 < (outputs.logits - exact.logits).norm() / exact.logits.norm() < 0.06
+    assert low < (outputs.logits - exact.logits).norm() / exact.logits.norm() < high
 
 
 _PARTS = ("input_layernorm", "self_attn", "self_attn.k_proj", "mlp", "mlp.up_proj", "mlp.act_fn")

@@ -12,6 +12,7 @@ from transformer_engine.common.plan import plan_for
 from transformer_engine.common.recipe import NVFP4BlockScaling
 from transformer_engine.common.spec import NVFP4, NVFP4_ROTATED
 from transformer_engine.pytorch import quant
+from transformer_engine.pytorch.loss import chunks
 from transformer_engine.pytorch.quant import native, reference
 from transformer_engine.pytorch.quant.casts import quantize_with_amax
 from transformer_engine.pytorch.quant.comparison import relative_error
@@ -95,7 +96,9 @@ def test_searching_again_keeps_the_values(device):
         x = torch.randn(32, 128, device=device) * 2 ** (seed / 24)
         x *= torch.rand_like(x) < (1, 0.3, 0.1)[seed % 3]
         first = quant.quantize(x, SEARCHED, True, False).row
-        again = quantize_with_amax(quant.dequantize(first, x.dtype), SEARCHED, False, first.amax).row
+        again = quantize_with_amax(
+            quant.dequantize(first, x.dtype), SEARCHED, False, first.amax
+        ).row
         assert_same(quant.dequantize(again, x.dtype), quant.dequantize(first, x.dtype))
 
 
@@ -260,13 +263,26 @@ def test_a_wrong_cast_is_caught_on_first_use(emulate, monkeypatch, option):
         train_step(layer, x, ACCURATE)
 
 
-def test_the_fused_loss_refuses_a_backward_pass_that_it_cannot_run():
-    x, w, target = torch.randn(8, 32), torch.randn(48, 32), torch.zeros(8, dtype=torch.int64)
-    with pytest.raises(NotImplementedError, match="nvfp4_rotated_backward"):
-        te.linear_cross_entropy(x, w, target, recipe=ACCURATE)
-    searched = NVFP4BlockScaling(nvfp4_scale_search="all")
-    expected = torch.nn.functional.cross_entropy(rounded(x) @ rounded(w).T, target)
-    torch.testing.assert_close(te.linear_cross_entropy(x, w, target, recipe=searched), expected)
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_the_chunks_of_the_fused_loss_share_a_new_rotation(device, monkeypatch, is_frozen):
+    """Three chunks of classes, or of tokens if the head is frozen. A token's target dominates its
+    run, which leaves a bias of 0.03."""
+    for limit in ("LOGITS_BY_CLASS", "LOGITS_BY_TOKEN", "MIN_CHUNK"):
+        monkeypatch.setattr(chunks, limit, 256)
+    x, w = torch.randn(600, 40, device=device), torch.randn(530, 40, device=device) / 8
+    target = torch.randint(len(w), x.shape[:1], device=device)
+    x[::256, 0], w[::256, 0] = 5, 0.6  # each chunk has the amax of all
+    exact = [rounded(each).requires_grad_() for each in (x, w)]
+    expected = torch.nn.functional.cross_entropy(exact[0] @ exact[1].T, target)
+    expected.backward()
+
+    leaves = [each.requires_grad_() for each in ([x] if is_frozen else [x, w])]
+    losses = [te.linear_cross_entropy(x, w, target, recipe=ACCURATE) for _ in range(16)]
+    torch.testing.assert_close(losses[0], expected)
+    draws = zip(*(torch.autograd.grad(loss, leaves) for loss in losses), strict=True)
+    for own, other in zip(draws, exact, strict=False):
+        assert 0.08 < relative_error(own[0], other.grad.double()) < 0.15
+        assert relative_error(torch.stack(own).mean(0), other.grad.double()) < 0.05
 
 
 def test_a_packed_weight_trains(device):

@@ -19,8 +19,8 @@ constexpr uint32_t kLargestScaleCode = 0x7E;
 // enlarged by as much before the search.
 constexpr float kSearchGain = 1.f + 0x1p-7f;
 
-// The bits of the smallest kNvfp4Max x 2^n that is no less than an amax, if FP32 has one. The values
-// that a block can take then stay the same while the amax drifts from step to step.
+// The bits of the smallest kNvfp4Max x 2^n that is no less than an amax, if FP32 has one. The
+// values that a block can take then stay the same while the amax drifts from step to step.
 TE_HOST_DEVICE uint32_t round_amax_up(uint32_t bits) {
   constexpr uint32_t kMantissa = 0x280000, kLargest = 0x7F000000u | kMantissa;  // of kNvfp4Max
   if (bits == 0 || bits > kLargest) return bits;

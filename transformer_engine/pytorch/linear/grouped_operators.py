@@ -15,6 +15,7 @@ from transformer_engine.pytorch.quant.delayed.state import resolve_scale_handle
 from transformer_engine.pytorch.quant.grouped import operators
 from transformer_engine.pytorch.quant.grouped.delayed import zero_missing_scales
 from transformer_engine.pytorch.quant.grouped.stored import Stored
+from transformer_engine.pytorch.quant.operators import plan_from_text, plan_to_text
 from transformer_engine.pytorch.runtime.operators import define, is_plain, is_traced
 
 # The last arguments of both operators. As for a dense cast, the amaxes are not declared as mutated.
@@ -27,12 +28,12 @@ _SETTING = (
 def _flatten(delayed: Delayed | None, options: Options) -> tuple[Any, ...]:
     plan, dtype, out_features, in_features = options
     scales = (None,) * 3 if delayed is None else (delayed.scales, delayed.amaxes, delayed.source)
-    return *scales, operators.plan_to_text(plan), dtype, out_features, in_features
+    return *scales, plan_to_text(plan), dtype, out_features, in_features
 
 
 def _unflatten(flat: Sequence[Any], like: Tensor) -> tuple[Delayed | None, Options]:
     scales, amaxes, source, plan, *rest = flat
-    options = Options(operators.plan_from_text(plan), *rest)
+    options = Options(plan_from_text(plan), *rest)
     if scales is None or options.plan is None or not is_plain(like):
         return None, options
     delayed = Delayed(scales, amaxes, 0, source)

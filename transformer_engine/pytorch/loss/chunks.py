@@ -21,7 +21,14 @@ from torch import Tensor
 
 from transformer_engine.common.plan import LinearPlan
 from transformer_engine.pytorch.loss.objective import Objective, loss_dtype
-from transformer_engine.pytorch.quant import Epilogue, gemm_into, plain_gemm_into, quantize
+from transformer_engine.pytorch.quant import (
+    Epilogue,
+    dequantize,
+    gemm_into,
+    plain_gemm_into,
+    quantize,
+)
+from transformer_engine.pytorch.quant.interface import draw_seed, partner_seed
 
 LOGITS_BY_CLASS = 2**25  # in a chunk
 LOGITS_BY_TOKEN = 2**27
@@ -38,14 +45,29 @@ class Head(NamedTuple):
     x: Tensor
     w: Tensor
     bias: Tensor | None
-    plan: LinearPlan | None
+    plan: LinearPlan | None  # if it is mixed, its backward pass is rotated
+    seed: Tensor | None = None  # of that rotation, which all chunks share
+
+    def for_backward(self) -> Head:
+        if self.plan is None or self.plan.mixed is None:
+            return self
+        return self._replace(seed=draw_seed(self.x.device))
 
     def cast(self, role: str, matrix: Tensor, row: bool, col: bool) -> tuple[Any, Any]:
         """The rowwise and columnwise operand of x, w or dy. Only those asked for need exist."""
-        if self.plan is not None:
+        if self.plan is None:
+            matrix = matrix.to(self.x.dtype)
+            return matrix, matrix.T
+        if self.seed is None:
             return quantize(matrix, getattr(self.plan, role), row, col)
-        matrix = matrix.to(self.x.dtype)
-        return matrix, matrix.T
+        rotated = getattr(self.plan.gemms()[1], role)
+        if role == "dy":
+            return quantize(matrix, rotated, row, col, seed=self.seed)
+        multiplied = quantize(matrix, getattr(self.plan, role), row or col, False).row
+        if multiplied is None or not col:
+            return multiplied, None
+        values = dequantize(multiplied, self.x.dtype)
+        return multiplied, quantize(values, rotated, False, True, seed=partner_seed(self.seed)).col
 
     def gemm(self, a: Any, b: Any, out: Tensor, beta: float = 0) -> None:
         if self.plan is None:
@@ -170,7 +192,7 @@ def backward_by_class(
 
     `overwritten` says that an earlier backward pass has used `kept.in_dw` so.
     """
-    dx, dw, dbias = gradients
+    head, (dx, dw, dbias) = head.for_backward(), gradients
     chunks = _class_chunks(head, kept, overwritten)
     first_lent = len(head.w) - _lent_rows(head, kept)
     recomputes = any(logits is None for _, logits in chunks)
@@ -208,6 +230,7 @@ def narrow_in_place(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 def forward_by_token(head: Head, target: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
     """Returns each token's loss, and dx for their sum, in FP32 or better."""
+    head = head.for_backward()
     targets, width = objective.locate(target, len(head.w)), len(head.w)
     dx = head.x.new_empty(head.x.shape, dtype=loss_dtype(head.x.dtype))
     w_row, w_col = head.cast("w", head.w, True, True)

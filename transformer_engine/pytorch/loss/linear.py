@@ -15,7 +15,7 @@ from transformer_engine.common.arguments import (
     check_number,
     refuse,
 )
-from transformer_engine.common.plan import LinearPlan, plan_for
+from transformer_engine.common.plan import plan_for
 from transformer_engine.common.recipe import DelayedScaling, Recipe
 from transformer_engine.pytorch.loss import chunks
 from transformer_engine.pytorch.loss.chunks import Head, Kept
@@ -30,7 +30,7 @@ from transformer_engine.pytorch.loss.objective import (
 )
 from transformer_engine.pytorch.module.base import autocast_dtype
 from transformer_engine.pytorch.quant import HIGH_PRECISION_DTYPES, with_device_layout
-from transformer_engine.pytorch.quant.operators import spec_from_text, spec_to_text
+from transformer_engine.pytorch.quant.operators import plan_from_text, plan_to_text
 from transformer_engine.pytorch.quantization import get_matmul_precision
 from transformer_engine.pytorch.runtime.operators import define, is_traced
 from transformer_engine.pytorch.runtime.torch_context import refuse_transforms
@@ -54,20 +54,14 @@ def _plan_text(recipe: Recipe | None, x: Tensor) -> str:
         _NAME,
         backward_override=(recipe.backward_override, None),
         override_linear_precision=(tuple(recipe.override_linear_precision), (False,) * 3),
-        nvfp4_rotated_backward=(getattr(recipe, "nvfp4_rotated_backward", False), False),
     )
     if x.dtype not in HIGH_PRECISION_DTYPES:
         raise TypeError(f"hidden has dtype {x.dtype}; a recipe needs float32, float16 or bfloat16")
-    plan = with_device_layout(plan.with_precision(get_matmul_precision()), x.device)
-    return ";".join([*(spec_to_text(spec) for spec in (plan.x, plan.w, plan.dy)), plan.precision])
+    return plan_to_text(with_device_layout(plan.with_precision(get_matmul_precision()), x.device))
 
 
 def _head(x: Tensor, w: Tensor, bias: Tensor | None, plan: str) -> Head:
-    if not plan:
-        return Head(x, w, bias, None)
-    *specs, precision = plan.split(";")
-    of_x, of_w, of_dy = map(spec_from_text, specs)
-    return Head(x, w, bias, LinearPlan(of_x, of_w, of_dy, precision))
+    return Head(x, w, bias, plan_from_text(plan))
 
 
 def _present(tensors: Sequence[Tensor | None]) -> list[Tensor]:
@@ -97,7 +91,7 @@ def _backward_by_class(*flat: Any, into_kept: bool = False) -> list[Tensor]:
     """Returns the needed ones of dx, dw and dbias."""
     head, objective = _head(*flat[:4]), Objective(*flat[10:])
     factors, columns, in_dw, extra, overwritten, needs = flat[4:10]
-    (x, w, bias, _), dx, dw, dbias = head, None, None, None
+    (x, w, bias), dx, dw, dbias = head[:3], None, None, None
     if needs[0]:
         dx = x.new_empty(x.shape, dtype=loss_dtype(x.dtype))
     if needs[1]:

@@ -17,6 +17,7 @@ from transformer_engine.pytorch.moe.fused_pass import Needs, Options, Target
 from transformer_engine.pytorch.quant.grouped import operators
 from transformer_engine.pytorch.quant.grouped.steps import is_transposed
 from transformer_engine.pytorch.quant.interface import draw_seed
+from transformer_engine.pytorch.quant.operators import plan_from_text, plan_to_text
 from transformer_engine.pytorch.runtime.operators import define, is_traced
 from transformer_engine.pytorch.tensor.stack import QuantizedStack
 
@@ -38,14 +39,12 @@ _OPTIONS = (
 
 def _flatten(options: Options) -> tuple[Any, ...]:
     plan, dtype, activation, interleaved, needs = options
-    return operators.plan_to_text(plan), dtype, *activation, interleaved, list(needs)
+    return plan_to_text(plan), dtype, *activation, interleaved, list(needs)
 
 
 def _unflatten(flat: Sequence[Any]) -> Options:
     plan, dtype, *activation, interleaved, needs = flat
-    return Options(
-        operators.plan_from_text(plan), dtype, Activation(*activation), interleaved, Needs(*needs)
-    )
+    return Options(plan_from_text(plan), dtype, Activation(*activation), interleaved, Needs(*needs))
 
 
 def _forward_flat(

@@ -1,4 +1,4 @@
-"""How specs and operands are passed to operators, which take only tensors and plain values."""
+"""How specs, plans and operands are passed to operators, which take tensors and plain values."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from transformer_engine.common.plan import LinearPlan, Mixed
 from transformer_engine.common.spec import CastSpec, stored_extents
 from transformer_engine.pytorch.quant.interface import Operand, check_operand
 
@@ -25,6 +26,30 @@ def spec_from_text(text: str) -> CastSpec:
     spec = CastSpec(*ast.literal_eval(text))
     spec.validate()
     return spec
+
+
+def plan_to_text(plan: LinearPlan | None) -> str:
+    if plan is None:
+        return ""
+    specs = [spec_to_text(plan.x), spec_to_text(plan.w), spec_to_text(plan.dy)]
+    text, mixed = ";".join([*specs, plan.precision]), plan.mixed
+    if mixed is None:
+        return text
+    flags = ["x" if mixed.dequantizes_x else "", "w" if mixed.dequantizes_w else ""]
+    return "|".join([text, *[plan_to_text(each) for each in plan.gemms()], *flags])
+
+
+@functools.cache
+def plan_from_text(text: str) -> LinearPlan | None:
+    if not text:
+        return None
+    own, *parts = text.split("|")
+    x, w, dy, precision = own.split(";")
+    plan = LinearPlan(spec_from_text(x), spec_from_text(w), spec_from_text(dy), precision)
+    if not parts:
+        return plan
+    fprop, dgrad, wgrad = map(plan_from_text, parts[:3])
+    return plan._replace(mixed=Mixed(fprop, dgrad, wgrad, bool(parts[3]), bool(parts[4])))
 
 
 def operand_from(

@@ -29,8 +29,8 @@ typedef struct {
    * config.square_blocks or config.rng_seed. */
   int32_t row_scaled;
   /* Values are enlarged by 1/128, and each block takes the one of five scales that gives it the
-   * least squared error. The first pass rounds the amax up to 448 x 6 times a power of two. Not with
-   * four_over_six, an e4m3_max of 256, config.square_blocks or config.rng_seed. */
+   * least squared error. The first pass rounds the amax up to 448 x 6 times a power of two. Not
+   * with four_over_six, an e4m3_max of 256, config.square_blocks or config.rng_seed. */
   int32_t searched;
   /* Each line is padded with zeros to a multiple of 128, rotated in runs of 128, and rounded
    * without bias (MS-EDEN). So the copies have the sizes of those of [rows, P(cols)] and [P(rows),

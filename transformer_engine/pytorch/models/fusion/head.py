@@ -190,7 +190,7 @@ def _defer(head: Any, hidden: Tensor) -> Tensor | None:
         plan, has_scales = head.current_plan(), STATE.scope.setting.scale_update is not None
         if STATE.scope.setting.custom is not None:
             return None
-        if has_scales or head._observers or (plan is not None and plan.mixed is not None):
+        if has_scales or head._observers or (plan is not None and None in plan.gemms()):
             return None
     logits: Tensor = _DeferLogits.apply(_Logits(head, hidden, dtype), hidden, weight, head.bias)
     return logits

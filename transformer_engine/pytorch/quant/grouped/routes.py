@@ -14,9 +14,9 @@ from transformer_engine.common.plan import LinearPlan
 from transformer_engine.common.spec import CastSpec
 from transformer_engine.pytorch.quant.grouped import native, reference, sm90
 from transformer_engine.pytorch.quant.grouped.interface import Backend, GemmBackend
-from transformer_engine.pytorch.quant.grouped.operators import plan_from_text, plan_to_text
 from transformer_engine.pytorch.quant.grouped.triton import gemms as triton
 from transformer_engine.pytorch.quant.native.gemms import uses_cublaslt
+from transformer_engine.pytorch.quant.operators import plan_from_text, plan_to_text
 
 # The kernels, in order of preference. Each module has a NAME and a `why_not`, which for casts takes
 # the device alone.
