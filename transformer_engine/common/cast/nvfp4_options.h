@@ -14,7 +14,8 @@ struct Nvfp4Options {
         row_scaled(given.row_scaled != 0),
         searched(given.searched != 0),
         rotated(given.rotated != 0),
-        range(given.e4m3_max == 256 ? 256 * kE2M1Max : kNvfp4Max) {
+        range(given.e4m3_max == 256 ? 256 * kE2M1Max : kNvfp4Max),
+        encoding_range(searched ? range * kSearchGain : range) {
     require(given.four_over_six >= kNVTEAlwaysSix && given.four_over_six <= kNVTEFourOverSixMSE,
             "options.four_over_six ", given.four_over_six, " is not an NVTEFourOverSix");
     require(given.e4m3_max == 0 || given.e4m3_max == 256 || given.e4m3_max == 448,
@@ -44,7 +45,8 @@ struct Nvfp4Options {
   }
 
   bool four_over_six, squared, row_scaled, searched, rotated;
-  float range;  // what an amax stands for: the largest scale times the largest element
+  float range;           // what an amax stands for: the largest scale times the largest element
+  float encoding_range;  // what a cast takes the amax to
 };
 
 // Scales and encodes the blocks that share one amax.
@@ -53,8 +55,7 @@ class Nvfp4Encoder {
   TE_HOST_DEVICE Nvfp4Encoder(const Nvfp4Options& options, float amax)
       : options_(options), amax_(amax) {
     const bool usable = amax > 0.f && amax <= kFloatMax;
-    const float range = options.searched ? kNvfp4Max * kSearchGain : options.range;
-    global_ = usable ? at_most(range / amax, kFloatMax) : 1.f;
+    global_ = usable ? at_most(options.encoding_range / amax, kFloatMax) : 1.f;
     inverse_global_ = 1.f / global_;
   }
 

@@ -104,10 +104,6 @@ class StripPairEncoder {
     return ptx::to_bf16x2(low, high);
   }
 
-  static __device__ __forceinline__ float half_of(uint32_t pair, int side) {
-    return float_of(side ? pair & 0xFFFF0000u : pair << 16);
-  }
-
   static __device__ __forceinline__ uint32_t sum_over_run(uint32_t pair) {
 #pragma unroll
     for (int distance = 1; distance < kStripsPerRun; distance *= 2) {

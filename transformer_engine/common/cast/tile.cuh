@@ -18,6 +18,11 @@ constexpr unsigned kWholeWarp = 0xFFFFFFFFu;
 __device__ __forceinline__ uint32_t own_strip() { return threadIdx.x % kStripsPerLine; }
 __device__ __forceinline__ uint32_t own_first_line() { return threadIdx.x / 32 * kLinesPerWarp; }
 
+// The low or the high BF16 value of a word.
+__device__ __forceinline__ float half_of(uint32_t pair, int is_high) {
+  return float_of(is_high ? pair & 0xFFFF0000u : pair << 16);
+}
+
 // Blocks per SM. Four leave 64 registers per thread, which spills before SM90, and four FP32 tiles
 // do not fit shared memory. On SM12x, two tiles and their scales fill it.
 template <class T>
@@ -27,6 +32,12 @@ constexpr int kResidentBlocks = 3;
 constexpr int kResidentBlocks = 2;
 #else
 constexpr int kResidentBlocks = sizeof(T) == 2 ? 4 : 3;
+#endif
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000 && __CUDA_ARCH__ < 1200
+constexpr bool kIsSm10xOr11x = true;
+#else
+constexpr bool kIsSm10xOr11x = false;
 #endif
 
 // Where a tile begins among stacked matrices. Each matrix has its own lines in the columnwise copy.

@@ -85,7 +85,11 @@ struct StochasticInGroup : Nvfp4<true> {
   uint32_t line_shift, strip_shift;
 
   __device__ __forceinline__ auto encode(const Strip& strip, uint32_t line, uint32_t index) const {
-    return Nvfp4<true>::encode(strip, line + line_shift, index + strip_shift);
+    Nvfp4<true> own = *this;
+    // All lanes have this seed. The shuffle keeps Philox's round keys from being hoisted, which
+    // would spill there.
+    if (kIsSm10xOr11x) own.seed = __shfl_sync(kWholeWarp, seed, 0);
+    return own.encode(strip, line + line_shift, index + strip_shift);
   }
 };
 
@@ -120,8 +124,17 @@ __global__ void __launch_bounds__(kTileThreads, kResidentBlocks<T>)
   }
 }
 
+// These would spill on SM10x and SM11x with four blocks per SM.
 template <class Format, class T>
-__global__ void __launch_bounds__(kTileThreads, kResidentBlocks<T>)
+constexpr bool kNeedsMoreRegisters =
+    std::is_same_v<Format, Nvfp4<true>> || (Format::kBlock == kTile && std::is_same_v<T, F16>);
+
+template <class Format, class T>
+constexpr int kResidentCasts =
+    kIsSm10xOr11x && kNeedsMoreRegisters<Format, T> ? 3 : kResidentBlocks<T>;
+
+template <class Format, class T>
+__global__ void __launch_bounds__(kTileThreads, (kResidentCasts<Format, T>))
     grouped_quantize_kernel(const __grid_constant__ GroupedCast cast) {
   __shared__ TileScales scales;
   const CastJob& job = cast.job;

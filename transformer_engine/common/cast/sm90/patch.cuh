@@ -14,10 +14,6 @@ static_assert(kTileThreads * kSide * kSide == kTile * kTile);
 using Run = Pack<uint32_t, kWords>;  // eight BF16 values
 using Values = float[kSide];
 
-__device__ __forceinline__ float half_of(uint32_t pair, int which) {
-  return float_of(which ? pair & 0xFFFF0000u : pair << 16);
-}
-
 struct Patch {
   __device__ float at(int row, int col) const { return half_of(rows[row].at[col / 2], col % 2); }
 
