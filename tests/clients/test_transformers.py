@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,7 @@ from transformer_engine.common import recipe
 from transformer_engine.pytorch.models import trainer
 from transformer_engine.pytorch.module import extra_state
 
+FIXTURES = Path(__file__).parent / "fixtures"
 HEAD = {"lm_head": "the output head"}
 UNCALLED = "its parent reads its weight and never calls it"
 OUTCOMES = {
@@ -169,6 +171,18 @@ def test_the_file_of_delayed_scales_is_never_stale_or_misread(tmp_path):
         trainer._load(other, tmp_path)
     trainer._save(trainer_of("a", recipe.MXFP8BlockScaling()), tmp_path)
     assert not file.exists()
+
+
+def test_the_first_format_of_delayed_scales_loads():
+    """Saved after one step with inputs of 2, weights of 0.5 and gradients of 1."""
+    model = torch.nn.ModuleDict({"a": torch.nn.Linear(32, 32)})
+    te.convert(model, skip_head=False)
+    args = SimpleNamespace(process_index=0, world_size=1)
+    trainer._load(SimpleNamespace(model=model, args=args), FIXTURES / "trainer_v1")
+    scales = model["a"]._scaling
+    assert scales.forward.scale.tolist() == [448 / 2, 448 / 0.5, 1]
+    assert scales.forward.past.tolist() == [[0, 0, 0, 2], [0, 0, 0, 0.5], [0, 0, 0, 0]]
+    assert scales.gradient.scale.tolist() == [57344, 1]
 
 
 @pytest.mark.parametrize("is_converted", [False, True])
