@@ -167,6 +167,12 @@ def test_an_initialization_that_rewrites_a_packed_weight_raises(tmp_path, initia
     assert torch.equal(logits(model), expected)
 
 
+def test_a_packed_model_without_values_takes_adapters(tmp_path):
+    config = peft.LoraConfig(**TARGETS["gpt2"])
+    model = peft.get_peft_model(load("gpt2", tmp_path).to("meta"), config)
+    assert packed(model) and any("lora_A" in name for name, _ in model.named_parameters())
+
+
 def test_a_merged_model_exports_in_another_format(tmp_path):
     merged = adapted(load("llama", tmp_path), target_modules=["q_proj"]).merge_and_unload()
     served = te.load(te.export(merged, tmp_path / "out", MXFP8))

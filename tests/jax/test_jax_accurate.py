@@ -22,15 +22,17 @@ if get_device_compute_capability() == 90:
     pytestmark = pytest.mark.filterwarnings("error:grouped GEMMs take the slow reference")
 
 
-def rounded(x):
+def rounded(x, e4m3_max=448):
     mode = ScalingMode.NVFP4_1D_SCALING
-    quantizer = QuantizerFactory.create(scaling_mode=mode, nvfp4_scale_search=True)
+    quantizer = QuantizerFactory.create(
+        scaling_mode=mode, nvfp4_scale_search=True, nvfp4_e4m3_max=e4m3_max
+    )
     return np.asarray(quantizer.quantize(x).dequantize())
 
 
 def assert_converges(steps, x, w, dy, rows=slice(None), group=...):
     """The gradients' means, over keys, are those of the values that forward multiplied."""
-    x, w, dy = rounded(x[rows]), rounded(w[group].T).T, dy[rows]
+    x, w, dy = rounded(x[rows]), rounded(w[group].T, 256).T, dy[rows]
     ys, dxs, dws = (np.stack(each) for each in zip(*steps, strict=True))
     assert error(ys[0, rows], x @ w) < (2**-7 if ON_GPU else 1e-5)
     for draws, exact in ((dxs[:, rows], dy @ w.T), (dws[:, group], x.T @ dy)):

@@ -83,6 +83,7 @@ def hard_inputs(dtype):
         (NVFP4._replace(square=True).with_options("MSE"), jnp.bfloat16),
         (NVFP4._replace(layout="gemm", hadamard=True).with_options("MAE", True, True), jnp.float32),
         (NVFP4._replace(hadamard=True).with_options(searched=True), jnp.float32),
+        (NVFP4.with_options(headroom=True, searched=True), jnp.float16),
         (FP8._replace(element="e5m2", keep_nonfinite=True), jnp.float32),
         (FP8_BLOCK._replace(layout="gemm"), jnp.bfloat16),
         (FP8_BLOCK._replace(square=True, power_of_two=False, epsilon=0.5), jnp.float16),

@@ -14,12 +14,12 @@ from transformer_engine.common.spec import NVFP4, NVFP4_ROTATED
 from transformer_engine.pytorch import quant
 from transformer_engine.pytorch.loss import chunks
 from transformer_engine.pytorch.quant import native, reference
-from transformer_engine.pytorch.quant.casts import quantize_with_amax
 from transformer_engine.pytorch.quant.comparison import relative_error
 from transformer_engine.pytorch.quant.interface import partner_seed
 
 ACCURATE = NVFP4BlockScaling.accurate()
 SEARCHED = NVFP4.with_options(searched=True)
+FOR_WEIGHTS = plan_for(ACCURATE).w
 DRAWS = 256
 
 
@@ -89,17 +89,24 @@ def test_the_search_rounds_its_amax_up_to_a_power_of_two_of_its_range(device, ro
             assert {value for copy in copies for value in copy.amax.tolist()} == {expected}
 
 
-def test_searching_again_keeps_the_values(device):
-    """The gain must not add up. If rounding took the amax below a step, that step is given."""
-    for seed in range(24):
+def test_a_weight_keeps_its_values_when_it_is_cast_again(device):
+    """The gain must not add up, and rounding may take the amax across a power of two."""
+    for seed in range(96):
         torch.manual_seed(seed)
-        x = torch.randn(32, 128, device=device) * 2 ** (seed / 24)
-        x *= torch.rand_like(x) < (1, 0.3, 0.1)[seed % 3]
-        first = quant.quantize(x, SEARCHED, True, False).row
-        again = quantize_with_amax(
-            quant.dequantize(first, x.dtype), SEARCHED, False, first.amax
-        ).row
-        assert_same(quant.dequantize(again, x.dtype), quant.dequantize(first, x.dtype))
+        w = torch.randn(16, 128, device=device).clamp(-2, 2) * 2 ** (seed / 96)
+        w *= torch.rand_like(w) < (1, 0.3, 0.1)[seed % 3]
+        once = rounded(w, FOR_WEIGHTS)
+        assert_same(rounded(once, FOR_WEIGHTS), once)
+
+
+@pytest.mark.parametrize("largest", [43008, 43040, 63000, 65504])
+def test_the_largest_fp16_inputs_stay_finite(device, largest):
+    layer = te.Linear(128, 32, params_dtype=torch.float16, device=device)
+    x = torch.randn(128, 128, device=device).half()
+    x[0, 0], x[1, :16] = largest, torch.rand(16) * largest
+    dy = torch.randn(128, 32, device=device).half() * 1e-3
+    assert all(result.isfinite().all() for result in train_step(layer, x, ACCURATE, dy))
+    assert_same(*(b.quantize(x, SEARCHED, True, True, None).tensors() for b in (native, reference)))
 
 
 def rotated_products(a, b):
@@ -135,8 +142,11 @@ def test_the_mean_gradients_are_those_of_the_values_that_forward_multiplied(devi
     x, dy = torch.randn(250, 72, device=device), torch.randn(250, 136, device=device)
     x, dy = x * heavy_tailed(1, 72, device=device), dy * torch.rand_like(dy[:, :1])
     ys, dxs, dws = zip(*(train_step(layer, x, ACCURATE, dy) for _ in range(DRAWS)), strict=True)
-    assert relative_error(ys[0], rounded(x).double() @ rounded(layer.weight).double().T) < 1e-5
-    assert_mean_converges(dxs, dy @ rounded(layer.weight))
+    assert (
+        relative_error(ys[0], rounded(x).double() @ rounded(layer.weight, FOR_WEIGHTS).double().T)
+        < 1e-5
+    )
+    assert_mean_converges(dxs, dy @ rounded(layer.weight, FOR_WEIGHTS))
     assert_mean_converges(dws, dy.T @ rounded(x))
 
 
@@ -147,7 +157,7 @@ def test_the_mean_gradients_of_each_group_converge(device):
     _, dxs, *dws = zip(*steps, strict=True)
     assert not dws[1][0].any()
     for group, rows in ((0, slice(40)), (2, slice(40, None))):
-        w = rounded(getattr(layer, f"weight{group}"))
+        w = rounded(getattr(layer, f"weight{group}"), FOR_WEIGHTS)
         assert_mean_converges([dx[rows] for dx in dxs], dy[rows] @ w)
         assert_mean_converges(dws[group], dy[rows].T @ rounded(x[rows]))
 
@@ -164,7 +174,8 @@ def test_every_path_multiplies_the_same_operands(any_target):
         copies = quant.quantize(matrix, NVFP4_ROTATED, seed=seed)
         return [quant.dequantize(each, torch.float32).double() for each in copies]
 
-    of_x, of_w = (values(rounded(each), partner_seed(seed))[1] for each in (x, layer.weight))
+    multiplied = rounded(x), rounded(layer.weight, FOR_WEIGHTS)
+    of_x, of_w = (values(each, partner_seed(seed))[1] for each in multiplied)
     dy_row, dy_col = values(dy, seed)
     assert relative_error(dx, dy_row @ of_w) < 1e-5
     assert relative_error(dw, dy_col.T @ of_x) < 1e-5
@@ -272,7 +283,7 @@ def test_the_chunks_of_the_fused_loss_share_a_new_rotation(device, monkeypatch, 
     x, w = torch.randn(600, 40, device=device), torch.randn(530, 40, device=device) / 8
     target = torch.randint(len(w), x.shape[:1], device=device)
     x[::256, 0], w[::256, 0] = 5, 0.6  # each chunk has the amax of all
-    exact = [rounded(each).requires_grad_() for each in (x, w)]
+    exact = rounded(x).requires_grad_(), rounded(w, FOR_WEIGHTS).requires_grad_()
     expected = torch.nn.functional.cross_entropy(exact[0] @ exact[1].T, target)
     expected.backward()
 

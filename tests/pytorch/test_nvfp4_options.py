@@ -48,7 +48,7 @@ def draw_spec(rng, kind, may_scale_rows=True):
     row_scaled, hadamard = (may_scale_rows and rng.random() < 0.5 for _ in range(2))
     spec = NVFP4._replace(layout=layout, hadamard=hadamard, keep_nonfinite=keep_nonfinite)
     if kind == "searched":
-        return spec.with_options(row_scaled=row_scaled, searched=True)
+        return spec.with_options("", rng.random() < 0.5, row_scaled, searched=True)
     error = rng.choice(("MAE", "MSE", "") if row_scaled else ("MAE", "MSE"))
     spec = spec._replace(square=not row_scaled and rng.random() < 0.5)
     return spec.with_options(error, bool(error) and rng.random() < 0.5, row_scaled)
@@ -175,7 +175,7 @@ def test_row_scaled_shards_join_to_the_whole():
 
     def cast(part):
         return quantize_part(
-            part, spec, True, True, quant.NO_FUSION, lambda own: raise_to(own, whole.col.amax, spec)
+            part, spec, True, True, quant.NO_FUSION, lambda own: raise_to(own, whole.col.amax)
         )
 
     packed = torch.stack([shards.pack(cast(part), counts) for part in x.split(counts)])

@@ -170,7 +170,9 @@ def _with_options(plan: LinearPlan, recipe: NVFP4BlockScaling) -> LinearPlan:
     def of(spec: CastSpec, operand: str, row_scaled: bool) -> CastSpec:
         if recipe.nvfp4_4over6 not in (operand, "all"):
             searched = recipe.nvfp4_scale_search in (operand, "all")
-            return spec.with_options(row_scaled=row_scaled, searched=searched)
+            # With headroom a weight keeps its values when it is cast again. x keeps its range.
+            headroom = searched and operand == "weights"
+            return spec.with_options("", headroom, row_scaled, searched)
         headroom = recipe.nvfp4_4over6_e4m3_use_256 in (operand, "all")
         return spec.with_options(recipe.nvfp4_4over6_err_mode, headroom, row_scaled)
 

@@ -27,7 +27,6 @@ ROTATION = 128  # values in a run of a rotated cast
 # The scale codes that a search tries, from the first that takes a block's amax below 7.
 SEARCH_OFFSETS = (0, 1, 2, 5, 6)
 SEARCH_GAIN = 1 + 2**-7  # makes up for how much the search shrinks values
-NVFP4_RANGE_MANTISSA = 0x280000  # in FP32
 # How the folded layout chooses a line's scale; cast/folded.h gives the reasons.
 FOLDED_RANGE, ANCHOR_QUANTILE, ANCHOR_GAP, STRAY_QUANTILE = 10, 4, 8, 64
 HADAMARD_SIGNS = (1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1)
@@ -98,7 +97,12 @@ class CastSpec(NamedTuple):
     @property
     def encoding_range(self) -> float:
         """What a cast takes the amax to."""
-        return NVFP4_RANGE * SEARCH_GAIN if self.searched else self.nvfp4_range
+        return self.nvfp4_range * (SEARCH_GAIN if self.searched else 1)
+
+    @property
+    def range_mantissa(self) -> int:
+        """The mantissa bits of `nvfp4_range` in FP32."""
+        return 0x400000 if self.headroom else 0x280000
 
     def validate(self) -> None:
         name = self.format
@@ -129,7 +133,7 @@ class CastSpec(NamedTuple):
             raise ValueError(f"{options} do not go with stochastic rounding")
         if self.row_scaled and self.square:
             raise ValueError("row scaling does not go with 2D quantization, whose tiles span rows")
-        if self.searched and (self.square or self.four_over_six or self.headroom):
+        if self.searched and (self.square or self.four_over_six):
             raise ValueError("the scale search does not go with 2D quantization or 4over6")
 
 
@@ -150,8 +154,10 @@ def with_quantizer_options(
     check_bool("nvfp4_use_4over6", use_4over6)
     check_choice("nvfp4_e4m3_max", e4m3_max, (448, HEADROOM_SCALE, 0))
     check_choice("nvfp4_4over6_err_mode", error, FOUR_OVER_SIX[1:])
-    if e4m3_max == HEADROOM_SCALE and not use_4over6:
-        raise ValueError(f"nvfp4_e4m3_max={HEADROOM_SCALE} needs nvfp4_use_4over6=True")
+    if e4m3_max == HEADROOM_SCALE and not (use_4over6 or searched):
+        raise ValueError(
+            f"nvfp4_e4m3_max={HEADROOM_SCALE} needs nvfp4_use_4over6 or nvfp4_scale_search"
+        )
     headroom = e4m3_max == HEADROOM_SCALE
     spec = spec.with_options(error if use_4over6 else "", headroom, row_scaled, searched)
     spec.validate()

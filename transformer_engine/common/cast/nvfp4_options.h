@@ -20,8 +20,7 @@ struct Nvfp4Options {
             "options.four_over_six ", given.four_over_six, " is not an NVTEFourOverSix");
     require(given.e4m3_max == 0 || given.e4m3_max == 256 || given.e4m3_max == 448,
             "options.e4m3_max is ", given.e4m3_max, "; expected 448, 256 or 0");
-    require(!searched || (!four_over_six && range == kNvfp4Max),
-            "options.searched does not go with four_over_six, or with an e4m3_max of 256");
+    require(!searched || !four_over_six, "options.searched does not go with four_over_six");
     require(!rotated || (!four_over_six && !row_scaled && !searched && range == kNvfp4Max),
             "options.rotated does not go with another option");
   }
@@ -39,9 +38,10 @@ struct Nvfp4Options {
     return rotated ? round_up(length, kRotation) : length;
   }
 
-  // What a first pass stores for an amax. Both are given by their bits.
-  TE_HOST_DEVICE uint32_t stored_amax(uint32_t bits) const {
-    return searched ? round_amax_up(bits) : bits;
+  // What a first pass stores for an amax, in bits. It stays within the input's type.
+  TE_HOST_DEVICE uint32_t stored_amax(uint32_t bits, const Matrix& input) const {
+    const float largest = input.dtype == kNVTEFloat16 ? 65504.f : kFloatMax;
+    return searched ? round_amax_up(bits, range, largest) : bits;
   }
 
   bool four_over_six, squared, row_scaled, searched, rotated;

@@ -108,7 +108,8 @@ struct RaiseAmaxes : Nvfp4Pass<Source> {
       const uint32_t own = nvfp4_strip_amax(strip, this->copy.hadamard, this->keep_nonfinite);
       amax = own > amax ? own : amax;
     }
-    if (amax != 0) raise_shared(this->copy.amax + line.amax_index, this->options.stored_amax(amax));
+    amax = this->options.stored_amax(amax, this->source.input);
+    if (amax != 0) raise_shared(this->copy.amax + line.amax_index, amax);
   }
 };
 

@@ -19,12 +19,13 @@ constexpr uint32_t kLargestScaleCode = 0x7E;
 // enlarged by as much before the search.
 constexpr float kSearchGain = 1.f + 0x1p-7f;
 
-// The bits of the smallest kNvfp4Max x 2^n that is no less than an amax, if FP32 has one. The
-// values that a block can take then stay the same while the amax drifts from step to step.
-TE_HOST_DEVICE uint32_t round_amax_up(uint32_t bits) {
-  constexpr uint32_t kMantissa = 0x280000, kLargest = 0x7F000000u | kMantissa;  // of kNvfp4Max
-  if (bits == 0 || bits > kLargest) return bits;
-  return ((bits + (0x7FFFFFu - kMantissa)) & kInfinityBits) | kMantissa;
+// The smallest range x 2^n that is no less than an amax, unless that exceeds `largest`. The values
+// that a block can take then stay the same while the amax drifts from step to step. Amaxes are
+// given by their bits.
+TE_HOST_DEVICE uint32_t round_amax_up(uint32_t amax, float range, float largest) {
+  const uint32_t mantissa = bits_of(range) & 0x7FFFFFu;
+  const uint32_t rounded = ((amax + (0x7FFFFFu - mantissa)) & kInfinityBits) | mantissa;
+  return amax > 0 && amax < rounded && rounded <= bits_of(largest) ? rounded : amax;
 }
 
 struct EncodedStrip {

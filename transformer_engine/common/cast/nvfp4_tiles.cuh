@@ -72,11 +72,11 @@ struct TileCopy {
       const float of_line = over_line(
           float_of(amax), [](float a, float b) { return float_of(max(bits_of(a), bits_of(b))); });
       if (own_strip() != 0 || !has_line(local)) return;
-      raise_to(amax_of_line(local), options.stored_amax(bits_of(of_line)));
+      raise_to(amax_of_line(local), options.stored_amax(bits_of(of_line), job.input));
     });
     if (options.row_scaled) return;
     largest = largest_in_block<kColumnwise>(largest);
-    if (threadIdx.x == 0) raise_to(amax_of_line(0), options.stored_amax(largest));
+    if (threadIdx.x == 0) raise_to(amax_of_line(0), options.stored_amax(largest, job.input));
   }
 
   __device__ __forceinline__ void store(TileScales& scales, uint32_t local,

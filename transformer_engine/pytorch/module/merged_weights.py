@@ -27,7 +27,7 @@ def merged_spec(layer: Module, name: str) -> CastSpec | None:
 
 def packed_amaxes(layer: Module, name: str) -> list[float]:
     """The amax of each matrix of an NVFP4 weight before `unpack`, which may exceed its values'."""
-    amaxes: list[float] = layer._merged_amaxes[name]  # type: ignore[index, assignment]
+    amaxes: list[float] = vars(layer)["_merged_amaxes"][name]
     return amaxes
 
 
@@ -61,7 +61,7 @@ def unpack(layer: Module, name: str) -> Any:
     if "_merged_specs" not in attributes:
         attributes["_merged_hook"] = layer.register_forward_pre_hook(_refuse_old_format)
     attributes.setdefault("_merged_specs", {})[name] = packed._spec._asdict()
-    if packed._spec.format == "nvfp4":
+    if packed._spec.format == "nvfp4" and not packed.is_meta:
         copy = stacked_copy(packed) if packed.dim() == 3 else packed.copies().row
         amaxes = copy.amax.view(packed.shape[:-2].numel(), -1).amax(1)  # type: ignore[union-attr]
         attributes.setdefault("_merged_amaxes", {})[name] = amaxes.tolist()

@@ -19,6 +19,7 @@ from transformer_engine.pytorch.parallel import shards
 from transformer_engine.pytorch.parallel.shards import why_not as why_not
 from transformer_engine.pytorch.quant.casts import quantize_part, raise_to
 from transformer_engine.pytorch.quant.interface import NO_FUSION, Fusion, Quantized
+from transformer_engine.pytorch.quant.reference.scale_search import stored_amax
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -102,7 +103,7 @@ def quantize_shard(
 
     def share(maxima: list[Tensor]) -> None:
         if amax is not None:
-            raise_to(maxima, amax, spec)
+            raise_to(maxima, stored_amax(amax, spec, x.dtype))
         _raise_to_largest(maxima, groups)
 
     if col and spec.layout == "folded":

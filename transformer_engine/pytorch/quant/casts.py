@@ -22,7 +22,7 @@ from transformer_engine.pytorch.quant.interface import (
     draw_seed,
     empty_copies,
 )
-from transformer_engine.pytorch.quant.reference.scale_search import round_amax_up
+from transformer_engine.pytorch.quant.reference.scale_search import stored_amax
 from transformer_engine.pytorch.quant.routes import backend_for
 from transformer_engine.pytorch.runtime.operators import define, is_traced
 
@@ -168,15 +168,14 @@ def quantize_part(
     return backend_for(x.device).quantize_part(x, spec, row, col, seed, fusion, share)
 
 
-def raise_to(maxima: list[Tensor], amax: Tensor, spec: CastSpec) -> None:
-    """Makes the maxima of a cast no less than those that it would find for this amax."""
-    amax = round_amax_up(amax) if spec.searched else amax
+def raise_to(maxima: list[Tensor], amax: Tensor) -> None:
     for own in maxima:
         torch.maximum(own, amax, out=own)
 
 
 def _run_with_amax(x: Tensor, spec: CastSpec, col: bool, amax: Tensor) -> Quantized:
-    return quantize_part(x, spec, True, col, NO_FUSION, lambda own: raise_to(own, amax, spec))
+    least = stored_amax(amax, spec, x.dtype)
+    return quantize_part(x, spec, True, col, NO_FUSION, lambda maxima: raise_to(maxima, least))
 
 
 _QUANTIZE_WITH_AMAX = define(

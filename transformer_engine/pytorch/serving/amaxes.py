@@ -6,6 +6,7 @@ from torch.nn import Module
 
 from transformer_engine.common.arguments import first_of
 from transformer_engine.common.recipe import DelayedScaling, Recipe
+from transformer_engine.common.spec import NVFP4_RANGE
 from transformer_engine.pytorch.models.fusion.blocks import fusion_of
 from transformer_engine.pytorch.models.layer_names import fused_groups
 from transformer_engine.pytorch.module.shared_scales import amax_of
@@ -26,18 +27,26 @@ def shared(amaxes: dict[str, float], groups: list[list[str]]) -> dict[str, float
     return raised
 
 
+def _with_one_scale(
+    amaxes: dict[str, float], groups: list[list[str]], casts: dict[str, Cast]
+) -> dict[str, float]:
+    """`shared`, for amaxes that may stand for different ranges. The factors are 1 or 1.75."""
+    factors = {name: NVFP4_RANGE / casts[name].nvfp4_range for name in amaxes}
+    served = shared({name: amax * factors[name] for name, amax in amaxes.items()}, groups)
+    return {name: amax / factors[name] for name, amax in served.items()}
+
+
 def nvfp4_amaxes(contents: Contents, share_scales: bool | None) -> dict[str, float]:
     """Returns NVFP4's amax of each GEMM's weight. Layers that are joined get the same."""
     found = ((cast.weight.name, cast.trained_amax()) for cast in contents.casts)
     trained = {name: amax for name, amax in found if amax is not None}
     fused = [] if share_scales is False else fused_groups(trained)
-    groups = fused + contents.joined()
-    amaxes = shared(trained, groups)
-    for cast in contents.casts:  # a searched cast rounds up an amax that it takes from a peer
-        name = cast.weight.name
-        if amaxes.get(name) != trained.get(name):
-            amaxes[name] = cast.stored_amax(amaxes[name])
-    amaxes = shared(amaxes, groups)
+    groups, casts = fused + contents.joined(), {cast.weight.name: cast for cast in contents.casts}
+    amaxes = _with_one_scale(trained, groups, casts)
+    for name, amax in amaxes.items():  # a searched cast rounds up what it takes from a peer
+        if amax != trained[name]:
+            amaxes[name] = casts[name].stored_amax(amax)
+    amaxes = _with_one_scale(amaxes, groups, casts)
     weights = [cast.weight for cast in contents.casts if not cast.is_accurate]
     is_merged = any(map(merged_spec, weights))  # which moves the amax of a packed layer's peers
     ours = (weight.name for weight in weights if is_ours(weight) and not is_merged)

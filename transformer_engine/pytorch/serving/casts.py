@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from transformer_engine.common.spec import CastSpec
+from transformer_engine.common.spec import NVFP4_RANGE, CastSpec
 from transformer_engine.pytorch import quant
 from transformer_engine.pytorch.models.weight_gemms import plain_values
 from transformer_engine.pytorch.module.shared_scales import amax_of, peer_weights
-from transformer_engine.pytorch.quant.reference.scale_search import round_amax_up
+from transformer_engine.pytorch.quant.reference import scale_search
 from transformer_engine.pytorch.serving import formats, packing
 from transformer_engine.pytorch.serving.formats import Rows
 from transformer_engine.pytorch.serving.rounding import InputMoments, accurate_copy
@@ -53,9 +53,15 @@ class Cast(NamedTuple):
         """The amax that one of `matrices` is stored with, given one that covers its values."""
         if merged_spec(self.weight) == self.spec:  # its values lie close to the old amax's grid
             return max(amax, packed_amaxes(self.weight)[number])
-        if self.spec.searched and not self.is_accurate:
-            return float(round_amax_up(torch.tensor(amax, dtype=torch.float32, device="cpu")))
-        return amax
+        if self.is_accurate:
+            return amax
+        given = torch.tensor(amax, dtype=torch.float32, device="cpu")
+        return float(scale_search.stored_amax(given, self.spec, self.dtype))
+
+    @property
+    def nvfp4_range(self) -> float:
+        """What its amax stands for."""
+        return NVFP4_RANGE if self.is_accurate else self.spec.nvfp4_range
 
     def matrices(self) -> list[Tensor]:
         """The matrices that are quantized one by one."""

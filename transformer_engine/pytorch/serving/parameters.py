@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from transformer_engine.common.spec import CastSpec
+from transformer_engine.common.spec import NVFP4, CastSpec
 from transformer_engine.pytorch.models.weight_gemms import WeightGemm
 from transformer_engine.pytorch.module import converted
 from transformer_engine.pytorch.module.base import resolve_device
@@ -158,7 +158,7 @@ class Parameters:
         def pack(weight: Weight, values: Tensor, amax: float | None) -> QuantizedTensor:
             if moments is None:
                 row = packing.row_copy(values, spec, amax)
-                row = row.without_options() if spec.searched else row  # for the weight-only GEMM
+                row = row.with_options_of(NVFP4) if spec.searched else row  # for weight-only GEMMs
             else:
                 row = accurate_copy(values, spec, amax, moments.get(weight.name))
             made: QuantizedTensor = kind.from_copies(

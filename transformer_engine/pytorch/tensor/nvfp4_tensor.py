@@ -33,8 +33,8 @@ class NVFP4Quantizer(Quantizer):
         stochastic_rounding: seeded from PyTorch's generator for the tensor's device.
         row_scaled_nvfp4: one amax for each row, and in the column copy for each column.
         nvfp4_use_4over6: a block's amax goes to 4 instead of 6 if its error is then smaller.
-        nvfp4_e4m3_max: the scale of the block with the tensor's amax. 0 stands for 448; with
-            4over6, 256 lets that block go to 4 too.
+        nvfp4_e4m3_max: the block scale that stands for the tensor's amax. 0 stands for 448; with
+            4over6 or the search, 256 lets the largest blocks go to 4 too.
         nvfp4_4over6_err_mode: the error that decides, "MAE" or "MSE".
         nvfp4_scale_search: each block takes the one of five scales with the least squared error.
         with_amax_reduction, amax_reduction_group: see Quantizer.

@@ -24,13 +24,14 @@ typedef enum {
 
 typedef struct {
   int32_t four_over_six; /* an NVTEFourOverSix; not with config.rng_seed */
-  int32_t e4m3_max;      /* the scale of the block that holds the amax: 448 or 256; 0 for 448 */
+  int32_t e4m3_max;      /* the block scale that stands for the amax: 448 or 256; 0 for 448 */
   /* A copy has an amax for each row, or for each column if it is columnwise. Not with
    * config.square_blocks or config.rng_seed. */
   int32_t row_scaled;
   /* Values are enlarged by 1/128, and each block takes the one of five scales that gives it the
-   * least squared error. The first pass rounds the amax up to 448 x 6 times a power of two. Not
-   * with four_over_six, an e4m3_max of 256, config.square_blocks or config.rng_seed. */
+   * least squared error. The first pass rounds the amax up to e4m3_max x 6 times a power of two, if
+   * the input's type holds that. Not with four_over_six, config.square_blocks or config.rng_seed.
+   */
   int32_t searched;
   /* Each line is padded with zeros to a multiple of 128, rotated in runs of 128, and rounded
    * without bias (MS-EDEN). So the copies have the sizes of those of [rows, P(cols)] and [P(rows),

@@ -122,7 +122,12 @@ def _nvfp4_rotated(lines: Array, columnwise: bool, seed: Array, share: _ShareOfC
 
 
 def _nvfp4(
-    lines: Array, spec: CastSpec, columnwise: bool, seed: Array | None, share: _ShareOfCopy
+    lines: Array,
+    spec: CastSpec,
+    dtype: DTypeLike,
+    columnwise: bool,
+    seed: Array | None,
+    share: _ShareOfCopy,
 ) -> list[Array]:
     if spec.rotated:
         assert seed is not None
@@ -131,8 +136,7 @@ def _nvfp4(
         lines = hadamard.transform(lines)
     magnitudes = jnp.abs(lines) if spec.keep_nonfinite else _magnitudes(lines)
     amax = _largest(magnitudes, share, 1 if spec.row_scaled else None)
-    if spec.searched:
-        amax = scale_search.round_amax_up(amax)
+    amax = scale_search.stored_amax(amax, spec, dtype)
     usable = (amax > 0) & jnp.isfinite(amax)
     global_scale = jnp.where(usable, jnp.minimum(_divide(spec.encoding_range, amax), _FLOAT_MAX), 1)
 
@@ -196,7 +200,7 @@ def quantize(
         lines = padded.T if columnwise else padded
         of_whole = functools.partial(_of_whole, share, columnwise)
         if spec.format == "nvfp4":
-            codes, scales, *amax = _nvfp4(lines, spec, columnwise, seed, of_whole)
+            codes, scales, *amax = _nvfp4(lines, spec, x.dtype, columnwise, seed, of_whole)
             if spec.row_scaled:
                 amax = [amax[0][: cols if columnwise else rows, 0]]
         elif spec.format == "mxfp8":

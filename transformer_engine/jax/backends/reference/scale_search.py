@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
-from transformer_engine.common.spec import LARGEST_SCALE_CODE, NVFP4_RANGE_MANTISSA, SEARCH_OFFSETS
+from transformer_engine.common.spec import LARGEST_SCALE_CODE, SEARCH_OFFSETS, CastSpec
 from transformer_engine.jax.backends.reference import elements
 
 
-def round_amax_up(amax: Array) -> Array:
-    """The smallest NVFP4_RANGE * 2^n that is no less than each FP32 amax, if FP32 has one."""
-    exponent = (amax.view(jnp.int32) + (0x7FFFFF - NVFP4_RANGE_MANTISSA)) & 0x7F800000
-    rounded = (exponent | NVFP4_RANGE_MANTISSA).view(jnp.float32)
-    return jnp.where((amax > 0) & (rounded > amax), rounded, amax)
+def stored_amax(amax: Array, spec: CastSpec, dtype: DTypeLike) -> Array:
+    """A search rounds an FP32 amax up to its range times 2^n, if the input's dtype holds that."""
+    if not spec.searched:
+        return amax
+    exponent = (amax.view(jnp.int32) + (0x7FFFFF - spec.range_mantissa)) & 0x7F800000
+    rounded = (exponent | spec.range_mantissa).view(jnp.float32)
+    fits = (amax > 0) & (amax < rounded) & (rounded <= float(jnp.finfo(dtype).max))
+    return jnp.where(fits, rounded, amax)
 
 
 def scale_codes_above(magnitudes: Array) -> Array:

@@ -128,7 +128,12 @@ def _nvfp4_rotated(
 
 
 def _nvfp4(
-    lines: Tensor, spec: CastSpec, columnwise: bool, seed: Tensor | None, share: Share | None
+    lines: Tensor,
+    spec: CastSpec,
+    dtype: torch.dtype,
+    columnwise: bool,
+    seed: Tensor | None,
+    share: Share | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if spec.rotated:
         assert seed is not None
@@ -137,8 +142,7 @@ def _nvfp4(
         lines = hadamard.transform(lines)
     magnitudes = lines.abs() if spec.keep_nonfinite else _magnitudes(lines)
     amax = largest(magnitudes if spec.row_scaled else magnitudes.flatten())
-    if spec.searched:
-        amax = scale_search.round_amax_up(amax)
+    amax = scale_search.stored_amax(amax, spec, dtype)
     amax = _of_whole(amax, share if columnwise or not spec.row_scaled else None)
     usable = (amax > 0) & amax.isfinite()
     global_scale = torch.where(usable, _divide(spec.encoding_range, amax).clamp(max=_FLOAT_MAX), 1)
@@ -205,7 +209,7 @@ def _quantize_copy(
     lines = padded.T.contiguous() if columnwise else padded
     amax = None
     if spec.format == "nvfp4":
-        codes, scales, amax = _nvfp4(lines, spec, columnwise, seed, share)
+        codes, scales, amax = _nvfp4(lines, spec, x.dtype, columnwise, seed, share)
         if spec.row_scaled:
             amax = amax[: cols if columnwise else rows, 0].clone()
     elif spec.format == "mxfp8":

@@ -5,15 +5,18 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from transformer_engine.common.spec import LARGEST_SCALE_CODE, NVFP4_RANGE_MANTISSA, SEARCH_OFFSETS
+from transformer_engine.common.spec import LARGEST_SCALE_CODE, SEARCH_OFFSETS, CastSpec
 from transformer_engine.pytorch.quant.reference import elements
 
 
-def round_amax_up(amax: Tensor) -> Tensor:
-    """The smallest NVFP4_RANGE * 2^n that is no less than each FP32 amax, if FP32 has one."""
-    exponent = (amax.view(torch.int32) + (0x7FFFFF - NVFP4_RANGE_MANTISSA)) & 0x7F800000
-    rounded = (exponent | NVFP4_RANGE_MANTISSA).view(torch.float32)
-    return torch.where((amax > 0) & (rounded > amax), rounded, amax)
+def stored_amax(amax: Tensor, spec: CastSpec, dtype: torch.dtype) -> Tensor:
+    """A search rounds an FP32 amax up to its range times 2^n, if the input's dtype holds that."""
+    if not spec.searched:
+        return amax
+    exponent = (amax.view(torch.int32) + (0x7FFFFF - spec.range_mantissa)) & 0x7F800000
+    rounded = (exponent | spec.range_mantissa).view(torch.float32)
+    fits = (amax > 0) & (amax < rounded) & (rounded <= torch.finfo(dtype).max)
+    return torch.where(fits, rounded, amax)
 
 
 def scale_codes_above(magnitudes: Tensor) -> Tensor:
