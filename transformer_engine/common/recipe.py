@@ -277,7 +277,8 @@ class NVFP4BlockScaling(Recipe):
             448, so that their largest blocks can take 4 too.
         nvfp4_4over6_err_mode: the error that decides, "MAE" or "MSE".
         nvfp4_scale_search: "weights", "activations" or "all", without 4over6. Each of their blocks
-            takes the best of five scales by squared error. Such weights have 1x16 blocks.
+            takes the best of five scales by squared error, under a tensor scale that is a power of
+            two. Such weights have 1x16 blocks.
         nvfp4_rotated_backward: backward starts from the values that forward multiplied. Both
             operands of its GEMMs get a new random rotation each time, and are rounded by MS-EDEN.
             That replaces the Hadamard transform and the stochastic rounding above.

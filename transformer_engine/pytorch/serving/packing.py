@@ -56,7 +56,7 @@ def merged_rows(name: str, values: Tensor, spec: CastSpec, amax: float | None, s
         torch.arange(largest + 1, dtype=torch.uint8, device=values.device), element
     )
     scales = values_of(nearest._replace(codes=torch.full_like(nearest.codes, one)))
-    scaled = (values.abs() / scales).nan_to_num_(0, 0)
+    scaled = (values.abs() / scales).nan_to_num_(0, 0).contiguous()
     below = torch.bucketize(scaled, grid[1:-1], right=True, out_int32=True)
     fraction = (scaled - grid[below]) / grid.diff()[below]
     generator = torch.Generator(values.device).manual_seed(seed)
