@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from transformer_engine.common.plan import LinearPlan
+from transformer_engine.pytorch.linear.passes import columns_of, rotation_seeds
 from transformer_engine.pytorch.loss.objective import Objective, loss_dtype
 from transformer_engine.pytorch.quant import (
     Epilogue,
@@ -28,7 +29,6 @@ from transformer_engine.pytorch.quant import (
     plain_gemm_into,
     quantize,
 )
-from transformer_engine.pytorch.quant.interface import draw_seed, partner_seed
 
 LOGITS_BY_CLASS = 2**25  # in a chunk
 LOGITS_BY_TOKEN = 2**27
@@ -46,28 +46,27 @@ class Head(NamedTuple):
     w: Tensor
     bias: Tensor | None
     plan: LinearPlan | None  # if it is mixed, its backward pass is rotated
-    seed: Tensor | None = None  # of that rotation, which all chunks share
+    seeds: tuple[Tensor | None, Tensor | None] = None, None  # of that rotation, for all chunks
 
     def for_backward(self) -> Head:
-        if self.plan is None or self.plan.mixed is None:
-            return self
-        return self._replace(seed=draw_seed(self.x.device))
+        dgrad = None if self.plan is None else self.plan.gemms()[1]
+        return self if dgrad is None else self._replace(seeds=rotation_seeds(dgrad, self.x.device))
 
     def cast(self, role: str, matrix: Tensor, row: bool, col: bool) -> tuple[Any, Any]:
         """The rowwise and columnwise operand of x, w or dy. Only those asked for need exist."""
         if self.plan is None:
             matrix = matrix.to(self.x.dtype)
             return matrix, matrix.T
-        if self.seed is None:
+        seed, other_seed = self.seeds
+        if seed is None:
             return quantize(matrix, getattr(self.plan, role), row, col)
         rotated = getattr(self.plan.gemms()[1], role)
         if role == "dy":
-            return quantize(matrix, rotated, row, col, seed=self.seed)
+            return quantize(matrix, rotated, row, col, seed=seed)
         multiplied = quantize(matrix, getattr(self.plan, role), row or col, False).row
         if multiplied is None or not col:
             return multiplied, None
-        values = dequantize(multiplied, self.x.dtype)
-        return multiplied, quantize(values, rotated, False, True, seed=partner_seed(self.seed)).col
+        return multiplied, columns_of(dequantize(multiplied, self.x.dtype), rotated, other_seed)
 
     def gemm(self, a: Any, b: Any, out: Tensor, beta: float = 0) -> None:
         if self.plan is None:
@@ -192,7 +191,8 @@ def backward_by_class(
 
     `overwritten` says that an earlier backward pass has used `kept.in_dw` so.
     """
-    head, (dx, dw, dbias) = head.for_backward(), gradients
+    head = head.for_backward()
+    dx, dw, dbias = gradients
     chunks = _class_chunks(head, kept, overwritten)
     first_lent = len(head.w) - _lent_rows(head, kept)
     recomputes = any(logits is None for _, logits in chunks)

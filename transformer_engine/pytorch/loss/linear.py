@@ -91,7 +91,8 @@ def _backward_by_class(*flat: Any, into_kept: bool = False) -> list[Tensor]:
     """Returns the needed ones of dx, dw and dbias."""
     head, objective = _head(*flat[:4]), Objective(*flat[10:])
     factors, columns, in_dw, extra, overwritten, needs = flat[4:10]
-    (x, w, bias), dx, dw, dbias = head[:3], None, None, None
+    x, w, bias = head.x, head.w, head.bias
+    dx = dw = dbias = None
     if needs[0]:
         dx = x.new_empty(x.shape, dtype=loss_dtype(x.dtype))
     if needs[1]:

@@ -10,9 +10,6 @@ from torch import Tensor
 
 from transformer_engine.common.activations import Activation
 from transformer_engine.common.spec import (
-    HEADROOM_SCALE,
-    LARGEST,
-    NVFP4_RANGE,
     CastSpec,
     amax_shape,
     copy_shapes,
@@ -57,8 +54,10 @@ class Operand(NamedTuple):
         """The same values as a copy that chose its scales as `spec` does. Only the amax moves."""
         data, scale, amax, own, *form = self
         if amax is not None and own.headroom != spec.headroom:
-            ratio = NVFP4_RANGE / (HEADROOM_SCALE * LARGEST["e2m1"])  # its reciprocal is not exact
-            amax = amax * ratio if own.headroom else amax / torch.full_like(amax, ratio)
+            if own.headroom:
+                amax = amax * (spec.nvfp4_range / own.nvfp4_range)
+            else:  # only this way round is the ratio exact
+                amax = amax / torch.full_like(amax, own.nvfp4_range / spec.nvfp4_range)
         own = own.with_options(spec.four_over_six, spec.headroom, own.row_scaled, spec.searched)
         return Operand(data, scale, amax, own, *form)  # type: ignore[arg-type]
 
