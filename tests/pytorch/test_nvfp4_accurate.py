@@ -99,6 +99,11 @@ def test_a_weight_keeps_its_values_when_it_is_cast_again(device):
         assert_same(rounded(once, FOR_WEIGHTS), once)
 
 
+def test_a_heavy_tailed_weight_keeps_its_values_too(device):
+    once = rounded(heavy_tailed(64, 256, device=device).clamp(-30, 30), FOR_WEIGHTS)
+    torch.testing.assert_close(rounded(once, FOR_WEIGHTS), once, rtol=2**-21, atol=0)
+
+
 @pytest.mark.parametrize("largest", [43008, 43040, 63000, 65504])
 def test_the_largest_fp16_inputs_stay_finite(device, largest):
     layer = te.Linear(128, 32, params_dtype=torch.float16, device=device)
@@ -272,6 +277,13 @@ def test_a_wrong_cast_is_caught_on_first_use(emulate, monkeypatch, option):
     train_step(layer, x, NVFP4BlockScaling())
     with pytest.raises(RuntimeError, match="disagrees with the reference in: cast of"):
         train_step(layer, x, ACCURATE)
+
+
+def test_the_fused_loss_takes_the_search_alone():
+    x, w, target = torch.randn(8, 32), torch.randn(48, 32), torch.zeros(8, dtype=torch.int64)
+    searched = NVFP4BlockScaling(nvfp4_scale_search="all")
+    expected = torch.nn.functional.cross_entropy(rounded(x) @ rounded(w, FOR_WEIGHTS).T, target)
+    torch.testing.assert_close(te.linear_cross_entropy(x, w, target, recipe=searched), expected)
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])
